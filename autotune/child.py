@@ -1,0 +1,97 @@
+"""Calls functions in a process that may crash or hang without taking the caller along.
+
+`multiprocessing` would import the user's main module again in each child, so `autotune.load` could not use it.
+"""
+
+import os
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, TypeVar, cast
+
+from .errors import UserError
+from .paths import PACKAGE
+
+T = TypeVar("T")
+
+
+class ChildFailed(Exception):
+    """The call raised, or its process died or ran out of time. The next call gets a new process."""
+
+
+class Child:
+    """One process, started on first use. Serves one thread at a time."""
+
+    def __init__(self) -> None:
+        self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
+
+    @property
+    def started(self) -> bool:
+        return self._running is not None
+
+    def call(self, limit_s: float, function: Callable[..., T], *arguments: Any) -> T:
+        self._running = process, connection = self._running or _start()
+        try:
+            connection.send((function, arguments))
+            if not connection.poll(limit_s):
+                raise ChildFailed(f"no answer within {limit_s:.0f} s")
+            result, error = connection.recv()
+            if error:
+                raise error
+        except (EOFError, ConnectionError):
+            self.stop()
+            raise ChildFailed(f"the process died with status {process.returncode}") from None
+        except BaseException:
+            self.stop()
+            raise
+        return cast(T, result)
+
+    def stop(self) -> None:
+        running, self._running = self._running, None
+        if running:
+            with running[0] as process:
+                process.kill()
+
+
+def _start() -> "tuple[subprocess.Popen[bytes], Connection]":
+    ours, theirs = Pipe()
+    search_path = os.pathsep.join(dict.fromkeys([*filter(None, sys.path), str(PACKAGE.parent)]))
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,  # compilers print, and stdout is where --json goes
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,  # Ctrl-C is for the parent to handle
+            env=os.environ | {"PYTHONPATH": search_path},
+        )
+    return process, ours
+
+
+def _exit_with_parent() -> None:
+    """Standard input closes when the parent dies, however it dies. An orphan would go on holding the GPU."""
+    os.read(0, 1)
+    os._exit(1)
+
+
+def serve(descriptor: int) -> None:
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    connection = Connection(descriptor)
+    while True:
+        reply: tuple[Any, Exception | None]
+        try:
+            function, arguments = connection.recv()
+            reply = function(*arguments), None
+        except (EOFError, ConnectionError):
+            os._exit(0)
+        except (UserError, OSError) as error:
+            reply = None, error
+        except Exception as error:
+            reply = None, ChildFailed(traceback.format_exception_only(error)[-1].strip().splitlines()[0])
+        try:
+            connection.send(reply)
+        except ConnectionError:
+            os._exit(0)

@@ -1,0 +1,34 @@
+"""The shapes of the QKV-A projection."""
+
+from ...runtime.qkv_a_gemm.signature import SIGNATURE
+from ...runtime.signature import Shape
+from ...workloads.models import Deployment
+from ..definition import Operation
+
+# Dense where tiles change and we can beat cuBLAS. The top one is always tuned, because larger calls clamp to it.
+TOKENS = (1, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 256, 384, 512, 1024, 16384)
+QUICK_TOKENS = (8, 16, 64, 128, 16384)
+
+
+def keys_for(deployment: Deployment) -> list[Shape]:
+    """Every rank holds the whole weight, so the tensor-parallel size changes nothing."""
+    model = deployment.model
+    n = (model.q_lora_rank or 0) + model.kv_lora_rank + model.qk_rope_head_dim
+    return [{"n": n, "k": model.hidden_size, "dtype": deployment.dtype}]
+
+
+def points(quick: bool, most_tokens: int | None) -> list[Shape]:
+    grid = QUICK_TOKENS if quick else TOKENS
+    last = next((m for m in grid if most_tokens and m >= most_tokens), grid[-1])
+    return [{"m": m} for m in grid if m <= last or m == grid[-1]]
+
+
+OPERATION = Operation(
+    signature=SIGNATURE,
+    keys_for=keys_for,
+    points=points,
+    forms=({"dtype": "bf16"}, {"dtype": "fp16"}),
+    flops=lambda shape: int(2 * shape["m"] * shape["n"] * shape["k"]),
+    baseline="cuBLAS",
+    edge_step=8,
+)

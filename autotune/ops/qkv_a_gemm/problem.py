@@ -1,0 +1,45 @@
+"""Inputs, the float32 answer and the baseline of the QKV-A projection."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from ...runtime.arguments import DTYPES
+from ...runtime.signature import Shape
+from ..problem import Expected, Function, Tensors
+
+SUMMING_NOISE = 2**-10  # of the outputs' RMS. Dropping one product in 7168 moves an output by 12 times that.
+
+
+def inputs(shape: Shape, device: str) -> Tensors:
+    normal = functools.partial(torch.randn, dtype=DTYPES[shape["dtype"]], device=device)
+    return {"x": normal(shape["m"], shape["k"]), "weight": normal(shape["n"], shape["k"])}
+
+
+def outputs(shape: Shape, device: str) -> Tensors:
+    return {"out": torch.empty(shape["m"], shape["n"], dtype=DTYPES[shape["dtype"]], device=device)}
+
+
+def expected(inputs: Tensors) -> dict[str, Expected]:
+    """An output may be off by one rounding, plus what another order of summing costs."""
+    x, weight = inputs["x"], inputs["weight"]
+    value = x.float() @ weight.float().T
+    rounding = value.abs() * torch.finfo(x.dtype).eps / 2
+    return {"out": Expected(value, rounding + SUMMING_NOISE * value.square().mean().sqrt())}
+
+
+def streamed(inputs: Tensors) -> Tensor:
+    return inputs["weight"]
+
+
+def baseline(x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
+    return torch.mm(x, weight.t(), out=out)
+
+
+def eager_baseline(x: Tensor, weight: Tensor) -> Function:
+    return functools.partial(torch.mm, x, weight.t())
+
+
+def as_served(function: Function) -> Function:
+    return functools.partial(function, static_weight=True)

@@ -1,0 +1,57 @@
+"""Turns parsed JSON or YAML into dataclasses, with errors that name the place."""
+
+import dataclasses
+import functools
+import math
+import reprlib
+import types
+import typing
+from typing import Any, TypeVar
+
+from .errors import UserError, choices
+
+T = TypeVar("T")
+
+_WORDS = {int: "a whole number", float: "a number", str: "text", bool: "true or false", list: "a list"}
+_field_types = functools.cache(typing.get_type_hints)
+
+
+def parse(kind: type[T], value: Any, place: str) -> T:
+    """Unknown keys are refused, unless the dataclass has a field named `extra` to keep them in."""
+    return typing.cast(T, _convert(kind, value, place))
+
+
+def _convert(kind: Any, value: Any, place: str) -> Any:
+    options = typing.get_args(kind) if isinstance(kind, types.UnionType) else (kind,)
+    for option in options:
+        outer, inner = typing.get_origin(option) or option, typing.get_args(option)
+        if dataclasses.is_dataclass(option) and isinstance(value, dict):
+            return _record(option, value, place)
+        if outer is float and type(value) in (int, float) and abs(value) < math.inf:
+            return value
+        if outer is type(value) and outer is not float:
+            if outer is list:
+                return [_convert(inner[0], item, f"{place}[{i}]") for i, item in enumerate(value)]
+            if outer is dict:
+                return {_convert(str, key, place): _convert(inner[1], value[key], f"{place}.{key}") for key in value}
+            return value
+    wanted = (_WORDS.get(typing.get_origin(o) or o, "keys with values") for o in options if o is not types.NoneType)
+    found = "nothing" if value is None else reprlib.repr(value)
+    raise UserError(f"{place.rstrip(':')}: expected {' or '.join(wanted)}, but found {found}. Correct that value.")
+
+
+def _record(kind: Any, value: dict[Any, Any], place: str) -> Any:
+    fields = {field.name: field for field in dataclasses.fields(kind)}
+    keeps_extra = fields.pop("extra", None) is not None
+    unknown = {key: item for key, item in value.items() if key not in fields}
+    if unknown and not keeps_extra:
+        key = next(iter(unknown))
+        raise UserError(f"{place.rstrip(':')}: unknown key {key!r}. {choices(key, fields)}")
+    arguments = {"extra": unknown} if keeps_extra else {}
+    for name, field in fields.items():
+        if name in value:
+            inside = f"{place} {name}" if place.endswith(":") else f"{place}.{name}"
+            arguments[name] = _convert(_field_types(kind)[name], value[name], inside)
+        elif field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING:
+            raise UserError(f"{place.rstrip(':')}: the key {name!r} is missing. Add it.")
+    return kind(**arguments)

@@ -1,0 +1,56 @@
+"""Argument checks that operations share. Each error names the argument."""
+
+from collections.abc import Collection
+
+import torch
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "int32": torch.int32}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+ACTIVATIONS = (torch.bfloat16, torch.float16)
+ALIGNMENT = 16  # bytes; what vector loads and TMA need
+
+
+def require_tensors(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, torch.Tensor):
+            raise TypeError(f"{name} must be a torch.Tensor, not {type(value).__name__}")
+
+
+def require_matrix(name: str, tensor: torch.Tensor, dtypes: Collection[torch.dtype], device: torch.device) -> None:
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise ValueError(f"{name} must be on the CPU or a CUDA device, not on {tensor.device}")
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, but the first argument is on {device}")
+    if tensor.dim() != 2:
+        raise ValueError(f"{name} must have 2 dimensions, but its shape is {list(tensor.shape)}")
+    if tensor.numel() and tensor.shape[1] > 1 and tensor.stride(1) != 1:
+        raise ValueError(
+            f"the last dimension of {name} must be contiguous, but its strides are {tensor.stride()}. "
+            f"Pass {name}.contiguous()."
+        )
+
+
+def row_stride(matrix: torch.Tensor) -> int:
+    """torch leaves the stride of a single row arbitrary."""
+    return matrix.stride(0) if matrix.shape[0] > 1 else matrix.shape[1]
+
+
+def is_aligned(matrix: torch.Tensor) -> bool:
+    """Whether every row starts and ends on a 16-byte boundary, clear of the next."""
+    width, stride = matrix.shape[1], row_stride(matrix)
+    offsets = matrix.data_ptr() | width * matrix.itemsize | stride * matrix.itemsize
+    return offsets % ALIGNMENT == 0 and stride >= width
+
+
+def require_apart(out: torch.Tensor, name: str, source: torch.Tensor) -> None:
+    """Blocks write `out` while others still read. Different columns of one buffer are fine."""
+    gap = (source.data_ptr() - out.data_ptr()) // out.itemsize
+    (out_rows, out_width), (rows, width) = out.shape, source.shape
+    stride = out.stride(0) if out_rows > 1 else source.stride(0)
+    if gap >= (out_rows - 1) * stride + out_width or -gap >= (rows - 1) * source.stride(0) + width:
+        return
+    same_rows = stride > 0 and (rows == 1 or source.stride(0) == stride)
+    if out.numel() and source.numel() and not (same_rows and out_width <= gap % stride <= stride - width):
+        raise ValueError(f"out shares memory with {name}. Pass a separate tensor, or leave out= out.")

@@ -1,0 +1,84 @@
+"""Binds calls to kernels, and remembers the result for each layout."""
+
+import threading
+import warnings
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .plans import Run, load_plan
+from .selection import Catalog, Gpu, UntunedWarning, round_up, select
+from .signature import Shape, Signature
+
+MAX_LAYOUTS = 4096
+MOST_SMS, MOST_SHARED_BYTES = 256, 256 << 10  # above any card that a fallback may meet
+
+
+class Memo(threading.local):
+    """A bound plan owns argument buffers, so each thread has its own."""
+
+    def __init__(self) -> None:
+        self.runs: dict[Hashable, Run] = {}
+
+    def remember(self, layout: Hashable, run: Run) -> Run:
+        if len(self.runs) >= MAX_LAYOUTS:
+            self.runs.clear()
+        self.runs[layout] = run
+        return run
+
+
+class Dispatcher:
+    """One operation's kernels. A kernel's name is its folder under `kernels`."""
+
+    def __init__(self, signature: Signature, catalog: Catalog, kernels: Path) -> None:
+        self.signature, self.catalog, self.kernels = signature, catalog, kernels
+        self._warned: set[str] = set()
+
+    def choose(self, call: Any, gpu: Gpu) -> Path:
+        def broken_constraint(kernel: str) -> str | None:
+            return load_plan(self.kernels / kernel).broken_constraint(call, gpu)
+
+        choice = select(self.catalog, self.signature, call, gpu, broken_constraint)
+        if choice.warning and choice.warning not in self._warned:
+            self._warned.add(choice.warning)
+            warnings.warn(choice.warning, UntunedWarning, stacklevel=6)
+        return self.kernels / choice.kernel
+
+    def open(self, folder: Path, index: int, vendor: Callable[..., None]) -> Any:
+        from .launcher import Device  # a CPU call never needs the driver
+
+        return Device(folder, index, vendor)
+
+    def bind(self, call: Any, index: int, vendor: Callable[..., None]) -> Run:
+        from .launcher import describe_gpu
+
+        gpu = describe_gpu(index)
+        folder = self.choose(call, gpu)
+        with torch.cuda.device(index):
+            run = load_plan(folder).bind(call, gpu, self.open(folder, index, vendor))
+        if torch.cuda.device_count() == 1:
+            return run
+
+        def run_on_its_device(*tensors: torch.Tensor) -> None:
+            if torch._C._cuda_getDevice() == index:
+                return run(*tensors)
+            with torch.cuda.device(index):
+                return run(*tensors)
+
+        return run_on_its_device
+
+    def scratch_bytes(self, shape: Shape) -> int:
+        """The most that any kernel which could serve this shape takes, on any card of the package."""
+        call = self.signature.dense_call(**shape)
+        key = {name: getattr(call, name) for name in self.signature.keys}
+        needs = [0]
+        for gpu, groups in self.catalog.tables.items():
+            rows = (round_up(group.rows, shape, self.signature.axes) for group in groups if group.key == key)
+            plans = (load_plan(self.kernels / row.kernel) for row in rows)
+            needs += [plan.scratch_bytes(call, gpu) for plan in plans if not plan.broken_constraint(call, gpu)]
+        for arch, kernels in self.catalog.fallbacks.items():
+            gpu = Gpu("any", arch, MOST_SMS, MOST_SHARED_BYTES)
+            needs += [load_plan(self.kernels / kernel).scratch_bytes(call, gpu) for kernel in kernels]
+        return max(needs)

@@ -1,0 +1,1 @@
+"""out[M, N] = x[M, K] @ weight[N, K]^T."""

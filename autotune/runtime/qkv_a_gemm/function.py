@@ -1,0 +1,106 @@
+"""The public qkv_a_gemm: argument checks, the CPU reference and the cuBLAS call."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..arguments import (
+    ACTIVATIONS,
+    ALIGNMENT,
+    DTYPE_NAMES,
+    is_aligned,
+    require_apart,
+    require_matrix,
+    require_tensors,
+    row_stride,
+)
+from ..dispatch import Dispatcher, Memo
+from ..library import register
+from ..plans import Run
+from .signature import SIGNATURE, Call
+
+__all__ = ["SIGNATURE", "define", "launcher"]
+
+
+def reference(x: Tensor, weight: Tensor, out: Tensor) -> None:
+    with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+        out.copy_(x.float() @ weight.float().T)
+
+
+def vendor(x: Tensor, weight: Tensor, out: Tensor) -> None:
+    if x.requires_grad or weight.requires_grad or out.requires_grad:
+        x, weight, out = x.detach(), weight.detach(), out.detach()
+    torch.mm(x, weight.t(), out=out)
+
+
+def check_arguments(x: Tensor, weight: Tensor, out: Tensor | None) -> None:
+    require_matrix("x", x, ACTIVATIONS, x.device)
+    if weight.dim() == 2 and x.shape[1] != weight.shape[1]:
+        raise ValueError(
+            f"weight must be [N, {x.shape[1]}] to match x, as nn.Linear keeps it, but its shape is {list(weight.shape)}"
+        )
+    require_matrix("weight", weight, [x.dtype], x.device)
+    if out is not None:
+        require_matrix("out", out, [x.dtype], x.device)
+        if out.shape != (len(x), len(weight)):
+            raise ValueError(f"out must be [{len(x)}, {len(weight)}], but its shape is {list(out.shape)}")
+        if row_stride(out) < out.shape[1]:
+            raise ValueError(f"the rows of out overlap: its strides are {out.stride()}. Pass a separate tensor.")
+
+
+def describe_call(x: Tensor, weight: Tensor, out: Tensor, static_weight: bool) -> Call:
+    tensors = x, weight, out
+    x_stride, weight_stride, out_stride = map(row_stride, tensors)
+    (m, k), n, aligned = x.shape, len(weight), all(map(is_aligned, tensors))
+    return Call(m, n, k, DTYPE_NAMES[x.dtype], x_stride, weight_stride, out_stride, aligned, bool(static_weight))
+
+
+def launcher(dispatcher: Dispatcher) -> Callable[..., Tensor]:
+    """The eager call. Everything that `layout` determines is checked and bound once."""
+    memo = Memo()
+
+    def bind(x: Tensor, weight: Tensor, out: Tensor | None, static_weight: bool) -> Run:
+        check_arguments(x, weight, out)
+        if not (x.is_cuda and x.numel() and weight.numel()):  # with a size of 0 there is nothing to multiply
+            return reference
+        out = x.new_empty(len(x), len(weight)) if out is None else out
+        return dispatcher.bind(describe_call(x, weight, out, static_weight), x.get_device(), vendor)
+
+    def launch(x: Tensor, weight: Tensor, out: Tensor | None = None, static_weight: bool = False) -> Tensor:
+        x_shape, weight_shape = x.shape, weight.shape
+        layout = (
+            x_shape, x.stride(), x.dtype, x.device, weight_shape, weight.stride(), weight.dtype, weight.device,
+            (x.data_ptr() | weight.data_ptr()) % ALIGNMENT, static_weight,
+            out is None or (out.shape, out.stride(), out.dtype, out.device, out.data_ptr() % ALIGNMENT),
+        )  # fmt: skip
+        run = memo.runs.get(layout) or memo.remember(layout, bind(x, weight, out, static_weight))
+        if out is None:
+            out = x.new_empty(x_shape[0], weight_shape[0])
+        else:
+            require_apart(out, "x", x)
+            require_apart(out, "weight", weight)
+        run(x, weight, out)
+        return out
+
+    return launch
+
+
+def define(dispatcher: Dispatcher) -> Callable[..., Tensor]:
+    launch = launcher(dispatcher)
+    operator = register("qkv_a_gemm", "(Tensor x, Tensor weight, Tensor(a!) out, bool static_weight)", launch)
+
+    def qkv_a_gemm(x: Tensor, weight: Tensor, *, out: Tensor | None = None, static_weight: bool = False) -> Tensor:
+        """x[M, K] @ weight[N, K].T in bf16 or fp16, summed in float32. It records no gradient.
+
+        `static_weight=True` promises that no earlier kernel is still writing the weight, so reading it may start early.
+        """
+        if not (isinstance(x, Tensor) and isinstance(weight, Tensor) and (out is None or isinstance(out, Tensor))):
+            require_tensors(x=x, weight=weight, out=out)
+        if not torch.compiler.is_compiling():
+            return launch(x, weight, out, static_weight)
+        out = x.new_empty(x.shape[0], weight.shape[0]) if out is None else out
+        operator(x.detach(), weight.detach(), out, static_weight)
+        return out
+
+    return qkv_a_gemm

@@ -1,0 +1,91 @@
+"""The one rule that takes a call to a kernel. The package and `tilefit show` both run it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from .signature import Shape, Signature, describe
+
+
+class NotTunedError(RuntimeError):
+    """The package holds no kernel that fits this card or call. The message names the command that adds one."""
+
+
+class UntunedWarning(UserWarning):
+    """A call runs correctly, but on a kernel that was not measured for it."""
+
+
+class Gpu(NamedTuple):
+    name: str
+    arch: int  # 90 for compute capability 9.0
+    sms: int
+    shared_bytes_per_block: int
+
+
+class Row(NamedTuple):
+    up_to: Mapping[str, int]  # one limit for each axis
+    kernel: str
+
+
+class Group(NamedTuple):
+    key: Shape
+    rows: Sequence[Row]
+
+
+class Catalog(NamedTuple):
+    """All that a package knows about one operation."""
+
+    tables: Mapping[Gpu, Sequence[Group]]
+    fallbacks: Mapping[int, Sequence[str]]  # by architecture, in the order to try them
+
+
+class Choice(NamedTuple):
+    kernel: str
+    row: Row | None  # None for a fallback
+    steps: list[str]  # how the rule got there
+    warning: str | None
+
+
+def round_up(rows: Sequence[Row], sizes: Shape, axes: Sequence[str]) -> Row:
+    """On each axis in turn, keeps the rows with the least limit that holds the size, or else those with the top one."""
+    for axis in axes:
+        limits = {row.up_to[axis] for row in rows}
+        chosen = min((limit for limit in limits if limit >= sizes[axis]), default=max(limits))
+        rows = [row for row in rows if row.up_to[axis] == chosen]
+    return rows[0]
+
+
+def table_for(catalog: Catalog, gpu: Gpu) -> Gpu | None:
+    """The card itself, or else one with the same chip: equal architecture, SM count and shared memory."""
+    return gpu if gpu in catalog.tables else next((known for known in catalog.tables if known[1:] == gpu[1:]), None)
+
+
+def select(
+    catalog: Catalog, signature: Signature, call: Any, gpu: Gpu, broken_constraint: Callable[[str], str | None]
+) -> Choice:
+    """`broken_constraint(kernel)` names what keeps a kernel from serving this call, if anything does."""
+    key = {name: getattr(call, name) for name in signature.keys}
+    sizes = {name: getattr(call, name) for name in signature.axes}
+    subject = f"{signature.name} at {describe(key)}"
+    fix = f"Run `tilefit tune {signature.name} --shape {describe(key)}` on this card, then `tilefit emit`."
+    card = table_for(catalog, gpu)
+    groups = catalog.tables[card] if card else ()
+    rows = next((group.rows for group in groups if group.key == key), None)
+    if card and rows:
+        row = round_up(rows, sizes, signature.axes)
+        verb = "rounds up to" if all(sizes[axis] <= row.up_to[axis] for axis in sizes) else "is clamped to"
+        steps = [f"{describe(sizes)} {verb} the row {describe(row.up_to)} of {card.name}"]
+        if not (broken := broken_constraint(row.kernel)):
+            borrowed = f"{subject} uses the table of {card.name} on {gpu.name}. {fix}"
+            return Choice(row.kernel, row, steps, None if card == gpu else borrowed)
+        steps.append(f"that row's kernel needs `{broken}`, which this call breaks")
+        warning = f"{subject} runs a fallback, because the tuned kernel needs `{broken}`, which this call breaks."
+    else:
+        steps = [f"{gpu.name} has no row for {describe(key)}"]
+        warning = f"{subject} is not tuned for {gpu.name}, and runs a fallback. {fix}"
+    for kernel in catalog.fallbacks.get(gpu.arch, ()):
+        if not broken_constraint(kernel):
+            return Choice(kernel, None, [*steps, "the first fallback that fits serves it, with a warning"], warning)
+    raise NotTunedError(
+        f"this package holds no kernel for {subject} on {gpu.name}. "
+        f"Run `tilefit emit --arch sm_{gpu.arch}` to add untuned ones, or `tilefit tune` on this card first."
+    )

@@ -1,0 +1,1 @@
+"""Where shapes come from: model presets and config.json files."""

@@ -1,0 +1,8 @@
+# DeepSeek-V3.2. The keys are those of config.json.
+hidden_size: 7168
+num_attention_heads: 128
+q_lora_rank: 1536
+kv_lora_rank: 512
+qk_nope_head_dim: 128
+qk_rope_head_dim: 64
+v_head_dim: 128
