@@ -1,0 +1,1 @@
+"""From a candidate to a kernel: a folder with its source, its cubins and its launch plan."""

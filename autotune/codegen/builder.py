@@ -1,0 +1,63 @@
+"""Builds kernels on all cores, through the cache."""
+
+import os
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Self
+
+from ..child import Child, ChildFailed
+from ..files import require_writable
+from ..paths import cache_folder
+from ..runtime.signature import Shape
+from ..spaces.space import Candidate, Space
+from .kernel import Kernel, build_kernel, read_kernel
+from .recipe import CompileError, Recipe, recipe_for
+
+COMPILE_LIMIT_S = 120
+MAX_PROCESSES = 16
+
+
+class Builder:
+    """A future's result is a Kernel, or it raises CompileError. A compiler that crashes or hangs fails one kernel."""
+
+    def __init__(self) -> None:
+        self._cache = cache_folder() / "kernels"
+        require_writable(self._cache, "Set TILEFIT_CACHE to a folder that you can write to.")
+        self._threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MAX_PROCESSES))
+        self._children: dict[int, Child] = {}
+        self._built: dict[str, Future[Kernel]] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for child in list(self._children.values()):
+            child.stop()
+        self._threads.shutdown()
+        for child in self._children.values():
+            child.stop()
+
+    def build(self, space: Space, candidate: Candidate, shape: Shape, arch: int) -> Future[Kernel]:
+        return self.follow(recipe_for(space, candidate, shape, arch))
+
+    def follow(self, recipe: Recipe) -> Future[Kernel]:
+        key = recipe.key()
+        if key not in self._built:
+            if kernel := read_kernel(self._cache / key):
+                self._built[key] = Future()
+                self._built[key].set_result(kernel)
+            else:
+                self._built[key] = self._threads.submit(self._compile, recipe, self._cache / key)
+        return self._built[key]
+
+    def _compile(self, recipe: Recipe, folder: Path) -> Kernel:
+        child = self._children.setdefault(threading.get_ident(), Child())
+        try:
+            result = child.call(COMPILE_LIMIT_S, build_kernel, recipe, folder)
+        except ChildFailed as failure:
+            raise CompileError(f"the compiler failed: {failure}") from None
+        if isinstance(result, CompileError):
+            raise result
+        return result

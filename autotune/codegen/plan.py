@@ -1,0 +1,87 @@
+"""Writes a variant's declared launches out as the Python that both the tuner and the package run."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from ..errors import UserError
+from ..runtime.signature import Shape
+from ..spaces.schema import SCRATCH_BYTES, Launch, Source
+from ..spaces.space import Candidate
+from ..spaces.variant import Variant
+from .render import environment
+
+TRITON_HIDDEN_ARGUMENTS = ["0", "0"]  # two scratch pointers that our kernels never use
+
+
+class Resolved:
+    """A variant with its knobs set."""
+
+    def __init__(self, variant: Variant, candidate: Candidate, form: Shape, arch: int) -> None:
+        self.variant, self.candidate, self.form, self.arch = variant, candidate, form, arch
+        self.constants = {**candidate.config, "gpu.arch": arch}
+        self.launches = [launch for launch in variant.entry.launches if self.value(launch.when)]
+        self.scratch = {name: scratch for name, scratch in variant.entry.scratch.items() if self.value(scratch.when)}
+        entries = [launch.entry for launch in self.launches]
+        unmade = {a for launch in self.launches for a in launch.args} & (variant.entry.scratch.keys() - self.scratch)
+        if len(set(entries)) < len(entries) or unmade or (variant.entry.launches and not entries):
+            raise UserError(
+                f"{variant.place}: {candidate} must launch something, each entry once, and use only scratch that "
+                "exists. Correct the `when` conditions."
+            )
+
+    def value(self, source: Source) -> Any:
+        return self.variant.expression(source)(self.constants)
+
+    def derived(self) -> dict[str, Any]:
+        """The derived values that are the same for every call."""
+        derived = self.variant.derived.items()
+        return {name: value(self.constants) for name, value in derived if value.names <= self.constants.keys()}
+
+    def plan(self) -> str:
+        rules = [(f"{name} == {value!r}", f"call.{name} == {value!r}") for name, value in self.form.items()]
+        rules += [(name, rule.python(self.constants)) for name, rule in self.variant.constraints.items()]
+        sizes = (
+            [str(SCRATCH_BYTES[s.dtype]), *(f"({self._python(size)})" for size in s.shape)]
+            for s in self.scratch.values()
+        )
+        return (
+            environment()
+            .get_template("dispatch/plan.py.j2")
+            .render(
+                name=str(self.candidate),
+                vendor=self.variant.backend == "vendor",
+                rules=[(repr(name), test) for name, test in rules if test != "True"],
+                tensors=", ".join(self.variant.signature.tensors),
+                scratch={name: f"{self._list(s.shape)}, {s.dtype!r}" for name, s in self.scratch.items()},
+                scratch_bytes=" + ".join(map(" * ".join, sizes)) or "0",
+                tensor_maps={
+                    name: f"shape={self._list(m.shape)}, strides={self._list(m.strides)}, box={self._list(m.box)}, "
+                    f"swizzle={m.swizzle}"
+                    for name, m in self.variant.entry.tensor_maps.items()
+                },
+                launches={launch.entry: self._launch(launch) for launch in self.launches},
+            )
+        )
+
+    def _launch(self, launch: Launch) -> dict[str, str]:
+        triton = self.variant.backend == "triton"
+        return {
+            "grid": self._list(launch.grid),
+            "threads": f"${launch.entry}_threads" if triton else self._python(launch.threads),
+            "shared": f"${launch.entry}_shared" if triton else self._python(launch.shared),
+            "chained": str(bool(self.value(launch.chained))),
+            "arguments": ", ".join([*map(self._argument, launch.args), *(TRITON_HIDDEN_ARGUMENTS if triton else [])]),
+        }
+
+    def _argument(self, source: Source) -> str:
+        if tensor_map := self.variant.entry.tensor_maps.get(str(source)):
+            return f"{source}({tensor_map.of})"
+        if source in self.scratch or source in self.variant.signature.tensors:
+            return f"{source}.data_ptr()"
+        return self._python(source)
+
+    def _python(self, source: Source) -> str:
+        return self.variant.expression(source).python(self.constants)
+
+    def _list(self, sources: Iterable[Source]) -> str:
+        return f"[{', '.join(map(self._python, sources))}]"

@@ -1,0 +1,95 @@
+"""Everything that a compile depends on, as plain data. Its hash is the cache key."""
+
+import functools
+import importlib.metadata
+import json
+from dataclasses import asdict, dataclass, field
+
+from ..errors import UserError
+from ..files import digest
+from ..paths import PACKAGE
+from ..runtime.signature import Shape
+from ..spaces.space import Candidate, Space
+from .plan import Resolved
+from .render import referenced_files, render
+
+_DISTRIBUTIONS = {"cuda": ("nvrtc", "nvidia-cuda-nvrtc"), "triton": ("triton", "triton")}
+
+
+class CompileError(Exception):
+    """One candidate did not compile."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One kernel function. The rest of its fields are for Triton."""
+
+    name: str
+    pointers: dict[int, str] = field(default_factory=dict)  # argument position -> dtype
+    divisors: dict[int, int] = field(default_factory=dict)  # argument position -> what always divides it
+    warps: int = 4
+    stages: int = 3
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """What a compiler gives for one entry. Triton chooses the threads and the shared bytes itself."""
+
+    cubin: bytes
+    registers: int
+    spills: int  # bytes
+    threads: int = 0
+    shared: int = 0
+
+
+@dataclass(frozen=True)
+class Recipe:
+    backend: str
+    arch: int
+    source: str
+    headers: dict[str, str]
+    entries: list[Entry]
+    plan: str = ""  # with a $placeholder for each number that Triton chooses
+
+    def key(self) -> str:
+        return digest(json.dumps(asdict(self)), compiler_identity(self.backend))
+
+
+@functools.cache
+def compiler_version(backend: str) -> str:
+    """A vendor's kernel is not compiled here, and has none."""
+    if backend == "vendor":
+        return ""
+    name, distribution = _DISTRIBUTIONS[backend]
+    try:
+        return f"{name} {importlib.metadata.version(distribution)}"
+    except importlib.metadata.PackageNotFoundError:
+        raise UserError(f"{name} is not installed. Run `pip install {distribution}`.") from None
+
+
+@functools.cache
+def compiler_identity(backend: str) -> str:
+    """The version, and the files that hold the compilers' flags and the layout of a kernel's folder."""
+    return digest(
+        compiler_version(backend),
+        *((PACKAGE / "codegen" / name).read_bytes() for name in ("nvrtc.py", "triton_aot.py", "kernel.py")),
+    )
+
+
+def recipe_for(space: Space, candidate: Candidate, shape: Shape, arch: int) -> Recipe:
+    """Of `shape`, only the compiled keys count."""
+    variant, form = space.variants[candidate.variant], space.op.form(shape)
+    resolved = Resolved(variant, candidate, form, arch)
+    if variant.backend == "vendor":
+        return Recipe("vendor", arch, "", {}, [], resolved.plan())
+    source = render(variant, {**form, **candidate.config, **resolved.derived(), "arch": arch})
+    dtypes = {name: form.get(dtype, dtype) for name, dtype in variant.signature.tensors.items()}
+    dtypes |= {name: scratch.dtype for name, scratch in variant.entry.scratch.items()}
+    entries = []
+    for launch in resolved.launches:
+        arguments = list(enumerate(map(str, launch.args)))
+        pointers = {i: dtypes[name] for i, name in arguments if name in dtypes}
+        divisors = {i: variant.entry.divisible[name] for i, name in arguments if name in variant.entry.divisible}
+        warps, stages = resolved.value(launch.warps), resolved.value(launch.stages)
+        entries.append(Entry(launch.entry, pointers, divisors, warps, stages))
+    return Recipe(variant.backend, arch, source, referenced_files(variant, source), entries, resolved.plan())

@@ -1,0 +1,50 @@
+"""Compiles Triton ahead of time. Needs no GPU. It changes Triton's settings, so it runs in a compile process."""
+
+import contextlib
+import io
+import os
+import runpy
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from .nvrtc import resources
+from .recipe import Compiled, CompileError, Entry, Recipe
+
+_POINTERS = {"bf16": "*bf16", "fp16": "*fp16", "fp32": "*fp32", "int32": "*i32"}
+
+
+def compile_triton(recipe: Recipe) -> dict[str, Compiled]:
+    with tempfile.TemporaryDirectory() as folder:
+        # The user's own Triton settings are no part of the cache key, so they must not shape a cubin.
+        for name in [name for name in os.environ if name.startswith("TRITON_")]:
+            del os.environ[name]
+        os.environ.update(TRITON_DISABLE_LINE_INFO="1", TRITON_DUMP_PTXAS_LOG="1", TRITON_CACHE_DIR=folder)
+        source = Path(folder, "kernel.py")
+        source.write_text(recipe.source, encoding="utf-8")
+        try:
+            functions = runpy.run_path(str(source))
+            return {entry.name: _compile(functions[entry.name], entry, recipe.arch) for entry in recipe.entries}
+        except Exception as error:  # the source is Python, and can raise anything
+            raise CompileError(f"{type(error).__name__}: {str(error).strip()[-400:]}") from None
+
+
+def _compile(function: Any, entry: Entry, arch: int) -> Compiled:
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    signature = {
+        parameter.name: _POINTERS[entry.pointers[i]] if i in entry.pointers else parameter.annotation_type or "i32"
+        for i, parameter in enumerate(function.params)
+    }
+    attributes = {(i,): [["tt.divisibility", divisor]] for i, divisor in entry.divisors.items()}
+    with contextlib.redirect_stdout(io.StringIO()) as log:
+        kernel = triton.compile(
+            triton.compiler.ASTSource(function, signature, attrs=attributes),
+            target=GPUTarget("cuda", arch, 32),
+            options={"num_warps": entry.warps, "num_stages": entry.stages},
+        )
+    facts = kernel.metadata
+    if facts.global_scratch_size:
+        raise ValueError("the kernel needs Triton's global scratch; declare scratch in the search space instead")
+    return Compiled(kernel.asm["cubin"], *resources(log.getvalue(), entry.name), 32 * facts.num_warps, facts.shared)

@@ -1,0 +1,1 @@
+"""Search spaces: their YAML, their expressions, and the candidates that they allow."""

@@ -1,0 +1,66 @@
+"""The keys of a search-space file. docs/search-spaces.md explains them."""
+
+from dataclasses import dataclass, field
+
+FORMAT = 1
+SCRATCH_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "int32": 4}
+
+Source = int | bool | str  # an expression as it is written
+
+
+@dataclass(frozen=True)
+class Scratch:
+    dtype: str
+    shape: list[Source]
+    when: Source = True
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    of: str
+    shape: list[Source]
+    strides: list[Source]
+    box: list[Source]
+    swizzle: int = 0
+
+
+@dataclass(frozen=True)
+class Launch:
+    entry: str
+    grid: list[Source]
+    args: list[Source]
+    when: Source = True
+    chained: Source = False
+    threads: Source = 128  # CUDA
+    shared: Source = 0
+    warps: Source = 4  # Triton
+    stages: Source = 3
+
+
+@dataclass(frozen=True)
+class VariantEntry:
+    template: str | None = None
+    vendor: bool = False
+    knobs: dict[str, list[int]] = field(default_factory=dict)
+    derived: dict[str, Source] = field(default_factory=dict)
+    constraints: dict[str, Source] = field(default_factory=dict)
+    heuristics: dict[str, Source] = field(default_factory=dict)
+    scratch: dict[str, Scratch] = field(default_factory=dict)
+    tensor_maps: dict[str, TensorMap] = field(default_factory=dict)
+    divisible: dict[str, int] = field(default_factory=dict)
+    launches: list[Launch] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Fallback:
+    variant: str
+    config: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class SpaceFile:
+    op: str
+    variants: dict[str, VariantEntry]
+    format: int = 1
+    only: bool = False
+    fallbacks: list[Fallback] = field(default_factory=list)

@@ -1,0 +1,146 @@
+"""An operation's search space: the built-in file, a user's additions, and the candidates that fit a shape."""
+
+import functools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from ..errors import UserError, choices
+from ..files import read_yaml
+from ..ops import Operation, operation
+from ..paths import SEARCH_SPACES
+from ..records import parse
+from ..runtime.selection import Gpu
+from ..runtime.signature import Shape, describe
+from .expressions import Expression, Values
+from .schema import FORMAT, SpaceFile
+from .variant import GPU_NAMES, Config, Variant
+
+
+class Candidate(NamedTuple):
+    variant: str
+    settings: tuple[tuple[str, int], ...]
+
+    @property
+    def config(self) -> dict[str, int]:
+        return dict(self.settings)
+
+    def __str__(self) -> str:
+        return ".".join([self.variant, *(f"{knob}{value}" for knob, value in self.settings)])
+
+
+@dataclass(frozen=True)
+class Space:
+    op: Operation
+    variants: Mapping[str, Variant]
+    searched: Sequence[Variant]
+    fallbacks: Sequence[Candidate]
+
+    def candidate(self, variant: str, config: Config) -> Candidate:
+        """Raises LookupError, with the reason, if this space cannot build it."""
+        if variant not in self.variants:
+            raise LookupError(f"the search space has no variant {variant!r}; if it is your own, pass its --space")
+        knobs = self.variants[variant].entry.knobs
+        if config.keys() != knobs.keys():
+            raise LookupError(f"the knobs of {variant} are {list(knobs)}, not {list(config)}")
+        return Candidate(variant, tuple((knob, config[knob]) for knob in knobs))
+
+    def searchable(self, variant: str, config: Config) -> Candidate | None:
+        """A stored kernel as a candidate, if its variant is being searched and still has those knobs."""
+        found = self.variants.get(variant)
+        return (
+            self.candidate(variant, config)
+            if found in self.searched and found and config.keys() == found.entry.knobs.keys()
+            else None
+        )
+
+    def vendors(self) -> list[Candidate]:
+        return [Candidate(variant.name, ()) for variant in self.searched if variant.backend == "vendor"]
+
+    def broken_constraint(self, candidate: Candidate, shape: Shape, gpu: Gpu) -> str | None:
+        values = {**self._facts(shape, gpu), **candidate.config}
+        return _first_broken(self.variants[candidate.variant].constraints, values)
+
+    def feasible(self, shape: Shape, gpu: Gpu) -> list[Candidate]:
+        """The generated kernels that are valid for `shape` and worth a trial. Raises if not even a vendor's is left."""
+        facts, kept, report = self._facts(shape, gpu), list[Candidate](), []
+        for variant in self.searched:
+            fitting, removed, rules = _fitting_the_card(variant, gpu)
+            removed = removed.copy()
+            for config in fitting:
+                if broken := _first_broken(rules, {**facts, **config}):
+                    removed[broken] += 1
+                else:
+                    kept.append(Candidate(variant.name, tuple(config.items())))
+            texts = {name: rule.text for name, rule in (variant.heuristics | variant.constraints).items()}
+            report += [f"  {variant.name}: {name} removed {count}: {texts[name]}" for name, count in removed.items()]
+        if not kept:
+            raise UserError(
+                "\n".join([f"{self.searched[-1].file}: no candidate fits {describe(shape)} on {gpu.name}.", *report])
+                + "\n  Relax those rules, or leave out --space to search the built-in variants."
+            )
+        return [candidate for candidate in kept if self.variants[candidate.variant].backend != "vendor"]
+
+    def _facts(self, shape: Shape, gpu: Gpu) -> Values:
+        return {**self.op.signature.dense_call(**shape)._asdict(), **_gpu_values(gpu)}
+
+
+def _gpu_values(gpu: Gpu) -> Values:
+    return {name: getattr(gpu, name.removeprefix("gpu.")) for name in GPU_NAMES}
+
+
+def _first_broken(rules: Mapping[str, Expression], values: Values) -> str | None:
+    for name, rule in rules.items():
+        if not rule(values):
+            return name
+    return None
+
+
+@functools.cache
+def _fitting_the_card(variant: Variant, gpu: Gpu) -> tuple[list[Config], Counter[str], dict[str, Expression]]:
+    """Applies the rules that need no shape, once. Gives the configs left, the removals and the other rules."""
+    card, rules = _gpu_values(gpu), variant.heuristics | variant.constraints
+    early = {name: rule for name, rule in rules.items() if rule.names <= {*card, *variant.entry.knobs}}
+    fitting, removed = [], Counter[str]()
+    for config in variant.configs():
+        if broken := _first_broken(early, {**card, **config}):
+            removed[broken] += 1
+        else:
+            fitting.append(config)
+    return fitting, removed, {name: rule for name, rule in rules.items() if name not in early}
+
+
+def _read(path: Path) -> tuple[SpaceFile, dict[str, Variant]]:
+    data = read_yaml(path)
+    if isinstance(data, dict) and data.get("format", FORMAT) != FORMAT:
+        raise UserError(f"{path}: this tilefit reads format {FORMAT}, not {data['format']!r}. Upgrade tilefit.")
+    if not data or (isinstance(data, dict) and "variants" in data and not data["variants"]):
+        raise UserError(f"{path}: the search space is empty. Add an `op` and at least one entry under `variants`.")
+    file = parse(SpaceFile, data, f"{path}:")
+    try:
+        signature = operation(file.op).signature
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+    return file, {name: Variant(name, entry, signature, path) for name, entry in file.variants.items()}
+
+
+def load_space(op: Operation, additions: Sequence[Path] = ()) -> Space:
+    """A user's variants join the built-in ones, and replace those of the same name. Other operations' are skipped."""
+    path = SEARCH_SPACES / f"{op.name}.yaml"
+    file, variants = _read(path)
+    searched, fallbacks = dict(variants), file.fallbacks
+    for addition in additions:
+        file, added = _read(addition.absolute())
+        if file.op == op.name:
+            path, variants, fallbacks = addition, variants | added, file.fallbacks or fallbacks
+            searched = added if file.only else searched | added
+    chain: list[Candidate] = []
+    space = Space(op, variants, list(searched.values()), chain)
+    for fallback in fallbacks:
+        try:
+            chain.append(space.candidate(fallback.variant, fallback.config))
+        except LookupError as error:
+            raise UserError(f"{path}: a fallback is unusable: {error}. {choices(fallback.variant, variants)}") from None
+    return space

@@ -1,0 +1,119 @@
+"""One variant of a search space, checked, with its expressions ready to use."""
+
+import itertools
+import keyword
+import math
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from ..errors import UserError, choices
+from ..runtime.signature import Signature
+from .expressions import FUNCTIONS, Expression
+from .schema import SCRATCH_BYTES, Source, VariantEntry
+
+Config = Mapping[str, int]
+
+MAX_CONFIGS = 1_000_000
+GPU_NAMES = ("gpu.arch", "gpu.sms", "gpu.shared_bytes_per_block")
+BACKENDS = {".cu.j2": "cuda", ".py.j2": "triton"}
+_RESERVED = {"call", "gpu", "device", "run", "bind", *FUNCTIONS}  # a launch plan's own names
+
+
+class Variant:
+    def __init__(self, name: str, entry: VariantEntry, signature: Signature, file: Path) -> None:
+        self.name, self.entry, self.signature, self.file = name, entry, signature, file
+        self.place = f"{file}: variants.{name}"
+        self.backend = self._backend()
+        self._check_names()
+        self._check_knobs()
+        self._expressions: dict[tuple[type, Source], Expression] = {}
+        self.derived: dict[str, Expression] = {}
+        for key, source in entry.derived.items():
+            self.derived[key] = self.expression(source, f"derived.{key}")
+        self.constraints = {key: self.expression(rule, f"constraints.{key}") for key, rule in entry.constraints.items()}
+        self.heuristics = {key: self.expression(rule, f"heuristics.{key}") for key, rule in entry.heuristics.items()}
+        self._check_buffers()
+        self._check_launches()
+
+    def expression(self, source: Source, where: str = "launches", *, fixed: bool = False) -> Expression:
+        """A `fixed` one is needed at compile time, so it may use only knobs and gpu.arch."""
+        found = self._expressions.get((type(source), source)) or Expression(
+            source, f"{self.place}.{where}", self.derived
+        )
+        numbers = set(self.signature.variables) - set(self.signature.tensors.values())
+        known = {*self.entry.knobs, "gpu.arch"} | (set() if fixed else {*GPU_NAMES, *numbers})
+        if unknown := sorted(found.names - known):
+            problem = "is not known when the kernel is compiled" if fixed else "is not defined here"
+            raise UserError(f"{self.place}.{where}: {unknown[0]} {problem}. {choices(unknown[0], known)}")
+        self._expressions[type(source), source] = found
+        return found
+
+    def configs(self) -> Iterator[Config]:
+        knobs = self.entry.knobs
+        return (dict(zip(knobs, values, strict=True)) for values in itertools.product(*knobs.values()))
+
+    def _backend(self) -> str:
+        template = self.entry.template or ""
+        backend = next((backend for suffix, backend in BACKENDS.items() if template.endswith(suffix)), None)
+        if self.entry.vendor and not (template or self.entry.launches or self.entry.knobs):
+            return "vendor"
+        if self.entry.vendor or not backend or not self.entry.launches:
+            raise UserError(
+                f"{self.place}: give either `vendor: true` alone, or `launches` and a `template` whose name ends in "
+                f"{' or '.join(BACKENDS)}."
+            )
+        return backend
+
+    def _check_names(self) -> None:
+        """These names reach generated code and file names."""
+        entry = self.entry
+        entries = dict.fromkeys(launch.entry for launch in entry.launches)
+        defined = [*entry.knobs, *entry.derived, *entry.scratch, *entry.tensor_maps, *entries]
+        for name in (self.name, *defined, *entry.constraints, *entry.heuristics):
+            if not re.fullmatch(r"[a-z][a-z0-9_]{0,39}", name) or keyword.iskeyword(name):
+                raise UserError(f"{self.place}: {name!r} is not a usable name. Use up to 40 of a-z, 0-9 and _.")
+        taken = {*_RESERVED, *self.signature.variables, *self.signature.tensors}
+        for name in defined:
+            if name in taken:
+                raise UserError(f"{self.place}: the name {name!r} is already taken. Choose another.")
+            taken.add(name)
+
+    def _check_knobs(self) -> None:
+        for knob, values in self.entry.knobs.items():
+            if not values:
+                raise UserError(f"{self.place}.knobs.{knob}: the list is empty, so nothing can be tried. Add a value.")
+            if len(set(values)) < len(values):
+                raise UserError(f"{self.place}.knobs.{knob}: a value appears twice. Remove one.")
+        if math.prod(map(len, self.entry.knobs.values())) > MAX_CONFIGS:
+            raise UserError(f"{self.place}.knobs: they give over {MAX_CONFIGS:,} configs. List fewer values.")
+
+    def _check_buffers(self) -> None:
+        for name, scratch in self.entry.scratch.items():
+            if scratch.dtype not in SCRATCH_BYTES:
+                raise UserError(f"{self.place}.scratch.{name}: unknown dtype. {choices(scratch.dtype, SCRATCH_BYTES)}")
+            self.expression(scratch.when, f"scratch.{name}.when", fixed=True)
+            for size in scratch.shape:
+                self.expression(size, f"scratch.{name}.shape")
+        for name, box in self.entry.tensor_maps.items():
+            where = f"tensor_maps.{name}"
+            if box.of not in self.signature.tensors:
+                raise UserError(f"{self.place}.{where}: unknown tensor. {choices(box.of, self.signature.tensors)}")
+            if not len(box.shape) == len(box.box) == len(box.strides) + 1 or box.swizzle not in (0, 32, 64, 128):
+                raise UserError(
+                    f"{self.place}.{where}: give a shape and a box of one length, a stride for every axis but the "
+                    "last, and a swizzle of 0, 32, 64 or 128."
+                )
+            for size in (*box.shape, *box.strides, *box.box):
+                self.expression(size, where)
+
+    def _check_launches(self) -> None:
+        buffers = {*self.signature.tensors, *self.entry.scratch, *self.entry.tensor_maps}
+        for i, launch in enumerate(self.entry.launches):
+            if not 1 <= len(launch.grid) <= 3:
+                raise UserError(f"{self.place}.launches[{i}].grid: give one to three sizes.")
+            for source in (launch.when, launch.chained, launch.warps, launch.stages):
+                self.expression(source, f"launches[{i}]", fixed=True)
+            for source in (*launch.grid, launch.threads, launch.shared, *launch.args):
+                if source not in buffers:
+                    self.expression(source, f"launches[{i}]")

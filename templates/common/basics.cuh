@@ -1,0 +1,43 @@
+// Types, warps and programmatic dependent launch. No header here needs the CUDA toolkit.
+// Throughout common/, a pointer is to shared memory unless it is named `global`.
+#pragma once
+
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+using Element = unsigned short;  // the bits of one bf16 or fp16 value
+
+enum class Dtype { bf16, fp16 };
+
+constexpr u32 kAllLanes = 0xffffffff;
+
+__host__ __device__ constexpr int cdiv(int total, int part) { return (total + part - 1) / part; }
+
+__device__ inline u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Lays a struct over dynamic shared memory. With no static shared memory beside it, it is aligned as a swizzle needs.
+template <class Layout>
+__device__ inline Layout& dynamic_shared() {
+  extern __shared__ __align__(1024) char dynamic_bytes[];
+  return *reinterpret_cast<Layout*>(dynamic_bytes);
+}
+
+// The shuffle tells the compiler that the result is the same across the warp, so it can use uniform registers.
+__device__ inline int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+__device__ inline int lane_index() { return threadIdx.x % 32; }
+
+// A barrier for part of a block. Id 0 is the one that __syncthreads uses.
+template <int kId, int kThreads>
+__device__ inline void sync_threads() { asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory"); }
+
+// Before sm_90 kernels never overlap, so these two do nothing.
+__device__ inline void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}

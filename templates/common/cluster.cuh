@@ -1,0 +1,61 @@
+// Clusters and mbarriers, for sm_90 and later. A block must outlive every access that its peers make to its memory.
+#pragma once
+#include "common/basics.cuh"
+
+constexpr u32 kPatienceCycles = 0xf0000000;  // about two seconds, after which a wait traps
+
+// True in one lane of a converged warp.
+__device__ inline bool elect_one() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+// The two halves of a cluster barrier. They order no memory, which is enough after fence_barrier_init.
+__device__ inline void arrive_at_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+__device__ inline void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// The address of the same variable in another block of the cluster.
+__device__ inline u32 address_in_block(const void* pointer, u32 rank) {
+  u32 mapped;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(shared_address(pointer)), "r"(rank));
+  return mapped;
+}
+
+// Phases count from 0, and a wait names the parity of the phase that must have ended.
+struct Barrier {
+  u64 state;
+
+  // Follow with fence_barrier_init and a block or cluster barrier.
+  __device__ void init(u32 arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  // One arrival; the phase also stays open until asynchronous copies have delivered `bytes`, zero fill included.
+  __device__ void arrive_expecting(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                 ::"r"(shared_address(this)), "r"(bytes) : "memory");
+  }
+  __device__ void wait(u32 parity) {
+    asm volatile(
+        "{.reg .pred p; .reg .u32 start, spent;\n"
+        "  mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE;\n"
+        "  mov.u32 start, %%clock;\n"
+        "RETRY:\n"
+        "  mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE;\n"
+        "  mov.u32 spent, %%clock; sub.u32 spent, spent, start; setp.lt.u32 p, spent, %2; @p bra RETRY;\n"
+        "  trap;\n"
+        "DONE:}" ::"r"(shared_address(this)), "r"(parity), "n"(kPatienceCycles) : "memory");
+  }
+};
+
+__device__ inline void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+// Stores into a peer's copy of `to`, and counts 16 bytes on that peer's copy of `arrived`.
+__device__ inline void send_to_block(float4* to, float4 value, Barrier& arrived, u32 rank) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+               ::"r"(address_in_block(to, rank)), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w),
+               "r"(address_in_block(&arrived, rank)) : "memory");
+}
