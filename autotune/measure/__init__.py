@@ -1,0 +1,1 @@
+"""The accuracy gate, the timer, and the process that owns the GPU."""

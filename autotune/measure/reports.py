@@ -1,0 +1,44 @@
+"""What the GPU process is asked and what it answers. Nothing here needs torch."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from ..runtime.selection import Gpu
+from ..runtime.signature import Shape
+
+
+class Failure(NamedTuple):
+    """Why a candidate is out."""
+
+    reason: str
+
+
+class TooLarge(Exception):
+    """A shape's tensors do not fit in the GPU's memory."""
+
+
+class Host(NamedTuple):
+    gpu: Gpu
+    software: dict[str, str]
+
+
+class Probe(NamedTuple):
+    """One run of the gate."""
+
+    kernel: Path
+    shape: Shape
+    gaps: bool = False  # on slices of wider tensors
+
+
+class Timing(NamedTuple):
+    time_us: float
+    spread_us: float
+    chained_us: float | None = None
+
+
+class Race(NamedTuple):
+    """Times that were taken interleaved, and so compare."""
+
+    kernels: list[Timing]
+    baseline: Timing
+    floor_us: float

@@ -1,0 +1,88 @@
+"""The parent's handle on the GPU process. A kernel that faults or hangs ends that process, and costs one answer."""
+
+import importlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from ..child import Child, ChildFailed
+from ..codegen.builder import Builder
+from ..codegen.recipe import Entry, Recipe
+from ..errors import UserError
+from ..paths import TEMPLATES
+from ..runtime.signature import Shape, describe
+from .reports import Failure, Host, Probe, Race, TooLarge
+
+START_LIMIT_S = 180
+TRIAL_LIMIT_S = 20.0
+
+
+def _forward(module: str, function: str, *arguments: Any) -> Any:
+    """Lets the parent name a function without importing its module, and torch with it."""
+    return getattr(importlib.import_module(module), function)(*arguments)
+
+
+def _reader(arch: int) -> Recipe:
+    source, *headers = ((TEMPLATES / "common" / name).read_text() for name in ("read.cu", "copy.cuh", "basics.cuh"))
+    return Recipe(
+        "cuda", arch, source, {"common/copy.cuh": headers[0], "common/basics.cuh": headers[1]}, [Entry("read")]
+    )
+
+
+class Worker:
+    def __init__(self, builder: Builder, limit_s: float = TRIAL_LIMIT_S, rig: str = f"{__package__}.rig") -> None:
+        """`limit_s` is what one kernel may take. `rig` names the module that answers."""
+        self._child, self._builder, self._limit_s, self._rig = Child(), builder, limit_s, rig
+        self._prepared: tuple[str, Shape] | None = None
+        self.host = self._start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._child.stop()
+
+    @property
+    def reader(self) -> Path:
+        """The kernel that only reads."""
+        return self._builder.follow(_reader(self.host.gpu.arch)).result().folder
+
+    def trial(self, op: str, shape: Shape, kernel: Path, best_us: float) -> float | Failure:
+        """Passes a kernel through the gate, and gives a quick time."""
+        answer: float | Failure = self.ask(op, shape, 1, self._rig, "trial", op, shape, kernel, best_us)
+        return answer
+
+    def verify(self, op: str, probes: Sequence[Probe]) -> float | Failure:
+        """The relative error on the first probe, if the gate passes them all."""
+        answer: float | Failure = self.ask(op, probes[0].shape, len(probes), self._rig, "verify", op, probes)
+        return answer
+
+    def race(self, op: str, shape: Shape, kernels: Sequence[Path], *, chained: bool = True) -> Race | Failure:
+        """Times kernels, the baseline and the floor, interleaved."""
+        arguments = op, shape, kernels, self.reader, chained
+        answer: Race | Failure = self.ask(op, shape, len(kernels) + 1, self._rig, "race", *arguments)
+        return answer
+
+    def ask(self, op: str, shape: Shape, kernels: int, module: str, function: str, *arguments: Any) -> Any:
+        """Calls a function that runs `kernels` kernels at `shape`. Raises TooLarge if the shape does not fit."""
+        if not self._child.started:
+            self._start()
+        if self._prepared != (op, shape):
+            if not self._set_up("prepare", op, shape):
+                raise TooLarge(f"{op} at {describe(shape)} does not fit in the GPU's free memory")
+            self._prepared = op, shape
+        try:
+            return self._child.call(kernels * self._limit_s, _forward, module, function, *arguments)
+        except ChildFailed as failure:
+            return Failure(str(failure))
+
+    def _start(self) -> Host:
+        self._prepared = None
+        host: Host = self._set_up("describe_host")
+        return host
+
+    def _set_up(self, function: str, *arguments: Any) -> Any:
+        try:
+            return self._child.call(START_LIMIT_S, _forward, self._rig, function, *arguments)
+        except ChildFailed as failure:
+            raise UserError(f"cannot use the GPU: {failure}. Check it with nvidia-smi, then run this again.") from None

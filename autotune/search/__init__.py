@@ -1,0 +1,1 @@
+"""Finds the kernel of each row: Optuna trials, a play-off, and the edges between rows."""

@@ -1,0 +1,44 @@
+"""Measures which kernel serves the sizes between two searched rows.
+
+Rounding up would give them all to the upper row's kernel. Where the lower row's or the vendor's is faster, the last
+size at which it is becomes a row of its own, so dispatch needs no rule but rounding up.
+"""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+
+from ..tables.format import Result
+
+MARGIN = 0.01  # an edge adds a row, so it has to be worth more than a tie
+MOST_STEPS = 32
+
+
+def _kernel(row: Result) -> tuple[str, dict[str, int]]:
+    return row.variant, row.config
+
+
+def find_edges(axis: str, step: int, first: int, upper: Result, decide: Callable[[int], Result | None]) -> list[Result]:
+    """The extra rows from size `first` up to `upper`. `decide(size)` holds a play-off there."""
+    last = int(upper.shape[axis])
+    step *= -(-(last - first + 1) // (step * MOST_STEPS))
+    sizes = sorted({first, *range(first + -first % step, last, step), last})
+    winners = {last: upper}
+
+    def measure(size: int) -> Result:
+        if size not in winners:
+            winners[size] = decide(size) or upper
+        return winners[size]
+
+    def bisect(low: int, high: int) -> None:
+        below, above = measure(sizes[low]), measure(sizes[high])
+        # Times grow with the size, so a kernel that beats the baseline's time from below beats it all the way.
+        safe = above.backend == "vendor" or above.time_us <= below.baseline_us
+        if high - low > 1 and not (_kernel(below) == _kernel(above) and safe):
+            bisect(low, (low + high) // 2)
+            bisect((low + high) // 2, high)
+
+    bisect(0, len(sizes) - 1)
+    rows = [winners[size] for size in sorted(winners)]
+    changes = (row for row, following in itertools.pairwise(rows) if _kernel(row) != _kernel(following))
+    return [replace(row, edge=True) for row in changes if row is not upper]

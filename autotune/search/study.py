@@ -1,0 +1,102 @@
+"""One shape's trials, kept in an Optuna journal file so that a run can resume."""
+
+import fcntl
+import json
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.distributions import CategoricalDistribution
+from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.trial import TrialState, create_trial
+
+from ..codegen.recipe import compiler_identity
+from ..codegen.render import template_digest
+from ..errors import UserError
+from ..files import digest
+from ..measure.reports import Failure
+from ..paths import cache_folder
+from ..runtime.selection import Gpu
+from ..runtime.signature import Shape
+from ..spaces.space import Candidate, Space
+from ..tables.format import slug
+
+Outcome = float | Failure
+
+optuna.logging.set_verbosity(optuna.logging.WARNING)
+
+
+class JournalLock:
+    """Optuna's own lock is a file that outlives a killed holder. This one does not, and cuts off a torn last line."""
+
+    def __init__(self, journal: Path) -> None:
+        self._journal = journal
+
+    def acquire(self) -> bool:
+        self._file = self._journal.open("a+b")
+        fcntl.flock(self._file, fcntl.LOCK_EX)
+        size = self._file.seek(0, os.SEEK_END)
+        if size and os.pread(self._file.fileno(), 1, size - 1) != b"\n":
+            self._file.truncate(os.pread(self._file.fileno(), size, 0).rfind(b"\n") + 1)
+        return True
+
+    def release(self) -> None:
+        self._file.close()
+
+
+def space_digest(space: Space) -> str:
+    """Changes with anything that could change a trial's outcome."""
+    parts = []
+    for variant in space.searched:
+        parts += [variant.name, repr(variant.entry), template_digest(variant), compiler_identity(variant.backend)]
+    return digest(*parts)
+
+
+def study_name(space: Space, shape: Shape, gpu: Gpu, software: Mapping[str, str]) -> str:
+    sizes = ".".join(f"{name}{value}" if isinstance(value, int) else value for name, value in shape.items())
+    return f"{slug(gpu)}.{space.op.name}.{sizes}.{digest(space_digest(space), json.dumps([gpu, software]))}"
+
+
+class Study:
+    """A trial is written once, when it ends, so a kill leaves none half-done."""
+
+    def __init__(self, space: Space, name: str) -> None:
+        self.name, self._space = name, space
+        journal = cache_folder() / "studies" / f"{name}.journal"
+        journal.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            storage = JournalStorage(JournalFileBackend(str(journal), JournalLock(journal)))  # type: ignore[arg-type]
+            self._study = optuna.create_study(storage=storage, study_name=name, load_if_exists=True)
+            self.outcomes = dict(map(self._read, self._study.trials))
+        except (ValueError, LookupError, TypeError, AssertionError):
+            raise UserError(f"{journal} is damaged. Delete it, and this shape's search starts afresh.") from None
+
+    def record(self, candidate: Candidate, outcome: Outcome) -> None:
+        knobs = self._space.variants[candidate.variant].entry.knobs
+        params = {"variant": candidate.variant} | {f"{candidate.variant}.{k}": v for k, v in candidate.settings}
+        choices = {"variant": CategoricalDistribution([variant.name for variant in self._space.searched])}
+        choices |= {f"{candidate.variant}.{knob}": CategoricalDistribution(values) for knob, values in knobs.items()}
+        common: dict[str, Any] = {"params": params, "distributions": choices}
+        if isinstance(outcome, Failure):
+            self._study.add_trial(create_trial(state=TrialState.FAIL, user_attrs=outcome._asdict(), **common))
+        else:
+            self._study.add_trial(create_trial(value=outcome, **common))
+        self.outcomes[candidate] = outcome
+
+    def ranking(self) -> list[Candidate]:
+        """Those that passed, fastest first."""
+        return sorted(self._times(), key=self._times().__getitem__)
+
+    def best_us(self) -> float:
+        return min(self._times().values(), default=math.inf)
+
+    def _times(self) -> dict[Candidate, float]:
+        return {candidate: time for candidate, time in self.outcomes.items() if not isinstance(time, Failure)}
+
+    def _read(self, trial: optuna.trial.FrozenTrial) -> tuple[Candidate, Outcome]:
+        config = {name.partition(".")[2]: value for name, value in trial.params.items() if name != "variant"}
+        outcome = Failure(trial.user_attrs["reason"]) if trial.value is None else trial.value
+        return self._space.candidate(trial.params["variant"], config), outcome

@@ -1,0 +1,75 @@
+"""Turns tables into what dispatch reads. Nothing is compiled here, so `show` can use it too."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from ..errors import UserError
+from ..runtime.selection import Catalog, Choice, Gpu, Group, Row, select
+from ..runtime.signature import Shape, describe
+from ..spaces.space import Candidate, Space
+from .format import Result, Table
+
+
+class Order(NamedTuple):
+    """A kernel to build."""
+
+    candidate: Candidate
+    form: Shape
+    arch: int
+
+
+class Listing:
+    """One operation's catalog, with the kernels that it names and the result behind each of its rows."""
+
+    def __init__(self, space: Space, tables: Mapping[str, Table], archs: Iterable[int] = ()) -> None:
+        self.space, self.tables = space, tables
+        self.orders: dict[str, Order] = {}
+        self._results: dict[tuple[Gpu, str, str], Result] = {}
+        groups: dict[Gpu, list[Group]] = {}
+        for slug, table in tables.items():
+            if table.gpu.as_gpu() in groups:
+                raise UserError(f"two folders hold tables for {table.gpu.name}, one being {slug}. Choose with --gpu.")
+            groups[table.gpu.as_gpu()] = self._groups(slug, table)
+        fallbacks = {
+            arch: [self._name(candidate, form, arch) for form in space.op.forms for candidate in space.fallbacks]
+            for arch in sorted({*archs, *(gpu.arch for gpu in groups)})
+        }
+        self.catalog = Catalog(groups, fallbacks)
+
+    def choose(self, shape: Shape, gpu: Gpu) -> Choice:
+        """What the package would choose for contiguous tensors."""
+        op = self.space.op
+
+        def broken_constraint(kernel: str) -> str | None:
+            candidate, form, _ = self.orders[kernel]
+            return self.space.broken_constraint(candidate, shape, gpu) if form == op.form(shape) else describe(form)
+
+        return select(self.catalog, op.signature, op.signature.dense_call(**shape), gpu, broken_constraint)
+
+    def result(self, gpu: Gpu, key: Shape, row: Row) -> Result:
+        return self._results[gpu, describe(key), describe(row.up_to)]
+
+    def _groups(self, slug: str, table: Table) -> list[Group]:
+        op, gpu = self.space.op, table.gpu.as_gpu()
+        groups: dict[str, Group] = {}
+        rows: dict[str, list[Row]] = {}
+        tuned = {describe(op.key(result.shape)) for result in table.rows}
+        for result in table.rows:
+            try:
+                candidate = self.space.candidate(result.variant, result.config)
+            except LookupError as error:
+                raise UserError(
+                    f"{slug}/{op.name}.json, {describe(result.shape)}: {error}. Or tune it again."
+                ) from None
+            heirs = [heir for heir in op.heirs(result.shape) if describe(op.key(heir)) not in tuned]
+            for shape in (result.shape, *heirs):
+                key, row = op.key(shape), Row(op.sizes(shape), self._name(candidate, op.form(shape), gpu.arch))
+                groups.setdefault(describe(key), Group(key, rows.setdefault(describe(key), [])))
+                rows[describe(key)].append(row)
+                self._results[gpu, describe(key), describe(row.up_to)] = result
+        return list(groups.values())
+
+    def _name(self, candidate: Candidate, form: Shape, arch: int) -> str:
+        name = f"sm_{arch}/{self.space.op.name}/" + ".".join(map(str, [candidate, *form.values()]))
+        self.orders[name] = Order(candidate, form, arch)
+        return name

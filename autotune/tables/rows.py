@@ -1,0 +1,66 @@
+"""What ties a stored row to code and to measurements: its fingerprint, the range that it serves, and its times."""
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Literal
+
+from ..codegen.builder import Builder
+from ..codegen.kernel import Kernel
+from ..files import digest
+from ..measure.reports import Probe, Race
+from ..ops import Operation
+from ..runtime.signature import Shape
+from ..spaces.space import Candidate, Space
+from .format import Result
+
+
+def build_forms(builder: Builder, space: Space, candidate: Candidate, shape: Shape, arch: int) -> list[Future[Kernel]]:
+    """A row's own kernel, then its heirs'."""
+    return [builder.build(space, candidate, form, arch) for form in (shape, *space.op.heirs(shape))]
+
+
+def fingerprint(kernels: Iterable[Kernel]) -> str:
+    return digest(*(kernel.fingerprint for kernel in kernels))
+
+
+def freshness(row: Result, kernels: Sequence[Kernel]) -> Literal["ok", "unverified", "stale"]:
+    """Another compiler makes other bytes from the same source, so a mismatch then says nothing about the source."""
+    if fingerprint(kernels) == row.fingerprint:
+        return "ok"
+    return "unverified" if row.compiler and row.compiler != kernels[0].compiler else "stale"
+
+
+def lowest_served(op: Operation, shape: Shape, others: Iterable[Shape]) -> Shape:
+    """The smallest call that rounds up to `shape`, in a table that also has rows at `others`."""
+    rivals, lowest = [other for other in others if op.key(other) == op.key(shape)], dict(shape)
+    for axis in op.signature.axes:
+        lowest[axis] = 1 + max((other[axis] for other in rivals if other[axis] < shape[axis]), default=0)
+        rivals = [other for other in rivals if other[axis] == shape[axis]]
+    return lowest
+
+
+def probes(op: Operation, kernels: Sequence[Kernel], shape: Shape, lowest: Shape) -> list[Probe]:
+    """Both ends of a row's range in every form: the top on whole tensors, the bottom on slices."""
+    ends = zip(kernels, (shape, *op.heirs(shape)), (lowest, *op.heirs(lowest)), strict=True)
+    return [
+        probe for kernel, top, low in ends for probe in (Probe(kernel.folder, top), Probe(kernel.folder, low, True))
+    ]
+
+
+def measured(row: Result, kernels: Sequence[Kernel], race: Race, position: int, error: float) -> Result:
+    """`row` with the times of the kernel at `position` in `race`."""
+    timing = race.kernels[position]
+    return replace(
+        row,
+        time_us=round(timing.time_us, 2),
+        spread_us=round(timing.spread_us, 2),
+        chained_us=timing.chained_us and round(timing.chained_us, 2),
+        baseline_us=round(race.baseline.time_us, 2),
+        floor_us=round(race.floor_us, 2),
+        error=float(f"{error:.2g}"),
+        registers=kernels[0].registers,
+        spills=kernels[0].spills,
+        fingerprint=fingerprint(kernels),
+        compiler=kernels[0].compiler,
+    )
