@@ -1,0 +1,1 @@
+"""The CI gate: is each stored row still built from the same code, right, and as fast?"""

@@ -1,0 +1,56 @@
+"""Verifies and times a row again on the GPU."""
+
+from ..measure.reports import Failure, Host, TooLarge
+from ..measure.worker import Worker
+from ..ops import Operation
+from ..tables.format import Result, Table
+from ..tables.rows import lowest_served, measured, probes
+from ..tables.store import Results
+from .static import Finding
+
+ATTEMPTS = 2  # a row is slower only if it is so every time
+
+
+def slowdown(stored: Result, now: Result) -> float:
+    """Times count relative to the baseline of their own run, so a slower host is no regression."""
+    return (now.time_us / now.baseline_us) / min(stored.time_us / stored.baseline_us, 1) - 1
+
+
+def check_on_gpu(op: Operation, table: Table, static: Finding, worker: Worker, tolerance: float) -> Finding:
+    """The finding's row holds the new measurements, unless it failed."""
+    row, kernels = static.row, static.kernels
+    if not kernels:
+        return static
+    lowest = lowest_served(op, row.shape, (other.shape for other in table.rows))
+    try:
+        error = worker.verify(op.name, probes(op, kernels, row.shape, lowest))
+    except TooLarge as problem:
+        return Finding(row, "broken", f"{problem}; free the GPU, and check again")
+    if isinstance(error, Failure):
+        return Finding(row, "wrong", error.reason)
+    for _ in range(ATTEMPTS):
+        race = worker.race(op.name, row.shape, [kernels[0].folder])
+        if isinstance(race, Failure):
+            return Finding(row, "wrong", race.reason)
+        now = measured(row, kernels, race, 0, error)
+        if slowdown(row, now) <= tolerance:
+            return static._replace(row=now)
+    return Finding(
+        row,
+        "slower",
+        f"by {slowdown(row, now):.1%}: {now.time_us} us against {op.baseline}'s {now.baseline_us}, where the table "
+        f"has {row.time_us} against {row.baseline_us}; tune it again",
+    )
+
+
+def store_update(results: Results, op: Operation, host: Host, finding: Finding) -> Finding:
+    """Saves the new measurements of a row that passed on the GPU and lacked only a current fingerprint."""
+    new = finding.row
+    if finding.status not in ("stale", "unverified") or not finding.kernels:
+        return finding
+
+    def same(row: Result) -> bool:
+        return (row.shape, row.variant, row.config) == (new.shape, new.variant, new.config)
+
+    results.update(op, *host, lambda rows: [new if same(row) else row for row in rows])
+    return finding._replace(status="updated", detail=f"{new.time_us} us against {op.baseline}'s {new.baseline_us}")

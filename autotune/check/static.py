@@ -1,0 +1,51 @@
+"""What can be checked with no GPU."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..codegen.builder import Builder
+from ..codegen.kernel import Kernel
+from ..codegen.recipe import CompileError
+from ..spaces.space import Space
+from ..tables.format import Result, Table
+from ..tables.rows import build_forms, freshness
+
+FAILURES = ("broken", "wrong", "slower", "stale")
+_DETAILS = {
+    "ok": "",
+    "stale": "its code has changed since it was measured; run `tilefit check --update` on that card",
+    "unverified": "it was measured under {then}, and this is {now}; `tilefit check --update` measures it again",
+}
+
+
+class Finding(NamedTuple):
+    row: Result
+    status: str  # ok, updated, unverified, or one of FAILURES
+    detail: str = ""
+    kernels: Sequence[Kernel] = ()  # empty if it cannot run
+
+
+def check_static(space: Space, table: Table, builder: Builder) -> list[Finding]:
+    """One finding for each row, in order."""
+    gpu, findings, builds = table.gpu.as_gpu(), {}, {}
+    for i, row in enumerate(table.rows):
+        try:
+            candidate = space.candidate(row.variant, row.config)
+        except LookupError as error:
+            findings[i] = Finding(row, "stale", f"{error}; tune it again")
+            continue
+        if broken := space.broken_constraint(candidate, row.shape, gpu):
+            findings[i] = Finding(row, "broken", f"{candidate} breaks its constraint {broken}; tune it again")
+        else:
+            builds[i] = build_forms(builder, space, candidate, row.shape, gpu.arch)
+    for i, forms in builds.items():
+        row = table.rows[i]
+        try:
+            kernels = [build.result() for build in forms]
+        except CompileError as error:
+            findings[i] = Finding(row, "broken", f"it does not compile: {error}")
+        else:
+            status = freshness(row, kernels)
+            detail = _DETAILS[status].format(then=row.compiler, now=kernels[0].compiler)
+            findings[i] = Finding(row, status, detail, kernels)
+    return [findings[i] for i in sorted(findings)]

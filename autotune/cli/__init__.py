@@ -1,0 +1,48 @@
+"""The `tilefit` command. Each command imports its machinery when it runs, so that --help and `show` are quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from .. import __version__
+from ..errors import UserError
+from .bench import bench
+from .check import check
+from .emit import emit
+from .output import say
+from .show import show
+from .tune import tune
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (tune, emit, check, bench, show):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"tilefit {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _overview(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Tune GPU kernels for MLA layers, and emit the winners as a Python package.
+
+    Exit status: 0 fine, 1 a check failed, 2 bad input or no GPU.
+    """
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="tilefit")
+    except UserError as error:
+        say(f"error: {error}")
+        sys.exit(2)
+    except OSError as error:
+        say(
+            f"error: {error.filename or 'a file'}: {error.strerror or error}. Check its permissions and free space."
+        )
+        sys.exit(2)

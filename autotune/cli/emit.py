@@ -1,0 +1,62 @@
+"""tilefit emit."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from ..errors import UserError
+from ..ops import operations
+from ..runtime.signature import describe
+from ..spaces.space import load_space
+from ..tables.catalog import Listing
+from . import options
+from .output import print_json, say
+
+
+def emit(
+    out: Annotated[Path, Option(metavar="DIR", help="Where pyproject.toml and the package go.")],
+    ops: options.Ops = None,
+    models: options.Models = None,
+    tp: options.Tp = 1,
+    slugs: options.Slugs = None,
+    archs: Annotated[
+        list[str] | None, Option("--arch", metavar="sm_80", help="Add untuned kernels for a card with no table.")
+    ] = None,
+    name: Annotated[str, Option(help="The package's import name.")] = "mla_kernels",
+    spaces: options.Spaces = None,
+    folder: options.Folder = None,
+    json: options.Json = False,
+) -> None:
+    """Write the winners as a package that needs only torch and cuda-bindings. Needs no GPU."""
+    from ..codegen.builder import Builder
+    from ..emit.folder import check_destination, write_package
+    from ..emit.package import check_name, package_files, parse_arch, visible_archs
+
+    check_name(name)
+    deployments, untuned = options.deployments(models, tp), {*map(parse_arch, archs or ()), *visible_archs()}
+    results, listings = options.readable(folder), []
+    for op in operations(ops):
+        tables = {slug: options.narrowed(op, table, deployments) for slug, table in results.tables(op, slugs).items()}
+        listings.append(Listing(load_space(op, spaces or ()), tables, untuned))
+    rows = sum(len(table.rows) for listing in listings for table in listing.tables.values())
+    if not rows and not archs:
+        raise UserError(
+            f"{results.folder} has no rows{' for that model' if models else ''}. "
+            "Run `tilefit tune` first, or pass --arch for a package of untuned kernels."
+        )
+    for listing in listings:
+        op, keys = listing.space.op, [group.key for groups in listing.catalog.tables.values() for group in groups]
+        for key in (key for deployment in deployments for key in op.keys_for(deployment) if key not in keys):
+            say(f"warning: {op.name} has no rows for {describe(key)}, so fallbacks will serve it.")
+    check_destination(out, name)
+    with Builder() as builder:
+        write_package(out, name, *package_files(listings, builder, say))
+
+    kernels = sum(len(listing.orders) for listing in listings)
+    built = [f"sm_{arch}" for arch in sorted({arch for listing in listings for arch in listing.catalog.fallbacks})]
+    if json:
+        print_json({"out": str(out), "name": name, "rows": rows, "kernels": kernels, "archs": built})
+    else:
+        print(f"Wrote {out / name}: {rows} rows and {kernels} kernels, for {', '.join(built)}.")
+        print(f"Install that folder's parent with pip, or put it on PYTHONPATH. Then `import {name}`.")

@@ -1,0 +1,88 @@
+"""tilefit show."""
+
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from ..errors import UserError
+from ..ops import operations
+from ..runtime.selection import NotTunedError
+from ..runtime.signature import Shape, describe
+from ..spaces.space import Candidate, load_space
+from ..tables.catalog import Listing
+from ..tables.format import Table, as_json
+from . import options
+from .output import print_columns, print_json
+
+
+def show(
+    name: Annotated[str | None, Argument(metavar="[OP]", help="An operation. Default: all.")] = None,
+    slugs: options.Slugs = None,
+    shape: Annotated[str | None, Option(help="Explain the choice for one call, such as m=8,n=2112,k=7168.")] = None,
+    source: Annotated[bool, Option("--source", help="With --shape, print that kernel's code.")] = False,
+    spaces: options.Spaces = None,
+    folder: options.Folder = None,
+    json: options.Json = False,
+) -> None:
+    """Print the tables, or which kernel a shape gets and why. Needs no GPU."""
+    if source and shape is None:
+        raise UserError("--source prints one kernel. Say which, as in --shape m=8,n=2112,k=7168.")
+    ops, results = operations(None if name is None else [name]), options.readable(folder)
+    tables = [(op, slug, table) for op in ops for slug, table in results.tables(op, slugs).items()]
+    if not tables:
+        raise UserError(f"{results.folder} holds no table. Run `tilefit tune`, or give --results.")
+    if shape is None:
+        if json:
+            return print_json([{"gpu": slug, "op": t.op, **as_json(row)} for _, slug, t in tables for row in t.rows])
+        for op, slug, table in tables:
+            _print_table(slug, table, op.baseline)
+        return None
+
+    answers = [
+        _explain(Listing(load_space(op, spaces or ()), {slug: table}), slug, options.parse_shape(op, shape), source)
+        for op, slug, table in tables
+    ]
+    if json:
+        return print_json(answers)
+    for answer in answers:
+        print(f"{answer['op']} at {describe(answer['shape'])} on {answer['gpu']}: {answer['kernel']}")
+        print(*(f"  {step}" for step in answer["why"]), sep="\n")
+        if source:
+            print(f"\n{answer['source'] or 'The vendor library serves this call, so there is no source.'}")
+    return None
+
+
+def _print_table(slug: str, table: Table, baseline: str) -> None:
+    print(f"{slug}/{table.op}: {table.gpu.name}, serial microseconds on a cold cache")
+    lines = [
+        [
+            describe(row.shape), *map(float, (row.time_us, row.baseline_us)), row.baseline_us / row.time_us,
+            float(row.floor_us), f"{Candidate(row.variant, tuple(row.config.items()))}{' (edge)' if row.edge else ''}",
+        ]
+        for row in table.rows
+    ]  # fmt: skip
+    print_columns(["up to", "us", baseline, "speed-up", "floor", "kernel"], lines)
+
+
+def _explain(listing: Listing, slug: str, shape: Shape, with_source: bool) -> dict[str, Any]:
+    space, gpu = listing.space, listing.tables[slug].gpu.as_gpu()
+    try:
+        choice = listing.choose(shape, gpu)
+    except NotTunedError as error:
+        raise UserError(str(error)) from None
+    order, why = listing.orders[choice.kernel], choice.steps
+    answer: dict[str, Any] = {"gpu": slug, "op": space.op.name, "shape": shape, "kernel": str(order.candidate), "why": why}
+    answer |= {"variant": order.candidate.variant, "config": order.candidate.config, "row": None}
+    if choice.row:
+        result = listing.result(gpu, space.op.key(shape), choice.row)
+        answer["row"] = as_json(result)
+        why.append(
+            f"at {describe(result.shape)} it took {result.time_us} us, and {space.op.baseline} {result.baseline_us}"
+        )
+    if choice.warning:
+        why.append(f"the warning: {choice.warning}")
+    if with_source:
+        from ..codegen.recipe import recipe_for
+
+        answer["source"] = recipe_for(space, *order).source
+    return answer

@@ -1,0 +1,1 @@
+"""Writes the dispatch package."""

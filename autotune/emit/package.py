@@ -1,0 +1,98 @@
+"""Assembles the files of a dispatch package. The same tables and code always give the same bytes."""
+
+import keyword
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+
+from .. import __version__
+from ..codegen.builder import Builder
+from ..codegen.kernel import FACTS
+from ..codegen.recipe import CompileError, recipe_for
+from ..codegen.render import environment
+from ..errors import UserError
+from ..files import digest
+from ..ops import operation_names
+from ..paths import PACKAGE
+from ..tables.catalog import Listing
+from ..tables.rows import build_forms, freshness
+
+Files = dict[str, bytes]  # by path within the package
+
+DEFAULT_NAME = "mla_kernels"
+ARCHS = (80, 86, 87, 89, 90, 100, 103, 120, 121)
+_NEEDED_MODULES = {"autotune", "cuda", "numpy", "torch", "triton"}
+
+
+def check_name(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z](\w{0,60}[A-Za-z0-9])?", name, re.ASCII) or keyword.iskeyword(name):
+        raise UserError(f"--name {name!r} cannot be imported. Use letters, digits and _, as in {DEFAULT_NAME}.")
+    if name in sys.stdlib_module_names | _NEEDED_MODULES:
+        raise UserError(f"--name {name!r} would hide the module of that name. Choose another.")
+
+
+def parse_arch(text: str) -> int:
+    found = re.fullmatch(r"(?:sm_?)?([0-9]+)a?", text.lower())
+    if not found or int(found[1]) not in ARCHS:
+        raise UserError(f"unknown --arch {text!r}. Choose from: {', '.join(f'sm_{arch}' for arch in ARCHS)}.")
+    return int(found[1])
+
+
+def visible_archs() -> set[int]:
+    """Asks nvidia-smi, because starting CUDA in a server's process would stop it from forking."""
+    if not shutil.which("nvidia-smi"):
+        return set()
+    answer = subprocess.run(["nvidia-smi", "--query-gpu=compute_cap", "--format=csv"], capture_output=True, text=True)
+    return {int(major + minor) for major, minor in re.findall(r"(?m)^(\d+)\.(\d)$", answer.stdout)} & set(ARCHS)
+
+
+def package_files(listings: Sequence[Listing], builder: Builder, say: Callable[[str], None]) -> tuple[Files, str]:
+    """The files, and the package's version, which ends in a hash of them so that pip sees each change."""
+    ops = [listing.space.op.name for listing in listings]
+    files: Files = {"py.typed": b""}
+    left_out = set(operation_names()) - set(ops)
+    for path in (PACKAGE / "runtime").rglob("*.py"):
+        if path.parent.name not in left_out:
+            files[str(path.relative_to(PACKAGE))] = path.read_bytes()
+    for listing in listings:
+        files |= _kernel_files(listing, builder)
+        _report_unmeasured(listing, builder, say)
+    files["table.py"] = render("table.py", listings=listings, python=ascii)
+    version = f"{__version__}+h{digest(*(part for item in sorted(files.items()) for part in item))[:8]}"
+    files["__init__.py"] = render("__init__.py", ops=ops, version=version)
+    return files, version
+
+
+def render(file: str, **values: object) -> bytes:
+    return environment().get_template(f"dispatch/{file}.j2").render(values).encode()
+
+
+def _kernel_files(listing: Listing, builder: Builder) -> Files:
+    recipes = {name: recipe_for(listing.space, *order) for name, order in listing.orders.items()}
+    files: Files = {}
+    for name, build in {name: builder.follow(recipe) for name, recipe in recipes.items()}.items():
+        try:
+            folder = build.result().folder
+        except CompileError as error:
+            raise UserError(f"{name} does not compile: {error}\n  Correct its template, or tune again.") from None
+        files |= {f"kernels/{name}/{file.name}": file.read_bytes() for file in folder.iterdir() if file.name != FACTS}
+        headers = recipes[name].headers.items()
+        files |= {f"kernels/include/{path.replace('..', '_')}": text.encode() for path, text in headers}
+    return files
+
+
+def _report_unmeasured(listing: Listing, builder: Builder, say: Callable[[str], None]) -> None:
+    space = listing.space
+    for slug, table in listing.tables.items():
+        states: list[str] = []
+        for row in table.rows:
+            builds = build_forms(builder, space, space.candidate(row.variant, row.config), row.shape, table.gpu.arch)
+            states.append(freshness(row, [build.result() for build in builds]))
+        for state, cause in (("stale", "their code has changed"), ("unverified", "another compiler built them")):
+            if count := states.count(state):
+                say(
+                    f"warning: {count} of {len(states)} rows of {slug}/{space.op.name} are {state}: {cause} since "
+                    "they were measured. Run `tilefit check --update` on that card before serving them."
+                )
