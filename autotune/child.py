@@ -3,13 +3,16 @@
 `multiprocessing` would import the user's main module again in each child, so `autotune.load` could not use it.
 """
 
+import contextlib
 import os
+import signal
 import subprocess
 import sys
 import threading
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from .errors import UserError
@@ -32,12 +35,17 @@ class Child:
     def started(self) -> bool:
         return self._running is not None
 
-    def call(self, limit_s: float, function: Callable[..., T], *arguments: Any) -> T:
+    def call(
+        self, limit_s: float, function: Callable[..., T], *arguments: Any, meanwhile: Callable[[], None] | None = None
+    ) -> T:
+        """`meanwhile` runs in this process while the other one works."""
         self._running = process, connection = self._running or _start()
         try:
             connection.send((function, arguments))
+            if meanwhile:
+                meanwhile()
             if not connection.poll(limit_s):
-                raise ChildFailed(f"no answer within {limit_s:.0f} s")
+                raise ChildFailed(f"no answer within {limit_s:g} s")
             result, error = connection.recv()
             if error:
                 raise error
@@ -52,8 +60,8 @@ class Child:
     def stop(self) -> None:
         running, self._running = self._running, None
         if running:
-            with running[0] as process:
-                process.kill()
+            with running[0] as process, contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # with what it started, such as ptxas
 
 
 def _start() -> "tuple[subprocess.Popen[bytes], Connection]":
@@ -74,7 +82,13 @@ def _start() -> "tuple[subprocess.Popen[bytes], Connection]":
 def _exit_with_parent() -> None:
     """Standard input closes when the parent dies, however it dies. An orphan would go on holding the GPU."""
     os.read(0, 1)
-    os._exit(1)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def _in_one_line(error: Exception) -> str:
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    message = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
+    return f"{message} ({Path(place.filename).name}:{place.lineno})"
 
 
 def serve(descriptor: int) -> None:
@@ -90,7 +104,7 @@ def serve(descriptor: int) -> None:
         except (UserError, OSError) as error:
             reply = None, error
         except Exception as error:
-            reply = None, ChildFailed(traceback.format_exception_only(error)[-1].strip().splitlines()[0])
+            reply = None, ChildFailed(_in_one_line(error))
         try:
             connection.send(reply)
         except ConnectionError:

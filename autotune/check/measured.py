@@ -4,7 +4,8 @@ from ..measure.reports import Failure, Host, TooLarge
 from ..measure.worker import Worker
 from ..ops import Operation
 from ..tables.format import Result, Table
-from ..tables.rows import lowest_served, measured, probes
+from ..tables.rows import lowest_served, measured
+from ..tables.served import served_probes
 from ..tables.store import Results
 from .static import Finding
 
@@ -13,7 +14,7 @@ ATTEMPTS = 2  # a row is slower only if it is so every time
 
 def slowdown(stored: Result, now: Result) -> float:
     """Times count relative to the baseline of their own run, so a slower host is no regression."""
-    return (now.time_us / now.baseline_us) / min(stored.time_us / stored.baseline_us, 1) - 1
+    return (now.time_us / now.baseline_us) / (stored.time_us / stored.baseline_us) - 1
 
 
 def check_on_gpu(op: Operation, table: Table, static: Finding, worker: Worker, tolerance: float) -> Finding:
@@ -23,7 +24,7 @@ def check_on_gpu(op: Operation, table: Table, static: Finding, worker: Worker, t
         return static
     lowest = lowest_served(op, row.shape, (other.shape for other in table.rows))
     try:
-        error = worker.verify(op.name, probes(op, kernels, row.shape, lowest))
+        error = worker.verify(op.name, served_probes(op, kernels, row.shape, lowest, worker.host.gpu))
     except TooLarge as problem:
         return Finding(row, "broken", f"{problem}; free the GPU, and check again")
     if isinstance(error, Failure):

@@ -20,7 +20,10 @@ from . import options
 from .output import print_columns, print_json, say
 
 TRIALS, QUICK_TRIALS = 64, 24
-RESUME = "Finished trials and rows are saved, and the same command carries on."
+RESUME = (
+    "Finished trials and rows are saved, and the same command carries on. "
+    "Until then, a size with no row of its own runs the next larger row's kernel."
+)
 
 
 def _expand(op: Operation, partial: Sequence[Shape], quick: bool, max_batch: int | None) -> list[Shape]:
@@ -102,6 +105,8 @@ def tune(
     if json:
         rows = [{"op": name, **as_json(row)} for name, row in summary.rows]
         return print_json({"finished": finished, "rows": rows, "skipped": summary.skipped, "seconds": summary.seconds})
+    if not summary.rows:
+        return print("No row was finished.")
     gains = [row.baseline_us / row.time_us for _, row in summary.rows if row.backend != "vendor"]
     gain = f", {statistics.geometric_mean(gains):.2f}x faster than the baseline (geometric mean)" if gains else ""
     print(f"{len(gains)} shapes go to generated kernels{gain}, and {len(summary.rows) - len(gains)} to the vendor's.")

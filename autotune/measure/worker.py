@@ -1,7 +1,7 @@
 """The parent's handle on the GPU process. A kernel that faults or hangs ends that process, and costs one answer."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -32,9 +32,10 @@ def _reader(arch: int) -> Recipe:
 class Worker:
     def __init__(self, builder: Builder, limit_s: float = TRIAL_LIMIT_S, rig: str = f"{__package__}.rig") -> None:
         """`limit_s` is what one kernel may take. `rig` names the module that answers."""
-        self._child, self._builder, self._limit_s, self._rig = Child(), builder, limit_s, rig
+        self._child, self._limit_s, self._rig = Child(), limit_s, rig
         self._prepared: tuple[str, Shape] | None = None
         self.host = self._start()
+        self._reader = builder.follow(_reader(self.host.gpu.arch))
 
     def __enter__(self) -> Self:
         return self
@@ -43,13 +44,21 @@ class Worker:
         self._child.stop()
 
     @property
+    def crashed(self) -> bool:
+        """Whether the last call ended the process."""
+        return not self._child.started
+
+    @property
     def reader(self) -> Path:
         """The kernel that only reads."""
-        return self._builder.follow(_reader(self.host.gpu.arch)).result().folder
+        return self._reader.result().folder
 
-    def trial(self, op: str, shape: Shape, kernel: Path, best_us: float) -> float | Failure:
+    def trial(
+        self, op: str, shape: Shape, kernel: Path, best_us: float, *, meanwhile: Callable[[], None] | None = None
+    ) -> float | Failure:
         """Passes a kernel through the gate, and gives a quick time."""
-        answer: float | Failure = self.ask(op, shape, 1, self._rig, "trial", op, shape, kernel, best_us)
+        arguments = op, shape, kernel, best_us
+        answer: float | Failure = self.ask(op, shape, 1, self._rig, "trial", *arguments, meanwhile=meanwhile)
         return answer
 
     def verify(self, op: str, probes: Sequence[Probe]) -> float | Failure:
@@ -63,16 +72,28 @@ class Worker:
         answer: Race | Failure = self.ask(op, shape, len(kernels) + 1, self._rig, "race", *arguments)
         return answer
 
-    def ask(self, op: str, shape: Shape, kernels: int, module: str, function: str, *arguments: Any) -> Any:
+    def ask(
+        self,
+        op: str,
+        shape: Shape,
+        kernels: int,
+        module: str,
+        function: str,
+        *arguments: Any,
+        meanwhile: Callable[[], None] | None = None,
+    ) -> Any:
         """Calls a function that runs `kernels` kernels at `shape`. Raises TooLarge if the shape does not fit."""
-        if not self._child.started:
+        if self.crashed:
             self._start()
         if self._prepared != (op, shape):
+            self._prepared = None
             if not self._set_up("prepare", op, shape):
                 raise TooLarge(f"{op} at {describe(shape)} does not fit in the GPU's free memory")
             self._prepared = op, shape
         try:
-            return self._child.call(kernels * self._limit_s, _forward, module, function, *arguments)
+            return self._child.call(
+                kernels * self._limit_s, _forward, module, function, *arguments, meanwhile=meanwhile
+            )
         except ChildFailed as failure:
             return Failure(str(failure))
 

@@ -2,14 +2,17 @@
 
 from dataclasses import replace
 
+from ..errors import UserError
 from ..measure.reports import TooLarge
 from ..ops import Operation
 from ..runtime.signature import Shape, describe
+from ..spaces.space import Candidate
 from ..tables.format import Result
 from ..tables.rows import lowest_served
 from ..tables.store import Results
 from .edges import MARGIN, find_edges
 from .playoff import Judge
+from .ranges import is_right
 from .trials import check_time
 
 
@@ -37,39 +40,71 @@ def with_searched_row(op: Operation, rows: list[Result], new: Result) -> list[Re
     return [new, *(replace(row, edges_measured=False) if row is above else row for row in rows if not is_outdated(row))]
 
 
-def measure_edges(judge: Judge, results: Results, key: Shape, deadline: float) -> None:
-    """Measures below each searched row of `key` that is still waiting for it."""
+def measure_edges(judge: Judge, results: Results, key: Shape, deadline: float, up_to: Shape | None = None) -> None:
+    """Measures below each searched row of `key` that is still waiting for it, as far as the row at `up_to`."""
     op, host = judge.space.op, judge.worker.host
     searched = _searched(op, results.table(op, host.gpu).rows, key)
+    searched = [row for row in searched if up_to is None or op.order(row.shape) <= op.order(up_to)]
     for lower, upper in zip([None, *searched], searched, strict=False):
         if op.edge_step and not upper.edges_measured:
-            check_time(deadline)
             try:
-                _measure_gap(judge, results, lower, upper, op.edge_step)
+                _measure_gap(judge, results, lower, upper, op.edge_step, deadline)
             except TooLarge as error:
                 judge.say(f"  the edges below {describe(upper.shape)} are not measured: {error}")
 
 
-def _measure_gap(judge: Judge, results: Results, lower: Result | None, upper: Result, step: int) -> None:
+def _measure_gap(
+    judge: Judge, results: Results, lower: Result | None, upper: Result, step: int, deadline: float
+) -> None:
     space, op = judge.space, judge.space.op
-    [axis] = op.signature.axes
     lowest = lowest_served(op, upper.shape, [lower.shape] if lower else [])
     own, *below = (space.searchable(row.variant, row.config) for row in (upper, lower) if row)
     if own is None:
         return
+    check_time(deadline)
     contenders = list(dict.fromkeys([own, *space.vendors(), *filter(None, below)]))
-
-    def decide(size: int) -> Result | None:
-        return judge.decide({**upper.shape, axis: size}, lowest, contenders, margin=MARGIN)
-
-    edges = find_edges(axis, step, lowest[axis], upper, decide) if len(contenders) > 1 else []
-    for edge in edges:
+    gap = _divide(judge, lowest, upper, contenders, step)
+    for edge in gap[:-1]:
         judge.say(f"  edge: {space.candidate(edge.variant, edge.config)} serves up to {describe(edge.shape)}")
 
-    def add(rows: list[Result]) -> list[Result]:
+    def put(rows: list[Result]) -> list[Result]:
         if upper not in rows:  # another process has been here since
             return rows
-        kept = [replace(row, edges_measured=True) if row == upper else row for row in rows]
-        return kept + [edge for edge in edges if all(edge.shape != row.shape for row in rows)]
+        kept = [row for row in rows if row != upper]
+        return kept + [new for new in gap if all(new.shape != row.shape for row in kept)]
 
-    results.update(op, *judge.worker.host, add)
+    results.update(op, *judge.worker.host, put)
+    if not gap:
+        raise UserError(
+            f"no candidate for {op.name} is right from {describe(lowest)} to {describe(upper.shape)}, for the reasons "
+            "above. Correct the template, or leave out --space to search the built-in variants."
+        )
+
+
+def _divide(judge: Judge, lowest: Shape, upper: Result, contenders: list[Candidate], step: int) -> list[Result]:
+    """The rows from `lowest` to `upper`, each verified over its own range. The first contender is `upper`'s kernel."""
+    space, op = judge.space, judge.space.op
+    [axis] = op.signature.axes
+    own, unclaimed = contenders[0], list[Shape]()
+
+    def decide(size: int) -> Result | None:
+        shape = {**upper.shape, axis: size}
+        row = judge.decide(shape, lowest, contenders, margin=MARGIN)
+        if row is None and not space.broken_constraint(own, shape, judge.worker.host.gpu):
+            unclaimed.append(shape)
+        return row
+
+    edges = find_edges(axis, step, lowest[axis], upper, decide) if len(contenders) > 1 else []
+    rows = [*edges, replace(upper, edges_measured=True)]
+    lows = [lowest, *({**lowest, axis: int(edge.shape[axis]) + 1} for edge in edges)]
+    claims = [(space.candidate(row.variant, row.config), row.shape, low) for row, low in zip(rows, lows, strict=True)]
+    for candidate, shape, low in [*claims, *((own, shape, shape) for shape in unclaimed)]:
+        if not is_right(judge, candidate, shape, low):
+            others = [other for other in contenders if other != candidate]
+            if candidate == own:
+                if not (heir := judge.decide(upper.shape, lowest, others)):
+                    return []
+                upper = replace(heir, study=upper.study, extra=upper.extra)
+                others = list(dict.fromkeys([space.candidate(heir.variant, heir.config), *others]))
+            return _divide(judge, lowest, upper, others, step)
+    return rows

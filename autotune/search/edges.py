@@ -22,7 +22,6 @@ def find_edges(axis: str, step: int, first: int, upper: Result, decide: Callable
     """The extra rows from size `first` up to `upper`. `decide(size)` holds a play-off there."""
     last = int(upper.shape[axis])
     step *= -(-(last - first + 1) // (step * MOST_STEPS))
-    sizes = sorted({first, *range(first + -first % step, last, step), last})
     winners = {last: upper}
 
     def measure(size: int) -> Result:
@@ -31,14 +30,19 @@ def find_edges(axis: str, step: int, first: int, upper: Result, decide: Callable
         return winners[size]
 
     def bisect(low: int, high: int) -> None:
-        below, above = measure(sizes[low]), measure(sizes[high])
+        below, above = measure(low), measure(high)
+        same = _kernel(below) == _kernel(above)
         # Times grow with the size, so a kernel that beats the baseline's time from below beats it all the way.
         safe = above.backend == "vendor" or above.time_us <= below.baseline_us
-        if high - low > 1 and not (_kernel(below) == _kernel(above) and safe):
-            bisect(low, (low + high) // 2)
-            bisect((low + high) // 2, high)
+        between = range(low - low % step + step, high, step)
+        if not (between or same or safe):  # a whole step would give `above` sizes at which the baseline is faster
+            between = range(low + 1, high)
+        if between and not (same and safe):
+            middle = between[(len(between) - 1) // 2]
+            bisect(low, middle)
+            bisect(middle, high)
 
-    bisect(0, len(sizes) - 1)
+    bisect(first, last)
     rows = [winners[size] for size in sorted(winners)]
     changes = (row for row, following in itertools.pairwise(rows) if _kernel(row) != _kernel(following))
     return [replace(row, edge=True) for row in changes if row is not upper]

@@ -18,13 +18,19 @@ from ..codegen.render import template_digest
 from ..errors import UserError
 from ..files import digest
 from ..measure.reports import Failure
-from ..paths import cache_folder
+from ..paths import PACKAGE, TEMPLATES, cache_folder
 from ..runtime.selection import Gpu
 from ..runtime.signature import Shape
 from ..spaces.space import Candidate, Space
 from ..tables.format import slug
 
 Outcome = float | Failure
+
+# What launches, judges and times a trial.
+_APPARATUS = (
+    TEMPLATES / "dispatch/plan.py.j2",
+    *(PACKAGE / name for name in ("runtime/launcher.py", "measure/gate.py", "measure/timer.py", "measure/rig.py")),
+)
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)
 
@@ -49,7 +55,7 @@ class JournalLock:
 
 def space_digest(space: Space) -> str:
     """Changes with anything that could change a trial's outcome."""
-    parts = []
+    parts = [path.read_text(encoding="utf-8") for path in _APPARATUS]
     for variant in space.searched:
         parts += [variant.name, repr(variant.entry), template_digest(variant), compiler_identity(variant.backend)]
     return digest(*parts)
@@ -69,10 +75,18 @@ class Study:
         journal.parent.mkdir(parents=True, exist_ok=True)
         try:
             storage = JournalStorage(JournalFileBackend(str(journal), JournalLock(journal)))  # type: ignore[arg-type]
-            self._study = optuna.create_study(storage=storage, study_name=name, load_if_exists=True)
-            self.outcomes = dict(map(self._read, self._study.trials))
+            if storage.get_all_studies():
+                self._study = optuna.load_study(storage=storage, study_name=name)
+            else:
+                self._study = optuna.create_study(storage=storage, study_name=name, load_if_exists=True)
+            self.outcomes = dict(map(self._read, self._study.get_trials(deepcopy=False)))
         except (ValueError, LookupError, TypeError, AssertionError):
             raise UserError(f"{journal} is damaged. Delete it, and this shape's search starts afresh.") from None
+
+    @property
+    def state(self) -> str:
+        """The name and how far the search has got. A row that carries it was decided on all of these trials."""
+        return f"{self.name}.trials{len(self.outcomes)}"
 
     def record(self, candidate: Candidate, outcome: Outcome) -> None:
         knobs = self._space.variants[candidate.variant].entry.knobs
@@ -88,7 +102,8 @@ class Study:
 
     def ranking(self) -> list[Candidate]:
         """Those that passed, fastest first."""
-        return sorted(self._times(), key=self._times().__getitem__)
+        times = self._times()
+        return sorted(times, key=times.__getitem__)
 
     def best_us(self) -> float:
         return min(self._times().values(), default=math.inf)

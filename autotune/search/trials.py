@@ -1,5 +1,7 @@
 """Runs one shape's trials. Several are compiling while the GPU measures one."""
 
+import math
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -7,14 +9,17 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from ..codegen.builder import Builder
 from ..codegen.kernel import Kernel
 from ..codegen.recipe import CompileError
-from ..measure.reports import Failure
+from ..errors import UserError
+from ..measure.reports import Failure, TooLarge
 from ..measure.worker import Worker
-from ..runtime.signature import Shape
+from ..runtime.signature import Shape, describe
 from ..spaces.space import Candidate, Space
+from ..tables.rows import build_forms
 from .sampler import Sampler
 from .study import Outcome, Study
 
 IN_FLIGHT = 12  # more would keep more cores busy, but each proposal would know less
+FINALISTS = 5
 
 
 class OutOfTime(Exception):
@@ -38,22 +43,55 @@ def run_trials(
     say: Callable[[str], None],
 ) -> None:
     """Goes on until the study holds `budget` trials, or every candidate has had one."""
+    arch = worker.host.gpu.arch
     building: dict[Future[Kernel], Candidate] = {}
-    while True:
-        while len(building) < min(IN_FLIGHT, budget - len(study.outcomes)) and (candidate := sampler.propose()):
-            building[builder.build(space, candidate, shape, worker.host.gpu.arch)] = candidate
-        if not building:
-            return
+    unproposed, foreseen = budget - len(study.outcomes), set[Candidate]()
+
+    def keep_cores_busy() -> None:
+        nonlocal unproposed
+        while len(building) < IN_FLIGHT and unproposed > 0 and (candidate := sampler.propose()):
+            building[builder.build(space, candidate, shape, arch)] = candidate
+            unproposed -= 1
+        if len(building) < IN_FLIGHT // 2:  # the play-off will need the leaders in every form
+            for leader in set(study.ranking()[:FINALISTS]) - foreseen:
+                build_forms(builder, space, leader, shape, arch)
+                foreseen.add(leader)
+
+    keep_cores_busy()
+    while building:
         check_time(deadline)
-        ready = wait(building, return_when=FIRST_COMPLETED).done
-        build = next(build for build in building if build in ready)
+        ready = wait(building, min(deadline - time.monotonic(), threading.TIMEOUT_MAX), FIRST_COMPLETED).done
+        if not (build := next((build for build in building if build in ready), None)):
+            continue
         candidate = building.pop(build)
         outcome: Outcome
         try:
-            outcome = worker.trial(space.op.name, shape, build.result().folder, study.best_us())
+            outcome = worker.trial(
+                space.op.name, shape, build.result().folder, study.best_us(), meanwhile=keep_cores_busy
+            )
         except CompileError as error:
             outcome = Failure(f"does not compile: {error}")
+            keep_cores_busy()
+        if worker.crashed:
+            _require_working_gpu(space, shape, builder, worker)
         study.record(candidate, outcome)
         sampler.learn(candidate, outcome)
         if isinstance(outcome, Failure):
             say(f"  {candidate} failed: {outcome.reason}")
+
+
+def _require_working_gpu(space: Space, shape: Shape, builder: Builder, worker: Worker) -> None:
+    """A crash is held against a candidate for good, so first see that the vendor's kernel survives the same trial."""
+    gpu = worker.host.gpu
+    vendors = (Candidate(name, ()) for name, variant in space.variants.items() if variant.backend == "vendor")
+    if vendor := next((c for c in vendors if not space.broken_constraint(c, shape, gpu)), None):
+        answer = worker.trial(
+            space.op.name, shape, builder.build(space, vendor, shape, gpu.arch).result().folder, math.inf
+        )
+        if worker.crashed and isinstance(answer, Failure):
+            if answer.reason.startswith("OutOfMemoryError"):
+                raise TooLarge(f"{space.op.name} at {describe(shape)} does not fit in the GPU's free memory")
+            raise UserError(
+                f"even {space.op.baseline} fails at {describe(shape)}: {answer.reason}. "
+                "Check the GPU with nvidia-smi, then run this again."
+            )

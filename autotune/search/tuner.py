@@ -1,5 +1,6 @@
 """Tunes the shapes of one operation, and saves each row as soon as it is decided."""
 
+import itertools
 import math
 import time
 from collections.abc import Sequence
@@ -10,15 +11,15 @@ from ..measure.reports import Failure, TooLarge
 from ..runtime.signature import Shape, describe
 from ..spaces.space import Candidate
 from ..tables.format import Result
-from ..tables.rows import lowest_served
+from ..tables.rows import build_forms, lowest_served
 from ..tables.store import Results
 from .edge_rows import measure_edges, with_searched_row
 from .playoff import Judge
+from .ranges import is_right
 from .sampler import Sampler
 from .study import Study, study_name
-from .trials import check_time, run_trials
+from .trials import FINALISTS, check_time, run_trials
 
-FINALISTS = 5
 WARM_ROWS = 8
 
 
@@ -44,10 +45,14 @@ class Tuner:
         self._last_finalists: list[Candidate] = []
 
     def tune(self, shapes: Sequence[Shape], summary: Summary) -> None:
-        """Raises OutOfTime at the deadline. A key's top row comes first, so a cut-off table still clamps to it."""
+        """Raises OutOfTime at the deadline.
+
+        A key's top row comes first, and the others follow from the bottom up, each with its edges. So in a table that
+        was cut off, every size above the last finished row goes to the top row.
+        """
         op, say = self._op, self._judge.say
         feasible = {describe(shape): self._space.feasible(shape, self._host.gpu) for shape in shapes}
-        done = 0
+        done, began = 0, time.monotonic()
         for key in dict.fromkeys(describe(op.key(shape)) for shape in shapes):
             *others, top = sorted((shape for shape in shapes if describe(op.key(shape)) == key), key=op.order)
             for shape in (top, *others):
@@ -61,12 +66,14 @@ class Tuner:
                     continue
                 summary.rows.append((op.name, row))
                 summary.seconds += [time.monotonic() - start] * searched
-                left = (len(shapes) - done) * sum(summary.seconds) / max(len(summary.seconds), 1)
+                left = (len(shapes) - done) * (time.monotonic() - began) / max(len(summary.seconds), 1)
                 say(
                     f"[{done}/{len(shapes)}] {op.name} {describe(shape)}: {row.time_us:.2f} us, {op.baseline} "
                     f"{row.baseline_us:.2f}, {self._space.candidate(row.variant, row.config)} "
                     + (f"(about {left:.0f} s left)" if searched else "(already tuned)")
                 )
+                if shape is not top:
+                    measure_edges(self._judge, self._results, op.key(top), self._budget.deadline, up_to=shape)
             measure_edges(self._judge, self._results, op.key(top), self._budget.deadline)
 
     def _tune_shape(self, shape: Shape, feasible: list[Candidate], planned: Sequence[Shape]) -> tuple[Result, bool]:
@@ -75,7 +82,7 @@ class Tuner:
         study = Study(self._space, study_name(self._space, shape, *self._host))
         rows = self._results.table(op, self._host.gpu).rows
         stored = next((row for row in rows if row.shape == shape), None)
-        if stored and stored.study == study.name and len(study.outcomes) >= min(budget.trials, len(feasible)):
+        if stored and stored.study == study.state and len(study.outcomes) >= min(budget.trials, len(feasible)):
             self._last_finalists = study.ranking()[:FINALISTS]
             return stored, False
 
@@ -90,16 +97,39 @@ class Tuner:
         self._last_finalists = study.ranking()[:FINALISTS]
         neighbours = self._nearest([row for row in rows if op.key(row.shape) == op.key(shape)], shape)
         incumbents = [c for c in neighbours[:3] if not isinstance(study.outcomes.get(c), Failure)]
-        lowest = lowest_served(op, shape, [*planned, *(row.shape for row in rows if not row.edge)])
-        row = judge.decide(shape, lowest, [*incumbents, *self._space.vendors()], self._last_finalists)
+        present = [row.shape for row in rows if not row.edge]
+        lowest, lowest_now = lowest_served(op, shape, [*planned, *present]), lowest_served(op, shape, present)
+        row = self._play_off(shape, lowest, lowest_now, [*incumbents, *self._space.vendors()], study.ranking())
         if row is None:
             raise UserError(
                 f"no candidate for {op.name} at {describe(shape)} passed, for the reasons above. "
                 "Correct the template, or leave out --space to search the built-in variants."
             )
-        row = replace(row, study=study.name, extra=stored.extra if stored else {})
+        row = replace(row, study=study.state, extra=stored.extra if stored else {})
         self._results.update(op, *self._host, lambda rows: with_searched_row(op, rows, row))
         return row, True
+
+    def _play_off(
+        self, shape: Shape, lowest: Shape, lowest_now: Shape, incumbents: list[Candidate], ranking: list[Candidate]
+    ) -> Result | None:
+        """The row will serve from `lowest` once the planned rows exist, and from `lowest_now` until then."""
+        judge, finalists = self._judge, ranking[:FINALISTS]
+
+        def holds(candidate: Candidate) -> bool:
+            lows = [lowest] if lowest == lowest_now else [lowest, lowest_now]
+            return all(is_right(judge, candidate, shape, low) for low in lows)
+
+        if row := judge.decide(shape, lowest, incumbents, finalists):
+            winner = self._space.candidate(row.variant, row.config)
+            # The configs of a variant share its bugs, so wrong finalists may have crowded out a right runner-up.
+            fair = winner in finalists or finalists == ranking or holds(finalists[0])
+            if fair and (lowest == lowest_now or is_right(judge, winner, shape, lowest_now)):
+                return row
+        for candidate in ranking:
+            build_forms(judge.builder, self._space, candidate, shape, self._host.gpu.arch)
+        valid = [c for c in incumbents if not self._space.broken_constraint(c, shape, self._host.gpu)]
+        finalists = list(itertools.islice(filter(holds, ranking), FINALISTS))
+        return judge.decide(shape, lowest, list(filter(holds, valid)), finalists)
 
     def _nearest(self, rows: Sequence[Result], shape: Shape) -> list[Candidate]:
         """The rows' kernels that are still searched, those of the most similar shapes first."""

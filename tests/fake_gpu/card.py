@@ -1,0 +1,123 @@
+"""Sets up a tiny search space, a private cache and a scripted GPU for one test. Everything but the GPU is real."""
+
+import functools
+import json
+import time
+from pathlib import Path
+
+import yaml
+
+from autotune.measure import worker
+from autotune.ops import operation
+from autotune.tables.store import Results
+from tests.fake_gpu.rig import FOLDER, GPU
+
+OP = operation("qkv_a_gemm")
+KEY = {"n": 64, "k": 128, "dtype": "bf16"}
+TOP = 16384
+REAL_WORKER = worker.Worker
+TEMPLATE = """#include "value.cuh"
+{% if id == 99 %}
+this is not C++
+{% endif %}
+extern "C" __global__ void multiply(int* out) { *out = kValue + {{ id }}; }
+"""
+
+
+class Card:
+    def __init__(self, tmp_path, monkeypatch, cli):
+        self._tmp, self._patch, self._cli = tmp_path, monkeypatch, cli
+        self.results, self.cache = tmp_path / "results", tmp_path / "cache"
+        self.table = self.results / "fake-card" / "qkv_a_gemm.json"
+        self._spaces = 0
+        kernels = tmp_path.parent / "fake-gpu-kernels"  # tests share cubins, but no trials
+        kernels.mkdir(exist_ok=True)
+        self.cache.mkdir()
+        (self.cache / "kernels").symlink_to(kernels)
+        monkeypatch.setenv("TILEFIT_CACHE", str(self.cache))
+        monkeypatch.setenv(FOLDER, str(tmp_path))
+        self.use_rig("rig")
+        self.script({})
+        self.write_space()
+
+    def use_rig(self, name, limit_s=30):
+        self.worker = functools.partial(REAL_WORKER, limit_s=limit_s, rig=f"tests.fake_gpu.{name}")
+        self._patch.setattr(worker, "Worker", self.worker)
+
+    def script(self, kernels, **facts):
+        """Kernels go by their id, or "cublas", which takes 20 us unless it is listed. `rig` explains the entries."""
+        named = {key if key == "cublas" else f"toy.id{key}": entry for key, entry in kernels.items()}
+        (self._tmp / "script.json").write_text(json.dumps({"kernels": {"cublas": {"us": 20.0}} | named, **facts}))
+
+    def write_space(self, ids=(1, 2, 3), *, vendor=True, template=TEMPLATE, value=0, **keys):
+        """Each goes in a new folder, because one process reads a folder's templates only once."""
+        self._spaces += 1
+        self.space = self._tmp / f"space{self._spaces}" / "space.yaml"
+        self.space.parent.mkdir()
+        launch = {"entry": "multiply", "grid": [1], "args": ["out"]}
+        variants = {"toy": {"template": "toy.cu.j2", "knobs": {"id": list(ids)}, "launches": [launch], **keys}}
+        variants |= {"cublas": {"vendor": True}} if vendor else {}
+        file = {"op": OP.name, "only": True, "variants": variants, "fallbacks": [{"variant": "cublas"}]}
+        self.space.write_text(yaml.safe_dump(file))
+        self.space.with_name("toy.cu.j2").write_text(template)
+        self.space.with_name("value.cuh").write_text(f"constexpr int kValue = {value};\n")
+
+    def arguments(self, command, *more, sizes=()):
+        shapes = [f"--shape=m={m},n={KEY['n']},k={KEY['k']}" for m in sizes]
+        return [command, f"--space={self.space}", f"--results={self.results}", *shapes, *map(str, more)]
+
+    def run(self, command, *more, sizes=()):
+        """Runs `tilefit` in this process. The log then holds only what this run asked of the GPU."""
+        self.clear_log()
+        return self._cli(*self.arguments(command, *more, sizes=sizes))
+
+    def tune(self, *more, sizes=(TOP,)):
+        """The top row is always tuned, whatever `sizes` are."""
+        outcome = self.run("tune", *more, sizes=sizes)
+        assert outcome.status == 0, outcome.stderr
+        return outcome
+
+    def rows(self):
+        return Results(self.results).table(OP, GPU).rows
+
+    def winners(self):
+        """Each row's m, with its kernel's id or "cublas"."""
+        return {row.shape["m"]: row.config.get("id", row.variant) for row in self.rows()}
+
+    def clear_log(self):
+        (self._tmp / "log").write_text("")
+
+    def log(self, event):
+        lines = (self._tmp / "log").read_text().splitlines(keepends=True)
+        entries = (json.loads(line) for line in lines if line.endswith("\n"))
+        return [entry for entry in entries if entry["event"] == event]
+
+    def tried(self):
+        """The ids of the generated kernels that got a trial, sorted, with repeats."""
+        names = (entry["kernel"] for entry in self.log("trial"))
+        return sorted(int(name.removeprefix("toy.id")) for name in names if name != "cublas")
+
+
+def wait_until(condition, limit_s=60):
+    deadline = time.monotonic() + limit_s
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def children(parent):
+    found = []
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        try:
+            if int(stat.read_text().rpartition(")")[2].split()[1]) == parent:
+                found.append(int(stat.parent.name))
+        except (FileNotFoundError, ProcessLookupError):
+            continue
+    return found

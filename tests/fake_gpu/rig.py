@@ -1,0 +1,96 @@
+"""Stands in for `autotune.measure.rig` in the real worker process. A script says how each kernel behaves.
+
+A kernel's entry in the script may have:
+  us, per_m    its time is us + per_m * m
+  fault        "crash", "raise", "memory" or "hang" in its trial, or "race" to crash only in a play-off
+  wrong_at     the values of m at which it is wrong
+  wrong_in     the dtype in which it is wrong
+"""
+
+import json
+import os
+import re
+import signal
+import time
+from pathlib import Path
+
+from autotune.measure.reports import Failure, Host, Race, Timing
+from autotune.runtime.selection import Gpu
+
+GPU = Gpu("Fake Card", 90, 132, 232448)
+FOLDER = "FAKE_GPU_FOLDER"
+SPREAD_US, ERROR = 0.05, 0.001
+
+
+def script():
+    return json.loads(Path(os.environ[FOLDER], "script.json").read_text())
+
+
+def note(event, **facts):
+    with Path(os.environ[FOLDER], "log").open("a") as log:
+        log.write(json.dumps({"event": event, "pid": os.getpid(), **facts}) + "\n")
+
+
+def identify(kernel):
+    """The candidate and the dtype that a kernel's folder was built for."""
+    plan = (kernel / "plan.py").read_text()
+    return re.search(r"plan of (\S+),", plan)[1], re.search(r"call.dtype == '(\w+)'", plan)[1]
+
+
+def behaviour(name):
+    return script()["kernels"].get(name, {})
+
+
+def time_us(name, shape):
+    return behaviour(name).get("us", 50.0) + behaviour(name).get("per_m", 0) * shape["m"]
+
+
+def crash():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def describe_host():
+    note("start")
+    return Host(GPU, {"driver": script().get("driver", "1")})
+
+
+def prepare(op, shape):
+    return shape["m"] <= script().get("most_m", shape["m"])
+
+
+def is_wrong(kernel, shape):
+    name, dtype = identify(kernel)
+    assert dtype == shape["dtype"]
+    return shape["m"] in behaviour(name).get("wrong_at", ()) or dtype == behaviour(name).get("wrong_in")
+
+
+def verify(op, probes):
+    for kernel, shape, _ in probes:
+        note("verify", kernel=identify(kernel)[0], **shape)
+        if is_wrong(kernel, shape):
+            return Failure(f"wrong at m={shape['m']} in {shape['dtype']}")
+    return ERROR
+
+
+def trial(op, shape, kernel, best_us):
+    name, _ = identify(kernel)
+    note("trial", kernel=name, **shape)
+    match behaviour(name).get("fault"):
+        case "crash":
+            crash()
+        case "raise":
+            raise RuntimeError("an illegal memory access was encountered\nadvice that nobody needs")
+        case "memory":
+            raise type("OutOfMemoryError", (RuntimeError,), {})("CUDA out of memory")
+        case "hang":
+            time.sleep(600)
+    return Failure("wrong") if is_wrong(kernel, shape) else time_us(name, shape)
+
+
+def race(op, shape, kernels, reader, chained):
+    names = [identify(kernel)[0] for kernel in kernels]
+    note("race", kernels=names, **shape)
+    if any(behaviour(name).get("fault") == "race" for name in names):
+        crash()
+    *ours, baseline = (time_us(name, shape) for name in (*names, "cublas"))
+    return Race([Timing(us, SPREAD_US, us) for us in ours], Timing(baseline, SPREAD_US), 1.0)

@@ -1,0 +1,12 @@
+"""The real command in a process of its own, on the fake rig."""
+
+import functools
+import signal
+
+from autotune.cli import main
+from autotune.measure import worker
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
+    worker.Worker = functools.partial(worker.Worker, rig="tests.fake_gpu.rig")
+    main()
