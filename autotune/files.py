@@ -33,11 +33,22 @@ def read_text(path: Path) -> str:
     return str(text)
 
 
+def _syntax_error(path: Path, text: str, position: int, problem: str) -> UserError:
+    """Quotes the line with escapes, so that a tab or a no-break space shows."""
+    before, after = text[:position].rpartition("\n")[2], text[position:].partition("\n")[0].rstrip("\r")
+    where = f"at {before[-40:] + after[:40]!r}" if text[position:].strip() else "where the file ends"
+    line = text.count("\n", 0, position) + 1
+    return UserError(f"{path}:{line}: {problem}, {where}. Correct or restore the file.")
+
+
 def read_json(path: Path) -> Any:
+    text = read_text(path)
+    if not text.strip():
+        raise UserError(f"{path} is empty. Restore the file.")
     try:
-        return json.loads(read_text(path))
+        return json.loads(text)
     except json.JSONDecodeError as error:
-        raise UserError(f"{path}:{error.lineno}: not valid JSON: {error.msg}. Correct or restore the file.") from None
+        raise _syntax_error(path, text, error.pos, f"not valid JSON: {error.msg}") from None
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path}: not usable JSON: {error}. Correct or restore the file.") from None
 
@@ -57,12 +68,14 @@ class _UniqueKeys(yaml.SafeLoader):
 
 
 def read_yaml(path: Path) -> Any:
+    text = read_text(path)
     try:
-        return yaml.load(read_text(path), _UniqueKeys)
+        return yaml.load(text, _UniqueKeys)
     except yaml.MarkedYAMLError as error:
-        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{path}{line}: not valid YAML: {error.problem}. Correct that line.") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        position = error.problem_mark.index if error.problem_mark else 0
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        raise _syntax_error(path, text, position, f"not valid YAML: {problem}") from None
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, RecursionError) as error:  # as in `!!bool 7`
         raise UserError(f"{path}: not usable YAML: {error}. Correct the file.") from None
 
 

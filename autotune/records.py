@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-import math
 import reprlib
+import sys
 import types
 import typing
 from typing import Any, TypeVar
@@ -21,14 +21,25 @@ def parse(kind: type[T], value: Any, place: str) -> T:
     return typing.cast(T, _convert(kind, value, place))
 
 
+def require_format(value: Any, supported: int, place: str) -> None:
+    """Comes before `parse`, because another format's keys would give misleading errors."""
+    if (
+        isinstance(value, dict)
+        and (found := parse(int, value.get("format", supported), f"{place} format")) != supported
+    ):
+        raise UserError(f"{place} this tilefit reads format {supported}, not {found}. Upgrade tilefit.")
+
+
 def _convert(kind: Any, value: Any, place: str) -> Any:
     options = typing.get_args(kind) if isinstance(kind, types.UnionType) else (kind,)
     for option in options:
         outer, inner = typing.get_origin(option) or option, typing.get_args(option)
         if dataclasses.is_dataclass(option) and isinstance(value, dict):
             return _record(option, value, place)
-        if outer is float and type(value) in (int, float) and abs(value) < math.inf:
+        if outer is float and type(value) in (int, float) and abs(value) <= sys.float_info.max:
             return value
+        if outer is int and type(value) is float and value.is_integer():
+            return int(value)
         if outer is type(value) and outer is not float:
             if outer is list:
                 return [_convert(inner[0], item, f"{place}[{i}]") for i, item in enumerate(value)]
@@ -49,7 +60,8 @@ def _record(kind: Any, value: dict[Any, Any], place: str) -> Any:
         raise UserError(f"{place.rstrip(':')}: unknown key {key!r}. {choices(key, fields)}")
     arguments = {"extra": unknown} if keeps_extra else {}
     for name, field in fields.items():
-        if name in value:
+        emptied = value.get(name) is None and field.default_factory is not dataclasses.MISSING  # all commented out
+        if name in value and not emptied:
             inside = f"{place} {name}" if place.endswith(":") else f"{place}.{name}"
             arguments[name] = _convert(_field_types(kind)[name], value[name], inside)
         elif field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING:

@@ -32,7 +32,7 @@ def check_static(space: Space, table: Table, builder: Builder) -> list[Finding]:
         try:
             candidate = space.candidate(row.variant, row.config)
         except LookupError as error:
-            findings[i] = Finding(row, "stale", f"{error}; tune it again")
+            findings[i] = Finding(row, "broken", f"{error}; tune it again")
             continue
         if broken := space.broken_constraint(candidate, row.shape, gpu):
             findings[i] = Finding(row, "broken", f"{candidate} breaks its constraint {broken}; tune it again")

@@ -42,7 +42,5 @@ def main(arguments: list[str] | None = None) -> None:
         say(f"error: {error}")
         sys.exit(2)
     except OSError as error:
-        say(
-            f"error: {error.filename or 'a file'}: {error.strerror or error}. Check its permissions and free space."
-        )
+        say(f"error: {error.filename or 'a file'}: {error.strerror or error}. Check its permissions and free space.")
         sys.exit(2)

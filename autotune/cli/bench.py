@@ -83,8 +83,6 @@ def bench(
         print_columns(["op", "shape", *COLUMNS.values()], lines)
         if gains := [row["speedup"] for row in rows if row["backend"] != "vendor"]:
             mean = statistics.geometric_mean(gains)
-            print(
-                f"{gpu.name}, cold cache: {mean:.2f}x over the baseline on {len(gains)} shapes of generated kernels."
-            )
+            print(f"{gpu.name}, cold cache: {mean:.2f}x over the baseline on {len(gains)} shapes of generated kernels.")
     if failed:
         raise Exit(1)

@@ -55,7 +55,7 @@ def check(
                         finding = store_update(results, op, worker.host, finding) if update else finding
                     row, status, detail, _ = finding
                     counts[status] += 1
-                    report.append({"gpu": slug, "op": op.name, "status": status, "detail": detail, **as_json(row)})
+                    report.append({**as_json(row), "gpu": slug, "op": op.name, "status": status, "detail": detail})
                     if detail and not json:
                         print(f"{status}: {slug}/{op.name} {describe(row.shape)}: {detail}", flush=True)
         if not report:

@@ -1,5 +1,6 @@
 """tilefit emit."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -59,4 +60,4 @@ def emit(
         print_json({"out": str(out), "name": name, "rows": rows, "kernels": kernels, "archs": built})
     else:
         print(f"Wrote {out / name}: {rows} rows and {kernels} kernels, for {', '.join(built)}.")
-        print(f"Install that folder's parent with pip, or put it on PYTHONPATH. Then `import {name}`.")
+        print(f"Run `pip install {shlex.quote(str(out.absolute()))}`, or put that on PYTHONPATH. Then `import {name}`.")

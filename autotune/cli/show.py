@@ -33,7 +33,7 @@ def show(
         raise UserError(f"{results.folder} holds no table. Run `tilefit tune`, or give --results.")
     if shape is None:
         if json:
-            return print_json([{"gpu": slug, "op": t.op, **as_json(row)} for _, slug, t in tables for row in t.rows])
+            return print_json([{**as_json(row), "gpu": slug, "op": t.op} for _, slug, t in tables for row in t.rows])
         for op, slug, table in tables:
             _print_table(slug, table, op.baseline)
         return None
@@ -71,8 +71,8 @@ def _explain(listing: Listing, slug: str, shape: Shape, with_source: bool) -> di
     except NotTunedError as error:
         raise UserError(str(error)) from None
     order, why = listing.orders[choice.kernel], choice.steps
-    answer: dict[str, Any] = {"gpu": slug, "op": space.op.name, "shape": shape, "kernel": str(order.candidate), "why": why}
-    answer |= {"variant": order.candidate.variant, "config": order.candidate.config, "row": None}
+    answer: dict[str, Any] = {"gpu": slug, "op": space.op.name, "shape": shape, "kernel": str(order.candidate)}
+    answer |= {"variant": order.candidate.variant, "config": order.candidate.config, "why": why, "row": None}
     if choice.row:
         result = listing.result(gpu, space.op.key(shape), choice.row)
         answer["row"] = as_json(result)

@@ -42,8 +42,10 @@ def render(variant: Variant, constants: Mapping[str, Any]) -> str:
         raise UserError(f"{variant.place}: there is no template {error.name}. Put it beside that file.") from None
     except jinja2.TemplateSyntaxError as error:
         raise UserError(f"{error.name or name}:{error.lineno}: {error.message}. Correct the template.") from None
-    except (jinja2.TemplateError, ArithmeticError, LookupError, TypeError, ValueError, RecursionError) as error:
-        raise UserError(f"{name}: {error}. A template may use its knobs and what follows from them alone.") from None
+    except UserError:
+        raise
+    except Exception as error:  # a template calls Python, and can raise anything
+        raise UserError(f"{name}: {error!r}. A template may use its knobs and what follows from them alone.") from None
 
 
 def referenced_files(variant: Variant, source: str) -> dict[str, str]:

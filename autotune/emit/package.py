@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
+from posixpath import normpath
 
 from .. import __version__
 from ..codegen.builder import Builder
@@ -60,6 +61,7 @@ def package_files(listings: Sequence[Listing], builder: Builder, say: Callable[[
         files |= _kernel_files(listing, builder)
         _report_unmeasured(listing, builder, say)
     files["table.py"] = render("table.py", listings=listings, python=ascii)
+    files["__init__.py"] = render("__init__.py", ops=ops, version="")  # so that the hash covers it too
     version = f"{__version__}+h{digest(*(part for item in sorted(files.items()) for part in item))[:8]}"
     files["__init__.py"] = render("__init__.py", ops=ops, version=version)
     return files, version
@@ -79,7 +81,7 @@ def _kernel_files(listing: Listing, builder: Builder) -> Files:
             raise UserError(f"{name} does not compile: {error}\n  Correct its template, or tune again.") from None
         files |= {f"kernels/{name}/{file.name}": file.read_bytes() for file in folder.iterdir() if file.name != FACTS}
         headers = recipes[name].headers.items()
-        files |= {f"kernels/include/{path.replace('..', '_')}": text.encode() for path, text in headers}
+        files |= {normpath(f"kernels/include/{path.replace('..', '_')}"): text.encode() for path, text in headers}
     return files
 
 

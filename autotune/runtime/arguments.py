@@ -1,8 +1,12 @@
 """Argument checks that operations share. Each error names the argument."""
 
+import operator
 from collections.abc import Collection
+from typing import Any
 
 import torch
+
+from .signature import Shape, Signature
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "int32": torch.int32}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -30,6 +34,31 @@ def require_matrix(name: str, tensor: torch.Tensor, dtypes: Collection[torch.dty
             f"the last dimension of {name} must be contiguous, but its strides are {tensor.stride()}. "
             f"Pass {name}.contiguous()."
         )
+
+
+def checked_shape(signature: Signature, given: Shape) -> Shape:
+    """A shape from keyword arguments. A dtype may be torch's, or its name, or left out."""
+    names, dtypes = (*signature.axes, *signature.keys), signature.tensors.values()
+    if unknown := [name for name in given if name not in names]:
+        raise TypeError(f"{signature.name} has no size named {unknown[0]}. It takes {', '.join(names)}.")
+    if missing := [name for name in names if name not in given and name not in dtypes]:
+        raise TypeError(f"the shape lacks {' and '.join(missing)}. {signature.name} takes {', '.join(names)}.")
+    return {name: (_dtype_name if name in dtypes else _size)(name, value) for name, value in given.items()}
+
+
+def _dtype_name(name: str, value: Any) -> str:
+    for dtype in ACTIVATIONS:
+        if value in (dtype, DTYPE_NAMES[dtype]):
+            return DTYPE_NAMES[dtype]
+    raise ValueError(f"{name} must be {' or '.join(DTYPE_NAMES[dtype] for dtype in ACTIVATIONS)}, not {value!r}")
+
+
+def _size(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an int, not {type(value).__name__}")
+    if value < 0:
+        raise ValueError(f"{name} must not be negative, but it is {value}")
+    return operator.index(value)
 
 
 def row_stride(matrix: torch.Tensor) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .arguments import checked_shape
 from .plans import Run, load_plan
 from .selection import Catalog, Gpu, UntunedWarning, round_up, select
 from .signature import Shape, Signature
@@ -71,7 +72,7 @@ class Dispatcher:
 
     def scratch_bytes(self, shape: Shape) -> int:
         """The most that any kernel which could serve this shape takes, on any card of the package."""
-        call = self.signature.dense_call(**shape)
+        call = self.signature.dense_call(**checked_shape(self.signature, shape))
         key = {name: getattr(call, name) for name in self.signature.keys}
         needs = [0]
         for gpu, groups in self.catalog.tables.items():

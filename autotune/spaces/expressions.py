@@ -29,6 +29,11 @@ class Expression:
         self.text, self.place = " ".join(str(source).split()), place
         if len(self.text) > MAX_LENGTH:
             raise UserError(f"{place}: the expression is over {MAX_LENGTH} characters long. Use derived values.")
+        if self.text.count("(") != self.text.count(")"):
+            raise UserError(
+                f"{place}: the brackets of {self.text!r} do not match. Inside [ ] or {{ }}, YAML splits an expression "
+                "at its commas unless it is in quotes."
+            )
         try:
             written = ast.parse(self.text, mode="eval").body
             self._tree = _substitute(written, {name: value._tree for name, value in (derived or {}).items()})
@@ -52,7 +57,7 @@ class Expression:
         """Source for a launch plan, with what `constants` decide worked out. Other names are fields of `call`."""
         try:
             return ast.unparse(_fold(self._tree, constants))
-        except (ArithmeticError, TypeError) as error:
+        except (ArithmeticError, TypeError, ValueError, RecursionError) as error:
             raise UserError(f"{self.place}: {self.text!r} fails: {error}. Correct it, or its values.") from None
 
 
@@ -98,7 +103,22 @@ def _fold(node: ast.expr, constants: Values) -> ast.expr:
         return ast.Attribute(ast.Name("call"), node.id)
     if isinstance(node, ast.IfExp) and _names(node.test) <= constants.keys():
         return _fold(node.body if _compile(node.test)(constants) else node.orelse, constants)
+    if isinstance(node, ast.BoolOp):
+        return _fold_logic(node, constants)
     return node if _name(node) else _rebuild(node, lambda operand: _fold(operand, constants))
+
+
+def _fold_logic(node: ast.BoolOp, constants: Values) -> ast.expr:
+    """Stops at an operand that decides, as evaluation does: what follows it may divide by zero."""
+    kept = []
+    for operand in node.values:
+        folded = _fold(operand, constants)
+        decides = isinstance(folded, ast.Constant) and bool(folded.value) == isinstance(node.op, ast.Or)
+        if decides or not isinstance(folded, ast.Constant) or operand is node.values[-1]:
+            kept.append(folded)
+        if decides:
+            break
+    return ast.BoolOp(node.op, kept) if len(kept) > 1 else kept[0]
 
 
 def _compile(node: ast.expr) -> Evaluator:

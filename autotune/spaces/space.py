@@ -11,7 +11,7 @@ from ..errors import UserError, choices
 from ..files import read_yaml
 from ..ops import Operation, operation
 from ..paths import SEARCH_SPACES
-from ..records import parse
+from ..records import parse, require_format
 from ..runtime.selection import Gpu
 from ..runtime.signature import Shape, describe
 from .expressions import Expression, Values
@@ -65,8 +65,23 @@ class Space:
 
     def feasible(self, shape: Shape, gpu: Gpu) -> list[Candidate]:
         """The generated kernels that are valid for `shape` and worth a trial. Raises if not even a vendor's is left."""
+        kept, report = self._sift(self.searched, shape, gpu)
+        if not kept:
+            raise _nothing_fits(self.searched[-1].file, f"{describe(shape)} on {gpu.name}", report)
+        return [candidate for candidate in kept if self.variants[candidate.variant].backend != "vendor"]
+
+    def require_own_candidates(self, shapes: Sequence[Shape], gpu: Gpu) -> None:
+        """Raises if a user's file adds no candidate at any of `shapes`, which the built-in variants would hide."""
+        for file in dict.fromkeys(v.file for v in self.searched if v.file != _built_in(self.op)):
+            own = [variant for variant in self.searched if variant.file == file]
+            if shapes and not any(self._sift(own, shape, gpu)[0] for shape in shapes):
+                subject = f"any shape to tune on {gpu.name}. At {describe(shapes[0])}"
+                raise _nothing_fits(file, subject, self._sift(own, shapes[0], gpu)[1])
+
+    def _sift(self, variants: Sequence[Variant], shape: Shape, gpu: Gpu) -> tuple[list[Candidate], list[str]]:
+        """The candidates that pass every rule, and a line for each rule that removed some."""
         facts, kept, report = self._facts(shape, gpu), list[Candidate](), []
-        for variant in self.searched:
+        for variant in variants:
             fitting, removed, rules = _fitting_the_card(variant, gpu)
             removed = removed.copy()
             for config in fitting:
@@ -74,17 +89,20 @@ class Space:
                     removed[broken] += 1
                 else:
                     kept.append(Candidate(variant.name, tuple(config.items())))
-            texts = {name: rule.text for name, rule in (variant.heuristics | variant.constraints).items()}
-            report += [f"  {variant.name}: {name} removed {count}: {texts[name]}" for name, count in removed.items()]
-        if not kept:
-            raise UserError(
-                "\n".join([f"{self.searched[-1].file}: no candidate fits {describe(shape)} on {gpu.name}.", *report])
-                + "\n  Relax those rules, or leave out --space to search the built-in variants."
-            )
-        return [candidate for candidate in kept if self.variants[candidate.variant].backend != "vendor"]
+            report += [f"{variant.name}: {name} removed {n}: {variant.rules[name].text}" for name, n in removed.items()]
+        return kept, report
 
     def _facts(self, shape: Shape, gpu: Gpu) -> Values:
         return {**self.op.signature.dense_call(**shape)._asdict(), **_gpu_values(gpu)}
+
+
+def _built_in(op: Operation) -> Path:
+    return SEARCH_SPACES / f"{op.name}.yaml"
+
+
+def _nothing_fits(file: Path, subject: str, report: Sequence[str]) -> UserError:
+    fix = "Relax those rules, or leave out --space to search the built-in variants."
+    return UserError("\n  ".join([f"{file}: no candidate fits {subject}:", *report, fix]))
 
 
 def _gpu_values(gpu: Gpu) -> Values:
@@ -101,7 +119,7 @@ def _first_broken(rules: Mapping[str, Expression], values: Values) -> str | None
 @functools.cache
 def _fitting_the_card(variant: Variant, gpu: Gpu) -> tuple[list[Config], Counter[str], dict[str, Expression]]:
     """Applies the rules that need no shape, once. Gives the configs left, the removals and the other rules."""
-    card, rules = _gpu_values(gpu), variant.heuristics | variant.constraints
+    card, rules = _gpu_values(gpu), variant.rules
     early = {name: rule for name, rule in rules.items() if rule.names <= {*card, *variant.entry.knobs}}
     fitting, removed = [], Counter[str]()
     for config in variant.configs():
@@ -114,8 +132,7 @@ def _fitting_the_card(variant: Variant, gpu: Gpu) -> tuple[list[Config], Counter
 
 def _read(path: Path) -> tuple[SpaceFile, dict[str, Variant]]:
     data = read_yaml(path)
-    if isinstance(data, dict) and data.get("format", FORMAT) != FORMAT:
-        raise UserError(f"{path}: this tilefit reads format {FORMAT}, not {data['format']!r}. Upgrade tilefit.")
+    require_format(data, FORMAT, f"{path}:")
     if not data or (isinstance(data, dict) and "variants" in data and not data["variants"]):
         raise UserError(f"{path}: the search space is empty. Add an `op` and at least one entry under `variants`.")
     file = parse(SpaceFile, data, f"{path}:")
@@ -128,7 +145,7 @@ def _read(path: Path) -> tuple[SpaceFile, dict[str, Variant]]:
 
 def load_space(op: Operation, additions: Sequence[Path] = ()) -> Space:
     """A user's variants join the built-in ones, and replace those of the same name. Other operations' are skipped."""
-    path = SEARCH_SPACES / f"{op.name}.yaml"
+    path = _built_in(op)
     file, variants = _read(path)
     searched, fallbacks = dict(variants), file.fallbacks
     for addition in additions:

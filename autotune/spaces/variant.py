@@ -15,9 +15,10 @@ from .schema import SCRATCH_BYTES, Source, VariantEntry
 Config = Mapping[str, int]
 
 MAX_CONFIGS = 1_000_000
+MAX_GRID = 65535  # blocks along a grid's second or third axis
 GPU_NAMES = ("gpu.arch", "gpu.sms", "gpu.shared_bytes_per_block")
 BACKENDS = {".cu.j2": "cuda", ".py.j2": "triton"}
-_RESERVED = {"call", "gpu", "device", "run", "bind", *FUNCTIONS}  # a launch plan's own names
+_RESERVED = {"call", "gpu", "device", "run", "bind", "arch", *FUNCTIONS}  # what plans and templates define
 
 
 class Variant:
@@ -35,6 +36,8 @@ class Variant:
         self.heuristics = {key: self.expression(rule, f"heuristics.{key}") for key, rule in entry.heuristics.items()}
         self._check_buffers()
         self._check_launches()
+        self.constraints |= self._grid_limits()
+        self.rules = self.constraints | {f"the heuristic {name}": rule for name, rule in self.heuristics.items()}
 
     def expression(self, source: Source, where: str = "launches", *, fixed: bool = False) -> Expression:
         """A `fixed` one is needed at compile time, so it may use only knobs and gpu.arch."""
@@ -114,6 +117,20 @@ class Variant:
                 raise UserError(f"{self.place}.launches[{i}].grid: give one to three sizes.")
             for source in (launch.when, launch.chained, launch.warps, launch.stages):
                 self.expression(source, f"launches[{i}]", fixed=True)
-            for source in (*launch.grid, launch.threads, launch.shared, *launch.args):
-                if source not in buffers:
-                    self.expression(source, f"launches[{i}]")
+            numbers = [source for source in launch.args if source not in buffers]
+            for source in (*launch.grid, launch.threads, launch.shared, *numbers):
+                self.expression(source, f"launches[{i}]")
+        known = {*buffers, *self.signature.variables, *(str(a) for launch in self.entry.launches for a in launch.args)}
+        for name, divisor in self.entry.divisible.items():
+            if name not in known:
+                raise UserError(f"{self.place}.divisible: {name!r} is not an argument. {choices(name, known)}")
+            if divisor < 1:
+                raise UserError(f"{self.place}.divisible.{name}: {divisor} divides nothing. Give a positive number.")
+
+    def _grid_limits(self) -> dict[str, Expression]:
+        """Constraints that every variant has. A table's top row also gets calls far larger than it was tuned for."""
+        return {
+            f"a smaller launches[{i}].grid[{axis}]": self.expression(f"not ({launch.when}) or ({size}) <= {MAX_GRID}")
+            for i, launch in enumerate(self.entry.launches)
+            for axis, size in enumerate(launch.grid[1:], 1)
+        }

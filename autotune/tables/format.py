@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import UserError, choices
 from ..files import read_json
 from ..ops import Operation
-from ..records import parse
+from ..records import parse, require_format
 from ..runtime.selection import Gpu
 from ..runtime.signature import describe
 
@@ -69,8 +69,7 @@ def slug(gpu: Gpu) -> str:
 
 def read_table(path: Path, op: Operation) -> Table:
     data = read_json(path)
-    if isinstance(data, dict) and data.get("format", FORMAT) != FORMAT:
-        raise UserError(f"{path}: this tilefit reads format {FORMAT}, not {data['format']!r}. Upgrade tilefit.")
+    require_format(data, FORMAT, f"{path}:")
     table = parse(Table, data, f"{path}:")
     if table.op != op.name:
         raise UserError(f"{path}: op is {table.op!r}, which is not the file's name. Rename or restore the file.")
