@@ -1,0 +1,108 @@
+import pytest
+
+from autotune.paths import SEARCH_SPACES, TEMPLATES
+from autotune.spaces.space import load_space
+from tests.samples import (
+    H100,
+    HEADER,
+    LAUNCH,
+    OP,
+    TEMPLATE,
+    assert_refused,
+    contents,
+    fresh,
+    row,
+    shape,
+    write_results,
+    write_space,
+)
+
+
+@pytest.fixture(scope="module")
+def rows(tmp_path_factory):
+    return fresh([row(8, "tiny", {"tile": 8}), row(64)], write_space(tmp_path_factory.mktemp("tuned")))
+
+
+@pytest.fixture
+def check(cli, tmp_path):
+    def run(rows, *flags, **changes):
+        results, space = write_results(tmp_path / "results", rows), write_space(tmp_path / "space", **changes)
+        before = contents(results)
+        outcome = cli("check", "--static", "--results", results, "--space", space, *flags)
+        assert contents(results) == before
+        return outcome
+
+    return run
+
+
+def verdict(outcome):
+    return outcome.status, [entry["status"] for entry in outcome.json()["rows"]]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"template": f"// A remark.\n\n{TEMPLATE}", "header": f"// Another.\n{HEADER}inline __device__ void f() {{}}"},
+        {"knobs": {"tile": [8, 32]}, "heuristics": {"wide": "tile > 8"}},
+    ],
+    ids=["same", "comments", "search"],
+)
+def test_rows_stay_fresh_while_the_same_code_runs(check, rows, changes):
+    assert verdict(check(rows, "--json", **changes)) == (0, ["ok", "ok"])
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"template": TEMPLATE.replace("kValue *", "kValue +")},
+        {"header": HEADER.replace("3", "4")},
+        {"launches": [LAUNCH | {"threads": 64}]},
+        {"template": TEMPLATE.replace("kValue", '{{ "kValue" if dtype == "bf16" else 1 }}')},
+    ],
+    ids=["template", "include", "launch", "inherited"],
+)
+def test_changed_code_makes_its_rows_stale(check, rows, changes):
+    assert verdict(check(rows, "--json", **changes)) == (1, ["stale", "ok"])
+    assert verdict(check(rows, "--json", "--allow-stale", **changes)) == (0, ["stale", "ok"])
+
+
+def test_a_comment_in_a_triton_template_changes_no_fingerprint(cli, tmp_path):
+    space = load_space(OP)
+    candidate = next(c for c in space.feasible(shape(8), H100) if c.variant == "portable")
+    results = write_results(tmp_path / "results", fresh([row(8, "portable", candidate.config)]))
+    name = space.variants["portable"].entry.template
+    (tmp_path / name).parent.mkdir()
+    (tmp_path / name).write_text("# A remark.\n" + (TEMPLATES / name).read_text())
+    (tmp_path / "space.yaml").write_bytes((SEARCH_SPACES / f"{OP.name}.yaml").read_bytes())
+    outcome = cli("check", "--static", "--json", "--results", results, "--space", tmp_path / "space.yaml")
+    assert verdict(outcome) == (0, ["ok"])
+
+
+def test_another_compilers_row_is_unverified_and_passes(check, rows):
+    outcome = check([rows[0] | {"compiler": "nvrtc 12.0", "fingerprint": "0"}])
+    assert outcome.status == 0
+    assert "measured under nvrtc 12.0" in outcome.stdout and "Passed: 1 unverified" in outcome.stdout
+
+
+@pytest.mark.parametrize(
+    ("changes", "detail"),
+    [
+        ({"header": ""}, '"kValue" is undefined'),
+        ({"constraints": {"few_tokens": "m < 8"}}, "breaks its constraint few_tokens"),
+        ({"knobs": {"tile": [8], "depth": [1]}}, "the knobs of tiny are ['tile', 'depth']"),
+    ],
+)
+def test_a_row_that_cannot_be_served_fails_even_where_stale_ones_may_pass(check, rows, changes, detail):
+    outcome = check(rows, "--allow-stale", **changes)
+    assert outcome.status == 1
+    assert detail in outcome.stdout and "1 broken" in outcome.stdout
+
+
+def test_checking_no_row_is_not_a_pass(check, rows):
+    assert_refused(check([]), "no row to check")
+    assert_refused(check(rows, "--model", "glm-5"), "no row to check")
+
+
+def test_an_update_needs_a_gpu(check, rows):
+    assert_refused(check(rows, "--update"), "Drop --static")

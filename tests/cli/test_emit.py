@@ -1,0 +1,73 @@
+import functools
+import importlib
+import os
+
+import pytest
+
+from autotune.emit.cached import import_package
+from tests.samples import A100, H100, HEADER, contents, fresh, row, write_results, write_space
+
+
+@pytest.fixture(autouse=True)
+def visible_gpu(tmp_path, monkeypatch):
+    """An nvidia-smi that lists no card, until a test writes one."""
+    script = tmp_path / "bin" / "nvidia-smi"
+    script.parent.mkdir()
+    script.write_text("#!/bin/sh\necho compute_cap\n")
+    script.chmod(0o755)
+    monkeypatch.setenv("PATH", str(script.parent), prepend=os.pathsep)
+    return script
+
+
+@pytest.fixture
+def emit(cli, tmp_path):
+    space, results = write_space(tmp_path / "space"), tmp_path / "results"
+    write_results(results, fresh([row(8, "tiny", {"tile": 8}), row(64), row(64, n=576, k=2048)], space))
+    write_results(results, fresh([row(64)], gpu=A100), A100)
+    return functools.partial(cli, "emit", "--space", space, "--results", results, "--out", tmp_path / "out")
+
+
+def test_emitting_twice_gives_the_same_bytes_from_any_cache(emit, tmp_path, monkeypatch):
+    assert emit()[::2] == (0, "")
+    first = contents(tmp_path / "out")
+    assert emit().status == 0
+    monkeypatch.setenv("TILEFIT_CACHE", str(tmp_path / "another cache"))
+    assert emit("--out", tmp_path / "again").status == 0
+    assert contents(tmp_path / "out") == contents(tmp_path / "again") == first
+    assert first["mla_kernels/kernels/sm_90/qkv_a_gemm/tiny.tile8.fp16/fill.cubin"].startswith(b"\x7fELF")
+    assert not [path for path, data in first.items() if bytes(tmp_path) in data]
+
+
+@pytest.mark.parametrize(
+    ("options", "rows", "archs"),
+    [
+        ("", 4, ["sm_80", "sm_90"]),
+        ("--gpu h100-sxm", 3, ["sm_90"]),
+        ("--gpu h100-sxm --model deepseek-v2-lite --arch sm_120", 1, ["sm_90", "sm_120"]),
+        ("--gpu h100-sxm --model glm-5 --arch 90a", 0, ["sm_90"]),
+    ],
+)
+def test_options_narrow_the_rows_and_add_architectures(emit, options, rows, archs):
+    summary = emit("--json", *options.split()).json()
+    assert (summary["rows"], summary["archs"]) == (rows, archs)
+
+
+def test_a_visible_gpus_architecture_is_added(emit, visible_gpu):
+    visible_gpu.write_text("#!/bin/sh\necho compute_cap; echo 8.9; echo 7.5\n")
+    assert emit("--json").json()["archs"] == ["sm_80", "sm_89", "sm_90"]
+
+
+def test_stale_rows_are_emitted_with_a_warning_and_a_new_version(emit, tmp_path):
+    emit()
+    before = (tmp_path / "out" / "pyproject.toml").read_text()
+    outcome = emit("--space", write_space(tmp_path / "edited", header=HEADER.replace("3", "4")))
+    assert outcome.status == 0 and "1 of 3 rows of h100-sxm/qkv_a_gemm are stale" in outcome.stderr
+    assert (tmp_path / "out" / "pyproject.toml").read_text() != before
+
+
+def test_a_cards_name_stays_text_in_generated_code(emit, tmp_path):
+    name = "\"\"\"'''\\\nraise SystemExit  # {{ 7 * 7 }} $x \N{MICRO SIGN}"
+    results = write_results(tmp_path / "odd", [row(8)], gpu=H100._replace(name=name)._asdict())
+    assert emit("--results", results, "--name", "oddly_named").status == 0
+    import_package(tmp_path / "out" / "oddly_named")
+    assert [gpu.name for gpu in importlib.import_module("oddly_named.table").QKV_A_GEMM.tables] == [name]

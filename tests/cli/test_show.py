@@ -1,0 +1,70 @@
+import functools
+import subprocess
+import sys
+
+import pytest
+
+from autotune.paths import PACKAGE
+from tests.samples import A100, assert_refused, row, write_results, write_space
+
+
+@pytest.fixture
+def show(cli, tmp_path):
+    write_results(tmp_path, [row(16, "tiny", {"tile": 8}), row(4096, time_us=200, baseline_us=200)])
+    write_results(tmp_path, [row(4096)], A100)
+    return functools.partial(cli, "show", "--results", tmp_path, "--space", write_space(tmp_path))
+
+
+def test_the_table_has_a_line_for_each_row(show):
+    assert [line.split() for line in show("--gpu", "h100-sxm").stdout.splitlines()[2:]] == [
+        ["m=16,n=2112,k=7168,dtype=bf16", "10.00", "12.50", "1.25", "9.00", "tiny.tile8"],
+        ["m=4096,n=2112,k=7168,dtype=bf16", "200.00", "200.00", "1.00", "9.00", "cublas"],
+    ]
+
+
+def test_json_lists_every_cards_rows(show):
+    listed = [(entry["gpu"], entry["shape"]["m"]) for entry in show("qkv_a_gemm", "--json").json()]
+    assert listed == [("a100-sxm4-80gb", 4096), ("h100-sxm", 16), ("h100-sxm", 4096)]
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel", "reason"),
+    [
+        ("m=9,n=2112,k=7168", "tiny.tile8", "m=9 rounds up to the row m=16"),
+        ("K=7168, N=2112, M=16, dtype=float16", "tiny.tile8", "dtype=bf16 it took 10.0 us"),
+        ("m=5000,n=2112,k=7168", "cublas", "is clamped to the row m=4096"),
+        ("m=9,n=64,k=64", "cublas", "has no row for n=64,k=64"),
+    ],
+)
+def test_a_shape_gets_its_kernel_and_the_reason(show, shape, kernel, reason):
+    text = show("--gpu", "h100-sxm", "--shape", shape).stdout
+    assert text.splitlines()[0].endswith(f"on h100-sxm: {kernel}") and reason in text
+    assert [answer["kernel"] for answer in show("--shape", shape, "--json").json()] == ["cublas", kernel]
+
+
+def test_source_is_the_rendered_template(show):
+    text = show("--shape", "m=9,n=2112,k=7168", "--source").stdout
+    assert "out[threadIdx.x] = kValue * 8;" in text and "The vendor library serves this call" in text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--source"], "Say which, as in --shape"),
+        (["--shape", "m=8"], "lacks n and k"),
+        (["--shape", "m=8,m=9,n=8,k=8"], "Give each size once"),
+        (["--shape", "m=-8,n=8,k=8"], "m is '-8'. Give a whole number"),
+        (["--shape", "m=8,n=8,k=8,dtype=fp8"], "unknown dtype 'fp8'"),
+        (["--gpu", "h100"], "Did you mean h100-sxm?"),
+    ],
+)
+def test_a_bad_option_is_refused(show, arguments, message):
+    assert_refused(show(*arguments), message)
+
+
+def test_show_loads_none_of_the_slow_libraries(tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "autotune", "show", "--shape", "m=1,n=8,k=8", "--results"]
+    run = subprocess.run([*command, write_results(tmp_path, [row(8)])], cwd=PACKAGE.parent, capture_output=True)
+    imported = {line.split()[-1] for line in run.stderr.decode().splitlines()}
+    assert run.returncode == 0 and "typer" in imported
+    assert not imported & {"torch", "triton", "optuna"}

@@ -1,0 +1,39 @@
+import pytest
+
+from autotune.codegen.builder import Builder
+from autotune.codegen.recipe import CompileError
+from autotune.spaces.space import load_space
+from tests.samples import OP, TEMPLATE, contents, shape, write_space
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEFIT_CACHE", str(tmp_path / "cache"))
+
+
+def build(builder, space, tile=8, at=None):
+    return builder.build(space, space.candidate("tiny", {"tile": tile}), at or shape(8), 90)
+
+
+def test_a_cubin_serves_other_shapes_and_later_runs_until_it_is_damaged(tmp_path):
+    space = load_space(OP, [write_space(tmp_path)])
+    with Builder() as builder:
+        kernel = build(builder, space).result()
+    whole, cubin = contents(kernel.folder), kernel.folder / "fill.cubin"
+    written = cubin.stat().st_mtime_ns
+    with Builder() as builder:
+        assert build(builder, space, at=shape(99, 64, 64)).result() == kernel
+    assert cubin.stat().st_mtime_ns == written
+
+    cubin.write_bytes(whole["fill.cubin"][:100])
+    with Builder() as builder:
+        assert build(builder, space).result() == kernel
+    assert contents(kernel.folder) == whole
+
+
+def test_a_candidate_that_does_not_compile_fails_alone(tmp_path):
+    space = load_space(OP, [write_space(tmp_path, TEMPLATE + 'static_assert({{ tile }} > 8, "too narrow");')])
+    with Builder() as builder:
+        with pytest.raises(CompileError, match="too narrow"):
+            build(builder, space, 8).result()
+        assert (build(builder, space, 16).result().folder / "fill.cubin").read_bytes().startswith(b"\x7fELF")

@@ -1,0 +1,137 @@
+"""The emitted package as its users meet it, on CPU tensors."""
+
+import importlib.metadata
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import autotune
+from tests.samples import contents, fresh, row, write_results
+
+X = torch.tensor([[1, 2, 3], [4, 5, 6]], dtype=torch.bfloat16)
+WEIGHT = torch.tensor([[1, 0, 0], [0, 1, 1], [1, -1, 2], [0, 0, 0]], dtype=torch.bfloat16)
+PRODUCT = [[1, 5, 5, 0], [4, 11, 11, 0]]
+
+SERVER = """
+import importlib, sys
+sys.path[:0] = sys.argv[2:]
+import torch
+kernels = importlib.import_module(sys.argv[1])
+importlib.import_module(f"{sys.argv[1]}.runtime.launcher")
+print(kernels.qkv_a_gemm(torch.ones(1, 3).half(), torch.full((2, 3), 2).half()).tolist())
+print(kernels.scratch_bytes("qkv_a_gemm", m=8, n=2112, k=7168))
+print([name for name in ("autotune", "triton", "jinja2", "yaml", "optuna", "numpy") if importlib.util.find_spec(name)])
+"""
+SERVERS_DISTRIBUTIONS = r"torch|typing.extensions|cuda.(bindings|pathfinder)|nvidia.*"
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    return write_results(tmp_path_factory.mktemp("results"), fresh([row(64)]))
+
+
+@pytest.fixture(scope="module")
+def kernels(results):
+    return autotune.load(results)
+
+
+def test_the_built_package_runs_with_only_torch_and_cuda_bindings(kernels, tmp_path):
+    project, built, site = Path(kernels.__file__).parent.parent, tmp_path / "built", tmp_path / "site"
+    shutil.copytree(project, tmp_path / "project")
+    build = [sys.executable, "-c", "import setuptools; setuptools.setup()", "-q", "build", "--build-lib", built]
+    subprocess.run(build, cwd=tmp_path / "project", check=True)
+    assert contents(built / kernels.__name__) == contents(project / kernels.__name__)
+
+    site.mkdir()
+    for distribution in importlib.metadata.distributions():
+        if re.fullmatch(SERVERS_DISTRIBUTIONS, distribution.name):
+            for top in {file.parts[0] for file in distribution.files} - {"..", *(p.name for p in site.iterdir())}:
+                (site / top).symlink_to(distribution.locate_file(top))
+    serve = [sys.executable, "-I", "-S", "-c", SERVER, kernels.__name__, built, site]
+    run = subprocess.run(serve, capture_output=True, text=True)
+    assert run.stdout.splitlines() == ["[[6.0, 6.0]]", "0", "[]"], run.stderr
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_product_has_the_inputs_dtype_and_no_gradient(kernels, dtype):
+    out = kernels.qkv_a_gemm(X.to(dtype), torch.nn.Parameter(WEIGHT.to(dtype)), static_weight=True)
+    assert (out.tolist(), out.dtype, out.requires_grad) == (PRODUCT, dtype, False)
+
+
+def test_sums_are_kept_in_float32(kernels):
+    x = torch.tensor([[60000, 60000, 1, -60000, -60000]], dtype=torch.float16)
+    assert kernels.qkv_a_gemm(x, torch.ones_like(x)).item() == 1
+
+
+def test_out_may_be_a_slice_and_nothing_around_it_changes(kernels):
+    buffer = torch.full((2, 9), 7, dtype=torch.bfloat16)
+    buffer[:, :3] = X
+    out = buffer[:, 4:8]
+    assert kernels.qkv_a_gemm(buffer[:, :3], WEIGHT, out=out) is out
+    assert buffer.tolist() == [[*x, 7, *product, 7] for x, product in zip(X.tolist(), PRODUCT, strict=True)]
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(0, 4, 3), (2, 0, 3), (2, 4, 0)])
+def test_a_size_of_zero_gives_zeros(kernels, m, n, k):
+    out = torch.full((m, n), torch.nan, dtype=torch.bfloat16)
+    assert torch.equal(kernels.qkv_a_gemm(X[:m, :k], WEIGHT[:n, :k], out=out), torch.zeros_like(out))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"x": X.tolist()}, TypeError, "x must be a torch.Tensor, not list"),
+        ({"weight": None}, TypeError, "weight must be a torch.Tensor"),
+        ({"out": 0}, TypeError, "out must be a torch.Tensor"),
+        ({"x": X.float()}, TypeError, "x must be torch.bfloat16 or torch.float16, not torch.float32"),
+        ({"weight": WEIGHT.half()}, TypeError, "weight must be torch.bfloat16, not torch.float16"),
+        ({"out": torch.empty(2, 4)}, TypeError, "out must be torch.bfloat16"),
+        ({"x": X[None]}, ValueError, "x must have 2 dimensions"),
+        ({"weight": WEIGHT[0]}, ValueError, "weight must have 2 dimensions"),
+        ({"weight": WEIGHT.T}, ValueError, r"weight must be \[N, 3\]"),
+        ({"weight": WEIGHT.to("meta")}, ValueError, "weight must be on the CPU or a CUDA device"),
+        ({"x": X.T.contiguous().T}, ValueError, "the last dimension of x must be contiguous"),
+        ({"out": X.new_empty(4, 2)}, ValueError, r"out must be \[2, 4\]"),
+        ({"out": X.new_empty(4).expand(2, 4)}, ValueError, "the rows of out overlap"),
+        ({"weight": WEIGHT[:3], "out": X}, ValueError, "out shares memory with x"),
+    ],
+)
+def test_a_wrong_argument_is_named_even_after_a_right_call(kernels, arguments, error, message):
+    kernels.qkv_a_gemm(X, WEIGHT, out=X.new_empty(2, 4))
+    with pytest.raises(error, match=message):
+        kernels.qkv_a_gemm(**{"x": X, "weight": WEIGHT, **arguments})
+
+
+def test_scratch_bytes_names_an_unknown_operation(kernels):
+    with pytest.raises(ValueError, match=r"op must be one of .*qkv_a_gemm.*, not 'gemm'"):
+        kernels.scratch_bytes("gemm", m=1)
+
+
+def test_one_compiled_graph_serves_every_batch(kernels):
+    def layer(x, weight, buffer):
+        kernels.qkv_a_gemm(x, weight, out=buffer[:, 1:5])
+        return kernels.qkv_a_gemm(x, weight, static_weight=True) + 1
+
+    compiled, weight = torch.compile(layer, fullgraph=True, backend="aot_eager"), torch.nn.Parameter(WEIGHT)
+    for copies, stance in [(1, "default"), (3, "default"), (5, "fail_on_recompile")]:
+        buffer = X.new_zeros(2 * copies, 6)
+        with torch.compiler.set_stance(stance):
+            out = compiled(X.repeat(copies, 1), weight, buffer)
+        assert (out - 1).tolist() == PRODUCT * copies
+        assert buffer.tolist() == [[0, *product, 0] for product in PRODUCT] * copies
+
+
+def test_load_gives_one_module_for_each_table(kernels, results, tmp_path):
+    other = autotune.load(str(write_results(tmp_path, fresh([row(128)]))))
+    assert autotune.load(results) is kernels is not other
+    assert other.qkv_a_gemm(X, WEIGHT).tolist() == PRODUCT
+
+
+def test_load_warns_of_stale_rows(tmp_path):
+    with pytest.warns(UserWarning, match="1 of 1 rows of h100-sxm/qkv_a_gemm are stale"):
+        autotune.load(write_results(tmp_path, [row(64)]))

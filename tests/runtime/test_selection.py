@@ -1,0 +1,52 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from autotune.runtime.selection import Catalog, Group, NotTunedError, Row, round_up, select
+from tests.samples import A100, H100, OP, shape
+
+AXES = ("heads", "batch", "kv_len")
+POINTS = st.tuples(*[st.integers(1, 6)] * len(AXES))
+ROWS = [Row({"m": 8}, "small"), Row({"m": 64}, "large")]
+CATALOG = Catalog({H100: [Group(OP.key(shape(1)), ROWS)]}, {90: ["vendor", "last"]})
+
+
+def choose(at, gpu=H100, unfit=()):
+    call = OP.signature.dense_call(**at)
+    return select(CATALOG, OP.signature, call, gpu, lambda kernel: "aligned" if kernel in unfit else None)
+
+
+@settings(deadline=None)
+@given(st.lists(POINTS, min_size=1, unique=True), POINTS)
+def test_rounding_takes_the_nearest_row_above_on_each_axis_in_turn(limits, call):
+    def distance(limit):
+        return [(top < size, abs(top - size)) for top, size in zip(limit, call, strict=True)]
+
+    rows = [Row(dict(zip(AXES, limit, strict=True)), str(limit)) for limit in limits]
+    assert round_up(rows, dict(zip(AXES, call, strict=True)), AXES).kernel == str(min(limits, key=distance))
+
+
+@pytest.mark.parametrize(("m", "kernel"), [(1, "small"), (8, "small"), (9, "large"), (64, "large"), (10**9, "large")])
+def test_a_call_rounds_up_and_clamps_without_a_warning(m, kernel):
+    choice = choose(shape(m))
+    assert (choice.kernel, choice.warning) == (kernel, None)
+
+
+@pytest.mark.parametrize(
+    ("at", "gpu", "unfit", "kernel", "warning"),
+    [
+        (shape(8, k=7176), H100, (), "vendor", "tilefit tune qkv_a_gemm --shape n=2112,k=7176,dtype=bf16"),
+        (shape(8), H100, ("small", "vendor"), "last", "the tuned kernel needs `aligned`"),
+        (shape(8), H100._replace(name="H200"), (), "small", f"uses the table of {H100.name} on H200"),
+        (shape(8), H100._replace(name="H100 PCIe", sms=114), (), "vendor", "is not tuned for H100 PCIe"),
+    ],
+)
+def test_every_step_off_the_table_warns(at, gpu, unfit, kernel, warning):
+    choice = choose(at, gpu, unfit)
+    assert choice.kernel == kernel
+    assert warning in choice.warning
+
+
+def test_a_card_without_kernels_names_the_command_that_adds_them():
+    with pytest.raises(NotTunedError, match="tilefit emit --arch sm_80"):
+        choose(shape(8), A100)
