@@ -1,7 +1,6 @@
 """Runs one shape's trials. Several are compiling while the GPU measures one."""
 
 import math
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -20,6 +19,7 @@ from .study import Outcome, Study
 
 IN_FLIGHT = 12  # more would keep more cores busy, but each proposal would know less
 FINALISTS = 5
+POLL_S = 1  # how often a wait for the compiler looks at the deadline
 
 
 class OutOfTime(Exception):
@@ -60,7 +60,7 @@ def run_trials(
     keep_cores_busy()
     while building:
         check_time(deadline)
-        ready = wait(building, min(deadline - time.monotonic(), threading.TIMEOUT_MAX), FIRST_COMPLETED).done
+        ready = wait(building, POLL_S, FIRST_COMPLETED).done
         if not (build := next((build for build in building if build in ready), None)):
             continue
         candidate = building.pop(build)

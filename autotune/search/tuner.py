@@ -50,6 +50,14 @@ class Tuner:
         A key's top row comes first, and the others follow from the bottom up, each with its edges. So in a table that
         was cut off, every size above the last finished row goes to the top row.
         """
+        decided: list[Shape] = []
+        try:
+            self._tune_in_order(shapes, summary, decided)
+        finally:  # measuring a row's edges can still change it
+            rows = self._results.table(self._op, self._host.gpu).rows
+            summary.rows += [(self._op.name, row) for row in rows if row.shape in decided]
+
+    def _tune_in_order(self, shapes: Sequence[Shape], summary: Summary, decided: list[Shape]) -> None:
         op, say = self._op, self._judge.say
         feasible = {describe(shape): self._space.feasible(shape, self._host.gpu) for shape in shapes}
         done, began = 0, time.monotonic()
@@ -64,7 +72,7 @@ class Tuner:
                     summary.skipped.append(str(error))
                     say(f"[{done}/{len(shapes)}] skipped: {error}")
                     continue
-                summary.rows.append((op.name, row))
+                decided.append(shape)
                 summary.seconds += [time.monotonic() - start] * searched
                 left = (len(shapes) - done) * (time.monotonic() - began) / max(len(summary.seconds), 1)
                 say(

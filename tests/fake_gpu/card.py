@@ -41,8 +41,12 @@ class Card:
         self.write_space()
 
     def use_rig(self, name, limit_s=30):
-        self.worker = functools.partial(REAL_WORKER, limit_s=limit_s, rig=f"tests.fake_gpu.{name}")
-        self._patch.setattr(worker, "Worker", self.worker)
+        self._patch.setattr(
+            worker, "Worker", functools.partial(REAL_WORKER, limit_s=limit_s, rig=f"tests.fake_gpu.{name}")
+        )
+
+    def use_real_rig(self):
+        self._patch.setattr(worker, "Worker", REAL_WORKER)
 
     def script(self, kernels, **facts):
         """Kernels go by their id, or "cublas", which takes 20 us unless it is listed. `rig` explains the entries."""

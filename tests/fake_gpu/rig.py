@@ -7,15 +7,20 @@ A kernel's entry in the script may have:
   wrong_in     the dtype in which it is wrong
 """
 
+import importlib
 import json
 import os
 import re
 import signal
+import sys
 import time
+import types
 from pathlib import Path
 
+from autotune.bench import Benchmark
 from autotune.measure.reports import Failure, Host, Race, Timing
-from autotune.runtime.selection import Gpu
+from autotune.ops import operation
+from autotune.runtime.selection import Gpu, select
 
 GPU = Gpu("Fake Card", 90, 132, 232448)
 FOLDER = "FAKE_GPU_FOLDER"
@@ -94,3 +99,14 @@ def race(op, shape, kernels, reader, chained):
         crash()
     *ours, baseline = (time_us(name, shape) for name in (*names, "cublas"))
     return Race([Timing(us, SPREAD_US, us) for us in ours], Timing(baseline, SPREAD_US), 1.0)
+
+
+def benchmark(op, shape, package, reader):
+    """Takes the kernel from the package's own table. Its __init__ is skipped, as that imports torch."""
+    sys.modules[package.name] = types.ModuleType(package.name)
+    sys.modules[package.name].__path__ = [str(package)]
+    catalog, signature = getattr(importlib.import_module(f"{package.name}.table"), op.upper()), operation(op).signature
+    kernel = package / "kernels" / select(catalog, signature, signature.dense_call(**shape), GPU, lambda _: None).kernel
+    if is_wrong(kernel, shape):
+        return Failure("wrong")
+    return Benchmark(race(op, shape, [kernel], reader, True), ERROR, 7.0, 8.0)
