@@ -72,6 +72,8 @@ def read_yaml(path: Path) -> Any:
     try:
         return yaml.load(text, _UniqueKeys)
     except yaml.MarkedYAMLError as error:
+        if (pasted := text.find(":\N{NO-BREAK SPACE}")) >= 0:  # YAML notices it only on a later line
+            raise _syntax_error(path, text, pasted, "not valid YAML: a no-break space follows a colon") from None
         position = error.problem_mark.index if error.problem_mark else 0
         problem = ", ".join(filter(None, [error.context, error.problem]))
         raise _syntax_error(path, text, position, f"not valid YAML: {problem}") from None

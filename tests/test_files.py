@@ -24,6 +24,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, read, text, encodi
         (files.read_json, "[" * 100_000, "not usable JSON"),
         (files.read_yaml, "a:\n\tb: 1\n", r"file:2: not valid YAML: .* at '\\tb: 1'"),
         (files.read_yaml, "first: 1\nsecond: 2\nfirst: 3\n", "file:3: not valid YAML: 'first' appears twice"),
+        (files.read_yaml, "format:\xa01\nop: qkv_a_gemm\nonly: true\n", "file:1: not valid YAML: a no-break space"),
         (files.read_yaml, "a: 1\n---\nb: 2\n", "expected a single document"),
         (files.read_yaml, "a: !!python/name:math.pi ''\n", "could not determine a constructor"),
         (files.read_yaml, "a: !!bool 7\n", "not usable YAML"),

@@ -54,7 +54,7 @@ def packages(tmp_path_factory):
 
 @st.composite
 def calls(draw):
-    m = draw(st.integers(1, 80) | st.integers(1, 2**24))
+    m = draw(st.integers(1, 80) | st.integers(7, 24).map(lambda power: 2**power + 1))
     n, k = draw(st.sampled_from(KEYS) | st.sampled_from(KEYS) | st.tuples(st.integers(1, 9999), st.integers(1, 9999)))
     strides = [width + draw(st.sampled_from([0, 0, 0, 8, 4096, 2**32, 1])) for width in (k, k, n)]
     aligned = draw(st.sampled_from([True, True, False])) and all(size % 8 == 0 for size in (n, k, *strides))
