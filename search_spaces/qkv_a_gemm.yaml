@@ -3,91 +3,79 @@ format: 1
 op: qkv_a_gemm
 
 variants:
-  direct:
-    template: qkv_a_gemm/direct.cu.j2
+  ring:
+    template: qkv_a_gemm/ring.cu.j2
     knobs:
-      tile_m: [8, 16]
-      tile_n: [8, 16, 32, 64]
-      tile_k: [32, 64, 128]
+      tile_m: [8, 16, 24, 32]
+      tile_n: [8, 16, 24, 32, 48]
+      tile_k: [64, 128]
       warps: [4, 8, 16]
-      stages: [1, 2, 4]
+      stages: [2, 3, 4, 6]
       split: [1, 2, 4]
-      hint: [1, 2, 3]
-      x_hint: [0, 3]
+      ahead: [256, 1024]
     derived:
-      shared_bytes: cdiv(cdiv(tile_n, 16) * tile_m // 8, split) * split * warps * 512 + 16
-      blocks: split * cdiv(m, tile_m) * cdiv(n, tile_n)
-      registers: stages * (tile_n + tile_m) * tile_k // 64
+      ring_bytes: warps * stages * (tile_n + tile_m) * tile_k * 2
+      shared_bytes: ring_bytes + cdiv(cdiv(tile_n, 16) * tile_m // 8, split) * split * warps * 512 + 16
+      columns_in_flight: warps * stages * tile_k * split
+      blocks: &blocks split * cdiv(m, tile_m) * cdiv(n, tile_n)
     constraints:
-      aligned: aligned and k % 32 == 0
-      regs: registers <= 192 and (registers + 40) * warps <= 2048
+      has_clusters: split == 1 or gpu.arch >= 90
+      aligned: aligned
+      fits_shared_memory: &fits_shared_memory shared_bytes <= gpu.shared_bytes_per_block
+      columns_fit_32_bits: &columns_fit_32_bits k < 1073741824
     heuristics:
-      tokens: tile_m < m + 8 and m <= 2 * tile_m
-      fills: 64 <= blocks <= 2 * gpu.sms
-      in_flight: 3000000 <= blocks * warps * stages * tile_n * tile_k * 2 or warps * stages * tile_k * split == k
-      not_deeper: warps * stages * tile_k * split <= k
-    launches: &mma
+      few_tokens: m <= 4 * tile_m and (m <= 32 or n * k < 8000000 or gpu.arch != 90)
+      tile_suits_m: &tile_suits_m cdiv(m, tile_m) * tile_m < max(m + 8, 4 * m // 3)
+      one_wave: &one_wave blocks <= gpu.sms or (split == 1 and n > 48 * gpu.sms)
+      fills_the_card: 4 * blocks >= (2 if n * k < 8000000 else 3) * gpu.sms or tile_n == 8
+      covers_latency: columns_in_flight * n * 2 >= 3000000 or 2 * columns_in_flight >= k
+      no_idle_stage: &no_idle_stage (stages - 1) * columns_in_flight < stages * k
+    launches:
       - entry: multiply
-        grid: [split, "cdiv(m, tile_m)", "cdiv(n, tile_n)"]
+        grid: &grid [split, "cdiv(m, tile_m)", "cdiv(n, tile_n)"]
         threads: 32 * warps
         shared: shared_bytes
         chained: gpu.arch >= 90
         args: [x, weight, out, m, n, k, x_stride, weight_stride, out_stride, static_weight]
-  ring:
-    template: qkv_a_gemm/ring.cu.j2
-    knobs:
-      tile_m: [8, 16, 32]
-      tile_n: [8, 16, 32, 64]
-      tile_k: [64, 128, 256]
-      warps: [4, 8]
-      stages: [1, 2, 3, 4, 6]
-      split: [1, 2, 4]
-      hint: [0, 1, 2]
-      early: [0, 1]
-    derived:
-      shared_bytes: warps * stages * (tile_n + tile_m) * tile_k * 2 + cdiv(cdiv(tile_n, 16) * tile_m // 8, split) * split * warps * 512 + 16
-      blocks: split * cdiv(m, tile_m) * cdiv(n, tile_n)
-    constraints:
-      aligned: aligned
-      fits: shared_bytes <= gpu.shared_bytes_per_block and (stages > 1 or early)
-    heuristics:
-      tokens: tile_m < m + 8 and m <= 2 * tile_m
-      fills: 64 <= blocks <= 2 * gpu.sms
-      one_wave: blocks <= gpu.sms * (233472 // (shared_bytes + 1024))
-      in_flight: 3000000 <= blocks * warps * stages * tile_n * tile_k * 2 or warps * stages * tile_k * split == k
-      not_deeper: warps * stages * tile_k * split <= k
-    launches: *mma
+
   wgmma:
     template: qkv_a_gemm/wgmma.cu.j2
     knobs:
-      tile_m: [8, 16, 32, 64, 128]
-      tile_n: [16, 32, 64, 72, 128]
+      tile_m: [8, 16, 24, 32, 40, 48, 64, 80, 96, 128]
+      tile_n: [16, 24, 32, 40, 48, 64, 72, 80, 88, 96, 128]
       tile_k: [64, 128, 256]
       stages: [3, 4, 6, 8, 12]
       split: [1, 2, 4]
-      prefetch: [0, 4, 12]
-      hint: [0, 1]
+      overlap: [0, 1]
     derived:
-      inbox_bytes: (split > 1) * (cdiv(cdiv(tile_n, 16) * tile_m // 8, split) * split * 512 + 16)
-      shared_bytes: 1024 * cdiv(stages * ((tile_n + tile_m) * tile_k * 2 + 16) + inbox_bytes, 1024)
-      blocks: split * cdiv(m, tile_m) * cdiv(n, tile_n)
+      tokens_tall: cdiv(tile_m, 64) * (64 + tile_n) < cdiv(tile_n, 64) * (64 + tile_m)
+      tall: tile_m if tokens_tall else tile_n
+      wide: tile_n if tokens_tall else tile_m
+      ring_bytes: stages * (tile_n + tile_m) * tile_k * 2
+      inbox_bytes: (split > 1) * (cdiv(cdiv(tall, 16) * wide // 8, split) * split * 512 + 16)
+      shared_bytes: 1024 * cdiv(ring_bytes + 16 * stages + inbox_bytes, 1024)
+      columns_in_flight: stages * tile_k * split
+      blocks: *blocks
     constraints:
+      hopper: gpu.arch == 90
       aligned: aligned
-      fits: shared_bytes <= gpu.shared_bytes_per_block
-      overrun: 64 * cdiv(tile_n, 64) - tile_n <= stages * tile_k // 64 * tile_m
+      fits_shared_memory: *fits_shared_memory
+      columns_fit_32_bits: *columns_fit_32_bits
+      reads_inside_the_rings: 64 * cdiv(tall, 64) - tall <= stages * tile_k // 64 * wide
     heuristics:
-      tokens: tile_m < m + 8 and m <= 4 * tile_m and (m <= 2 * tile_m or m > 32)
-      fills: 64 <= blocks <= 2 * gpu.sms
-      one_wave: blocks <= gpu.sms * (233472 // (shared_bytes + 1024))
-      in_flight: 3000000 <= blocks // cdiv(m, tile_m) * stages * tile_n * tile_k * 2 or stages * tile_k * split >= k
-      not_deeper: stages * tile_k * split <= k
+      few_token_tiles: m <= max(4 * tile_m, tile_m * tile_m // 8) and (m <= tile_m or m > 16)
+      tile_suits_m: *tile_suits_m
+      one_wave: *one_wave
+      fills_the_card: 4 * blocks >= (2 if n * k < 8000000 else 3) * gpu.sms or tile_n == 16
+      deep_ring: ring_bytes >= 98304 or 2 * columns_in_flight >= k
+      no_idle_stage: *no_idle_stage
     tensor_maps:
       x_map: {of: x, shape: [m, k], strides: [x_stride], box: [tile_m, 64], swizzle: 128}
       weight_map: {of: weight, shape: [n, k], strides: [weight_stride], box: [tile_n, 64], swizzle: 128}
     launches:
       - entry: multiply
-        grid: [split, "cdiv(m, tile_m)", "cdiv(n, tile_n)"]
-        threads: 128 * cdiv(tile_n, 64) + 64
+        grid: *grid
+        threads: 128 * cdiv(tall, 64) + 64
         shared: shared_bytes
         chained: true
         args: [x_map, weight_map, weight, out, m, n, k, weight_stride, out_stride, static_weight]

@@ -47,10 +47,11 @@ class Judge:
         builds = {candidate: build_forms(self.builder, self.space, candidate, shape, gpu.arch) for candidate in valid}
         field = {}
         for candidate, (build, *_) in builds.items():
-            verdict = Failure(str(build.exception())) if build.exception() else None
-            if self._passes(
-                candidate, shape, verdict or self.worker.verify(op.name, [Probe(build.result().folder, shape)])
-            ):
+            try:
+                verdict = self.worker.verify(op.name, [Probe(build.result().folder, shape)])
+            except CompileError as failure:
+                verdict = Failure(f"does not compile: {failure}")
+            if self._passes(candidate, shape, verdict):
                 field[candidate] = build.result().folder
         race = self.worker.race(op.name, shape, list(field.values())) if field else None
         if isinstance(race, Failure):  # one of them fails only under load

@@ -59,6 +59,7 @@ class Tuner:
 
     def _tune_in_order(self, shapes: Sequence[Shape], summary: Summary, decided: list[Shape]) -> None:
         op, say = self._op, self._judge.say
+        self._space.require_own_candidates(shapes, self._host.gpu)
         feasible = {describe(shape): self._space.feasible(shape, self._host.gpu) for shape in shapes}
         done, began = 0, time.monotonic()
         for key in dict.fromkeys(describe(op.key(shape)) for shape in shapes):

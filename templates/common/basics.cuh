@@ -22,6 +22,15 @@ __device__ inline Layout& dynamic_shared() {
   return *reinterpret_cast<Layout*>(dynamic_bytes);
 }
 
+// Keeps a value in registers from here on. The compiler would otherwise work it out again where it is used, from
+// special registers and parameters, and that is slow at a kernel's start and end.
+template <class Word>
+__device__ inline Word held(Word value) {
+  if constexpr (sizeof(Word) == 8) asm volatile("" : "+l"(value));
+  else asm volatile("" : "+r"(value));
+  return value;
+}
+
 // The shuffle tells the compiler that the result is the same across the warp, so it can use uniform registers.
 __device__ inline int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
 __device__ inline int lane_index() { return threadIdx.x % 32; }

@@ -53,9 +53,13 @@ struct Barrier {
 
 __device__ inline void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-// Stores into a peer's copy of `to`, and counts 16 bytes on that peer's copy of `arrived`.
-__device__ inline void send_to_block(float4* to, float4 value, Barrier& arrived, u32 rank) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
-               ::"r"(address_in_block(to, rank)), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w),
-               "r"(address_in_block(&arrived, rank)) : "memory");
+// Stores into block `rank`'s copy of `to[index]`. A peer counts the 16 bytes on its `arrived`; our `own` block does not.
+__device__ inline void send_to_block(float4* to, u32 index, float4 value, Barrier& arrived, u32 rank, bool own) {
+  asm volatile(
+      "{.reg .pred own; setp.ne.u32 own, %7, 0;\n"
+      "  @own st.shared.v4.f32 [%0], {%3, %4, %5, %6};\n"
+      "  @!own st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%1], {%3, %4, %5, %6}, [%2];}"
+      ::"r"(shared_address(to) + 16 * index), "r"(address_in_block(to, rank) + 16 * index),
+      "r"(address_in_block(&arrived, rank)), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(u32(own))
+      : "memory");
 }

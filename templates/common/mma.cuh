@@ -17,11 +17,11 @@ __device__ inline void mma(float4& sums, uint4 a, u32 b_left, u32 b_right) {
 #undef TILEFIT_MMA
 }
 
-// Four matrices. Lane 8 * i + r points at row r of matrix i.
-__device__ inline uint4 load_matrices(const uint4* row) {
+// Four matrices. Lane 8 * i + r gives the shared address of row r of matrix i.
+__device__ inline uint4 load_matrices(u32 row) {
   uint4 m;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(shared_address(row)) : "memory");
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(row) : "memory");
   return m;
 }
 

@@ -13,7 +13,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) read(const uint4* buffer,
 #pragma unroll
   for (int i = 0; i < kVectors; ++i) {
     const i64 index = (i64(blockIdx.x) * kVectors + i) * kThreads + threadIdx.x;
-    loaded[i] = load_vector<1>(buffer + index, index < vectors);
+    loaded[i] = load_vector(buffer + index, index < vectors);
   }
 #pragma unroll
   for (const uint4& v : loaded) bits ^= v.x ^ v.y ^ v.z ^ v.w;

@@ -20,13 +20,3 @@ __device__ inline void tma_load(void* tile, const TensorMap& map, int row, int c
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
                ::"r"(shared_address(tile)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&filled)) : "memory");
 }
-__device__ inline void tma_load_once(void* tile, const TensorMap& map, int row, int column, Barrier& filled) {
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;"
-               ::"r"(shared_address(tile)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&filled)), "l"(policy) : "memory");
-}
-
-__device__ inline void prefetch_bulk(const void* global, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes) : "memory");
-}
