@@ -35,7 +35,7 @@ def main(out: str, *texts: str) -> None:
                     print(f"{candidate} failed: {time.reason}")
                 values = list(candidate.config.values())
                 trials.append([candidate.variant, values, None if isinstance(time, Failure) else round(time, 3)])
-            line = {"gpu": gpu.name, "shape": shape, "knobs": knobs, "trials": trials}
+            line = {"gpu": gpu._asdict(), "shape": shape, "knobs": knobs, "trials": trials}
             print(json.dumps(line, separators=(",", ":")), file=file, flush=True)
             print(f"{describe(shape)}: {len(trials)} candidates", flush=True)
 

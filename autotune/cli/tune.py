@@ -1,6 +1,7 @@
 """tilefit tune."""
 
 import math
+import os
 import statistics
 import time
 from collections.abc import Sequence
@@ -79,6 +80,7 @@ def tune(
         for space, _ in jobs
     }
 
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the sampler's small solves would wait for busy cores
     from ..codegen.builder import Builder
     from ..measure.worker import Worker
     from ..search.playoff import Judge

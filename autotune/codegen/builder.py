@@ -16,6 +16,13 @@ from .recipe import CompileError, Recipe, recipe_for
 
 COMPILE_LIMIT_S = 120
 MAX_PROCESSES = 16
+NICENESS = 10
+
+
+def _build_in_background(recipe: Recipe, folder: Path) -> Kernel | CompileError:
+    """Compilers fill every core, and the process that feeds the GPU must not wait for one."""
+    os.nice(max(0, NICENESS - os.nice(0)))
+    return build_kernel(recipe, folder)
 
 
 class Builder:
@@ -55,7 +62,7 @@ class Builder:
     def _compile(self, recipe: Recipe, folder: Path) -> Kernel:
         child = self._children.setdefault(threading.get_ident(), Child())
         try:
-            result = child.call(COMPILE_LIMIT_S, build_kernel, recipe, folder)
+            result = child.call(COMPILE_LIMIT_S, _build_in_background, recipe, folder)
         except ChildFailed as failure:
             raise CompileError(f"the compiler failed: {failure}") from None
         if isinstance(result, CompileError):

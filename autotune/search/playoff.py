@@ -13,15 +13,21 @@ from ..tables.format import Result
 from ..tables.rows import build_forms, measured, probes
 
 LEAST_MARGIN = 0.004  # of the best time: closer than this is a tie even where the spread is smaller
+CHAINED_SHARE = 0.2  # of a score
+MOST_TRADED = 0.01  # of the best serial time: the most that a better chained time may cost
 
 
 def pick(timings: dict[Candidate, Timing], incumbents: Sequence[Candidate], margin: float = LEAST_MARGIN) -> Candidate:
-    """A challenger must win by more than the spread. Other ties go to the better chained time."""
+    """The serial time decides, but for the last percent. A challenger must win by more than the spread."""
     best = min(timings.values(), key=lambda timing: timing.time_us)
-    limit = best.time_us + max(best.spread_us, margin * best.time_us)
-    tied = {candidate: timing for candidate, timing in timings.items() if timing.time_us <= limit}
-    fastest = min(tied, key=lambda candidate: tied[candidate].chained_us or tied[candidate].time_us)
-    return next((candidate for candidate in incumbents if candidate in tied), fastest)
+    noise = max(best.spread_us, margin * best.time_us)
+    scores = {
+        candidate: serial + CHAINED_SHARE * ((chained or serial) - serial)
+        for candidate, (serial, _, chained) in timings.items()
+        if serial <= best.time_us + max(noise, MOST_TRADED * best.time_us)
+    }
+    leader = min(scores, key=scores.__getitem__)
+    return next((c for c in incumbents if c in scores and scores[c] <= scores[leader] + noise), leader)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from ..tables.rows import build_forms
 from .sampler import Sampler
 from .study import Outcome, Study
 
-IN_FLIGHT = 12  # more would keep more cores busy, but each proposal would know less
+IN_FLIGHT = 16  # more would keep more cores busy, but each proposal would know less
 FINALISTS = 5
 POLL_S = 1  # how often a wait for the compiler looks at the deadline
 

@@ -96,7 +96,8 @@ class Tuner:
             return stored, False
 
         warm_starts = [*self._nearest([*rows, *self._known], shape)[:WARM_ROWS], *self._last_finalists]
-        sampler = Sampler(feasible, budget.seed, [c for c in warm_starts if c not in study.outcomes])
+        traits = {candidate: self._space.traits(candidate, shape, self._host.gpu) for candidate in feasible}
+        sampler = Sampler(traits, budget.seed, [c for c in warm_starts if c not in study.outcomes])
         for candidate, outcome in study.outcomes.items():
             sampler.learn(candidate, outcome)
         run_trials(

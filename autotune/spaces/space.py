@@ -1,5 +1,6 @@
 """An operation's search space: the built-in file, a user's additions, and the candidates that fit a shape."""
 
+import contextlib
 import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -69,6 +70,15 @@ class Space:
         if not kept:
             raise _nothing_fits(self.searched[-1].file, f"{describe(shape)} on {gpu.name}", report)
         return [candidate for candidate in kept if self.variants[candidate.variant].backend != "vendor"]
+
+    def traits(self, candidate: Candidate, shape: Shape, gpu: Gpu) -> dict[str, int]:
+        """Its knobs and derived values, for a model of its speed. One that a guard keeps unused may be undefined."""
+        traits = candidate.config
+        values = {**self._facts(shape, gpu), **traits}
+        for name, derived in self.variants[candidate.variant].derived.items():
+            with contextlib.suppress(UserError):
+                traits[name] = derived(values)
+        return traits
 
     def require_own_candidates(self, shapes: Sequence[Shape], gpu: Gpu) -> None:
         """Raises if a user's file adds no candidate at any of `shapes`, which the built-in variants would hide."""
