@@ -1,6 +1,8 @@
 """Small search spaces and tables for tests. Their times are made up, and their kernel is never launched."""
 
+import importlib.metadata
 import json
+import re
 
 import yaml
 
@@ -78,6 +80,16 @@ def contents(folder):
     """Every file under `folder`, by relative path."""
     files = (path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def link_server_environment(site):
+    """Gives `site`, a folder from which only torch and cuda-bindings can be imported."""
+    site.mkdir(exist_ok=True)
+    for distribution in importlib.metadata.distributions():
+        if re.fullmatch(r"torch|typing.extensions|cuda.(bindings|pathfinder)|nvidia.*", distribution.name):
+            for top in {file.parts[0] for file in distribution.files} - {"..", *(p.name for p in site.iterdir())}:
+                (site / top).symlink_to(distribution.locate_file(top))
+    return site
 
 
 def assert_refused(outcome, *phrases):

@@ -1,7 +1,5 @@
 """The emitted package as its users meet it, on CPU tensors."""
 
-import importlib.metadata
-import re
 import shutil
 import subprocess
 import sys
@@ -11,7 +9,7 @@ import pytest
 import torch
 
 import autotune
-from tests.samples import contents, fresh, row, write_results
+from tests.samples import contents, fresh, link_server_environment, row, write_results
 
 X = torch.tensor([[1, 2, 3], [4, 5, 6]], dtype=torch.bfloat16)
 WEIGHT = torch.tensor([[1, 0, 0], [0, 1, 1], [1, -1, 2], [0, 0, 0]], dtype=torch.bfloat16)
@@ -27,7 +25,6 @@ print(kernels.qkv_a_gemm(torch.ones(1, 3).half(), torch.full((2, 3), 2).half()).
 print(kernels.scratch_bytes("qkv_a_gemm", m=8, n=2112, k=7168))
 print([name for name in ("autotune", "triton", "jinja2", "yaml", "optuna", "numpy") if importlib.util.find_spec(name)])
 """
-SERVERS_DISTRIBUTIONS = r"torch|typing.extensions|cuda.(bindings|pathfinder)|nvidia.*"
 
 
 @pytest.fixture(scope="module")
@@ -47,12 +44,7 @@ def test_the_built_package_runs_with_only_torch_and_cuda_bindings(kernels, tmp_p
     subprocess.run(build, cwd=tmp_path / "project", check=True)
     assert contents(built / kernels.__name__) == contents(project / kernels.__name__)
 
-    site.mkdir()
-    for distribution in importlib.metadata.distributions():
-        if re.fullmatch(SERVERS_DISTRIBUTIONS, distribution.name):
-            for top in {file.parts[0] for file in distribution.files} - {"..", *(p.name for p in site.iterdir())}:
-                (site / top).symlink_to(distribution.locate_file(top))
-    serve = [sys.executable, "-I", "-S", "-c", SERVER, kernels.__name__, built, site]
+    serve = [sys.executable, "-I", "-S", "-c", SERVER, kernels.__name__, built, link_server_environment(site)]
     run = subprocess.run(serve, capture_output=True, text=True)
     assert run.stdout.splitlines() == ["[[6.0, 6.0]]", "0", "[]"], run.stderr
 

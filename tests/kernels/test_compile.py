@@ -1,0 +1,33 @@
+"""Every built-in variant compiles for each card that it claims, with no GPU."""
+
+import pytest
+
+from autotune.codegen.builder import Builder
+from tests.kernels.sample import GENERATED, SPACE, covering
+from tests.samples import A100, H100, OP, shape
+
+
+@pytest.fixture(scope="module")
+def builder():
+    with Builder() as builder:
+        yield builder
+
+
+@pytest.mark.parametrize("gpu", [A100, H100], ids=["sm_80", "sm_90a"])
+@pytest.mark.parametrize("name", GENERATED)
+def test_every_knob_value_compiles_and_no_cuda_kernel_spills(builder, name, gpu):
+    candidates = covering(name, gpu)
+    assert bool(candidates) == (gpu is H100 or name != "wgmma")
+    builds = {
+        str(candidate): builder.build(SPACE, candidate, OP.forms[i % len(OP.forms)], gpu.arch)
+        for i, candidate in enumerate(candidates)
+    }
+    spilling = [candidate for candidate, build in builds.items() if build.result().spills]
+    assert spilling == [] or SPACE.variants[name].backend == "triton"
+
+
+@pytest.mark.parametrize("gpu", [A100, H100], ids=["sm_80", "sm_90a"])
+@pytest.mark.parametrize(("n", "k"), [(2112, 7168), (576, 2048), (24576, 1536), (8, 8), (1001, 77)])
+@pytest.mark.parametrize("m", [1, 17, 100, 16384])
+def test_any_shape_has_a_generated_candidate(gpu, m, n, k):
+    assert SPACE.feasible(shape(m, n, k), gpu)
