@@ -41,7 +41,7 @@ variants:
   wgmma:
     template: qkv_a_gemm/wgmma.cu.j2
     knobs:
-      tile_m: [8, 16, 24, 32, 40, 48, 64, 80, 96, 128]
+      tile_m: [8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128]
       tile_n: [16, 24, 32, 40, 48, 64, 72, 80, 88, 96, 128]
       tile_k: [64, 128, 256]
       stages: [3, 4, 6, 8, 12]
@@ -56,6 +56,8 @@ variants:
       shared_bytes: 1024 * cdiv(ring_bytes + 16 * stages + inbox_bytes, 1024)
       columns_in_flight: stages * tile_k * split
       blocks: *blocks
+      tokens: cdiv(m, cdiv(m, tile_m))
+      rows: min(n, tile_n)
     constraints:
       hopper: gpu.arch == 90
       aligned: aligned
@@ -70,15 +72,15 @@ variants:
       deep_ring: ring_bytes >= 98304 or 2 * columns_in_flight >= k
       no_idle_stage: *no_idle_stage
     tensor_maps:
-      x_map: {of: x, shape: [m, k], strides: [x_stride], box: [tile_m, 64], swizzle: 128}
-      weight_map: {of: weight, shape: [n, k], strides: [weight_stride], box: [tile_n, 64], swizzle: 128}
+      x_map: {of: x, shape: [m, k], strides: [x_stride], box: [tokens, 64], swizzle: 128}
+      weight_map: {of: weight, shape: [n, k], strides: [weight_stride], box: [rows, 64], swizzle: 128}
     launches:
       - entry: multiply
         grid: *grid
         threads: 128 * cdiv(tall, 64) + 64
         shared: shared_bytes
         chained: true
-        args: [x_map, weight_map, weight, out, m, n, k, weight_stride, out_stride, static_weight]
+        args: [x_map, weight_map, weight, out, m, n, k, tokens, rows, weight_stride, out_stride, static_weight]
 
   portable:
     template: qkv_a_gemm/portable.py.j2

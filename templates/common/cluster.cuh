@@ -53,7 +53,7 @@ struct Barrier {
 
 __device__ inline void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-// Stores into block `rank`'s copy of `to[index]`. A peer counts the 16 bytes on its `arrived`; our `own` block does not.
+// Stores into block `rank`'s `to[index]`. A peer counts the 16 bytes on its `arrived`; our `own` block does not.
 __device__ inline void send_to_block(float4* to, u32 index, float4 value, Barrier& arrived, u32 rank, bool own) {
   asm volatile(
       "{.reg .pred own; setp.ne.u32 own, %7, 0;\n"

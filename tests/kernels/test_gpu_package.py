@@ -12,13 +12,13 @@ import autotune
 from autotune.measure import gate
 from autotune.ops.problem import problem
 from autotune.runtime.launcher import describe_gpu
-from tests.kernels.sample import SPACE
 from tests.kernels.test_gpu_kernels import product, whole_numbers
 from tests.samples import OP, fresh, link_server_environment, row, shape, write_results
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:qkv_a_gemm at")]
 
 N, K = 64, 128
+RING = {"tile_m": 8, "tile_n": 16, "tile_k": 64, "warps": 4, "stages": 2, "split": 1, "ahead": 256}
 SERVER = f"""
 import importlib, sys, warnings
 sys.path[:0] = sys.argv[2:]
@@ -36,8 +36,7 @@ print(set(out.flatten().tolist()))
 @pytest.fixture(scope="module")
 def kernels(tmp_path_factory):
     gpu = describe_gpu(0)
-    ring = next(c for c in SPACE.feasible(shape(8, N, K), gpu) if c.variant == "ring")
-    rows = fresh([row(8, "ring", ring.config, n=N, k=K)], gpu=gpu)
+    rows = fresh([row(8, "ring", RING, n=N, k=K)], gpu=gpu)
     return autotune.load(write_results(tmp_path_factory.mktemp("results"), rows, gpu))
 
 
@@ -54,7 +53,7 @@ def test_the_top_row_serves_larger_calls(kernels):
 
 
 def test_more_tokens_than_a_grid_axis_holds_are_all_computed(kernels):
-    x, weight = whole_numbers(32 * 65536 + 1, K), whole_numbers(N, K)
+    x, weight = whole_numbers(8 * 65536 + 1, K), whole_numbers(N, K)
     with pytest.warns(kernels.UntunedWarning, match="grid"):
         assert torch.equal(kernels.qkv_a_gemm(x, weight), product(x, weight))
     with pytest.warns(kernels.UntunedWarning):
