@@ -13,8 +13,14 @@ ATTEMPTS = 2  # a row is slower only if it is so every time
 
 
 def slowdown(stored: Result, now: Result) -> float:
-    """Times count relative to the baseline of their own run, so a slower host is no regression."""
-    return (now.time_us / now.baseline_us) / (stored.time_us / stored.baseline_us) - 1
+    """The lesser of the rise in time and the rise relative to the baseline.
+
+    Cards of one model differ, and so does the baseline's choice of kernel on them. Neither is a regression of ours.
+    A vendor's row is the baseline itself.
+    """
+    if stored.backend == "vendor":
+        return 0
+    return now.time_us / stored.time_us / max(now.baseline_us / stored.baseline_us, 1) - 1
 
 
 def check_on_gpu(op: Operation, table: Table, static: Finding, worker: Worker, tolerance: float) -> Finding:

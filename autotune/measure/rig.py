@@ -20,6 +20,7 @@ from .pinned import pinned
 from .reports import Failure, Host, Probe, Race, Timing
 
 TRIAL_CALLS, TRIAL_TURNS = 40, 5
+LAG_CALLS, LAG_TURNS = 20, 3
 RACE_CALLS, RACE_TURNS = 200, 9
 REPLAY_LIMIT_US = 2000  # a replay of slow calls has fewer of them
 CLEAR_LOSS = 1.15  # a candidate this much slower than the best gets no second replay
@@ -76,6 +77,14 @@ def trial(op: str, shape: Shape, kernel: Path, best_us: float) -> float | Failur
     replay = _replay(op, shape, pinned(op, kernel), TRIAL_CALLS)
     [[first]] = timer.interleave([replay], 1)
     return first if first > CLEAR_LOSS * best_us else statistics.median(timer.interleave([replay], TRIAL_TURNS)[0])
+
+
+def lag(op: str, shape: Shape, kernel: Path) -> float | Failure:
+    if isinstance(verdict := verify(op, [Probe(kernel, shape)]), Failure):
+        return verdict
+    replays = [_replay(op, shape, function, LAG_CALLS) for function in (pinned(op, kernel), problem(op).baseline)]
+    ours, baseline = map(statistics.median, timer.interleave(replays, LAG_TURNS))
+    return ours / baseline - 1
 
 
 def race(op: str, shape: Shape, kernels: Sequence[Path], reader: Path, chained: bool) -> Race:

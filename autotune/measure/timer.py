@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import itertools
+import random
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -92,8 +93,13 @@ class Replay:
 
 
 def interleave(replays: Sequence[Replay], turns: int) -> list[list[float]]:
-    """Microseconds a call, for each replay in each turn. Taking turns shares any drift of the clock among them."""
-    order = [(turn + i) % len(replays) for turn in range(turns) for i in range(len(replays))]
+    """Microseconds a call, for each replay in each turn.
+
+    Taking turns shares any drift of the clock among them. The order changes, because under the power limit a replay's
+    clock depends on what ran just before it.
+    """
+    shuffler = random.Random(0)
+    order = [i for _ in range(turns) for i in shuffler.sample(range(len(replays)), len(replays))]
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(order) + 1)]
     for replay in replays:  # uploads each graph, and keeps the GPU busy so that no launch delay is timed
         replay.run()

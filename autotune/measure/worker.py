@@ -66,6 +66,11 @@ class Worker:
         answer: float | Failure = self.ask(op, probes[0].shape, len(probes), self._rig, "verify", op, probes)
         return answer
 
+    def lag(self, op: str, shape: Shape, kernel: Path) -> float | Failure:
+        """Passes a kernel through the gate, and gives a quick figure for the share by which the baseline is faster."""
+        answer: float | Failure = self.ask(op, shape, 2, self._rig, "lag", op, shape, kernel)
+        return answer
+
     def race(self, op: str, shape: Shape, kernels: Sequence[Path], *, chained: bool = True) -> Race | Failure:
         """Times kernels, the baseline and the floor, interleaved."""
         arguments = op, shape, kernels, self.reader, chained

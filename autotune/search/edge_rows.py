@@ -1,16 +1,17 @@
 """Keeps a table's edge rows true to the searched rows around them."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ..errors import UserError
-from ..measure.reports import TooLarge
+from ..measure.reports import Failure, TooLarge
 from ..ops import Operation
 from ..runtime.signature import Shape, describe
 from ..spaces.space import Candidate
 from ..tables.format import Result
 from ..tables.rows import lowest_served
 from ..tables.store import Results
-from .edges import MARGIN, find_edges
+from .edges import MARGIN, cede_to_vendor, find_edges
 from .playoff import Judge
 from .ranges import is_right
 from .trials import check_time
@@ -85,7 +86,7 @@ def _divide(judge: Judge, lowest: Shape, upper: Result, contenders: list[Candida
     """The rows from `lowest` to `upper`, each verified over its own range. The first contender is `upper`'s kernel."""
     space, op = judge.space, judge.space.op
     [axis] = op.signature.axes
-    own, unclaimed = contenders[0], list[Shape]()
+    own, unclaimed, faulty = contenders[0], list[Shape](), set[Candidate]()
 
     def decide(size: int) -> Result | None:
         shape = {**upper.shape, axis: size}
@@ -95,11 +96,13 @@ def _divide(judge: Judge, lowest: Shape, upper: Result, contenders: list[Candida
         return row
 
     edges = find_edges(axis, step, lowest[axis], upper, decide) if len(contenders) > 1 else []
+    if vendors := [contender for contender in contenders if contender in space.vendors()]:
+        edges = _spare_the_vendor(judge, lowest, [*edges, upper], vendors, faulty)
     rows = [*edges, replace(upper, edges_measured=True)]
     lows = [lowest, *({**lowest, axis: int(edge.shape[axis]) + 1} for edge in edges)]
     claims = [(space.candidate(row.variant, row.config), row.shape, low) for row, low in zip(rows, lows, strict=True)]
     for candidate, shape, low in [*claims, *((own, shape, shape) for shape in unclaimed)]:
-        if not is_right(judge, candidate, shape, low):
+        if candidate in faulty or not is_right(judge, candidate, shape, low):
             others = [other for other in contenders if other != candidate]
             if candidate == own:
                 if not (heir := judge.decide(upper.shape, lowest, others)):
@@ -108,3 +111,30 @@ def _divide(judge: Judge, lowest: Shape, upper: Result, contenders: list[Candida
                 others = list(dict.fromkeys([space.candidate(heir.variant, heir.config), *others]))
             return _divide(judge, lowest, upper, others, step)
     return rows
+
+
+def _spare_the_vendor(
+    judge: Judge, lowest: Shape, rows: list[Result], vendors: list[Candidate], faulty: set[Candidate]
+) -> list[Result]:
+    """Runs each row's kernel at the sizes that it would serve. One that fails at any is added to `faulty`."""
+    space, op, gpu = judge.space, judge.space.op, judge.worker.host.gpu
+    [axis] = op.signature.axes
+    own = {describe(row.shape): space.candidate(row.variant, row.config) for row in rows}
+    builds = {place: judge.builder.build(space, candidate, lowest, gpu.arch) for place, candidate in own.items()}
+
+    def timed_at(row: Result, size: int, rivals: Sequence[Candidate] = ()) -> Result | None:
+        return judge.decide({**lowest, axis: size}, lowest, [own[describe(row.shape)], *rivals], margin=MARGIN)
+
+    def vendor_win(row: Result, size: int) -> Result | None:
+        shape, place = {**lowest, axis: size}, describe(row.shape)
+        if own[place] in faulty or space.broken_constraint(own[place], shape, gpu):
+            return None
+        lag = judge.worker.lag(op.name, shape, builds[place].result().folder)
+        if isinstance(lag, Failure):
+            judge.say(f"  {own[place]} is out at {describe(shape)}: {lag.reason}")
+            faulty.add(own[place])
+            return None
+        winner = timed_at(row, size, vendors) if lag > MARGIN / 2 else None
+        return winner if winner and winner.backend == "vendor" else None
+
+    return cede_to_vendor(axis, lowest[axis], rows, vendor_win, timed_at)

@@ -5,13 +5,14 @@ size at which it is becomes a row of its own, so dispatch needs no rule but roun
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ..tables.format import Result
 
 MARGIN = 0.01  # an edge adds a row, so it has to be worth more than a tie
 MOST_STEPS = 32
+MOST_SCANNED = 512  # sizes of one row; a wider range is sampled
 
 
 def _kernel(row: Result) -> tuple[str, dict[str, int]]:
@@ -32,7 +33,7 @@ def find_edges(axis: str, step: int, first: int, upper: Result, decide: Callable
     def bisect(low: int, high: int) -> None:
         below, above = measure(low), measure(high)
         same = _kernel(below) == _kernel(above)
-        # Times grow with the size, so a kernel that beats the baseline's time from below beats it all the way.
+        # Times mostly grow with the size, so a kernel that beats the baseline from below beats it all the way.
         safe = above.backend == "vendor" or above.time_us <= below.baseline_us
         between = range(low - low % step + step, high, step)
         if not (between or same or safe):  # a whole step would give `above` sizes at which the baseline is faster
@@ -43,6 +44,34 @@ def find_edges(axis: str, step: int, first: int, upper: Result, decide: Callable
             bisect(middle, high)
 
     bisect(first, last)
-    rows = [winners[size] for size in sorted(winners)]
+    return _edges([winners[size] for size in sorted(winners)])
+
+
+def cede_to_vendor(
+    axis: str,
+    first: int,
+    rows: Sequence[Result],
+    vendor_win: Callable[[Result, int], Result | None],
+    timed_at: Callable[[Result, int], Result | None],
+) -> list[Result]:
+    """The edges below the last of `rows`, once no kernel keeps a size at which the vendor's is faster.
+
+    A vendor changes kernels from one size to the next, so bisection can miss its good sizes, and each is tried.
+    `vendor_win(row, size)` is the vendor's row if it beats that row's kernel there.
+    """
+    kept: list[Result | None] = []
+    for low, row in zip([first, *(int(row.shape[axis]) + 1 for row in rows)], rows, strict=False):
+        high = int(row.shape[axis])
+        stride = 1 << ((high - low) // MOST_SCANNED).bit_length()
+        sizes = range(low + -low % stride, high, stride) if row.backend != "vendor" else range(0)
+        if top := next(filter(None, (vendor_win(row, size) for size in reversed(sizes))), None):
+            bottom = next(size for size in sizes if size == top.shape[axis] or vendor_win(row, size))
+            kept += [timed_at(row, bottom - stride) if bottom - stride >= low else None, top]
+        kept.append(row)
+    return _edges(list(filter(None, kept)))
+
+
+def _edges(rows: Sequence[Result]) -> list[Result]:
+    """Those whose kernel differs from the next one's. Where a play-off had no winner, the last row stands in."""
     changes = (row for row, following in itertools.pairwise(rows) if _kernel(row) != _kernel(following))
-    return [replace(row, edge=True) for row in changes if row is not upper]
+    return [replace(row, edge=True) for row in changes if row is not rows[-1]]

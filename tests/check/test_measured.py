@@ -26,6 +26,8 @@ def test_a_row_is_slower_only_beyond_the_tolerance_and_against_this_runs_baselin
     assert check(card) == (0, ["ok"])
     card.script({1: {"us": 15.0}, "cublas": {"us": 30.0}})
     assert check(card) == (0, ["ok"])
+    card.script({1: {"us": 10.0}, "cublas": {"us": 15.0}})
+    assert check(card) == (0, ["ok"])
 
     card.script({1: {"us": 10.6}})
     assert check(card, "--tolerance", 7) == (0, ["ok"])

@@ -2,6 +2,7 @@
 
 A kernel's entry in the script may have:
   us, per_m    its time is us + per_m * m
+  us_at        other times, by m
   fault        "crash", "raise", "memory" or "hang" in its trial, or "race" to crash only in a play-off
   wrong_at     the values of m at which it is wrong
   wrong_in     the dtype in which it is wrong
@@ -47,6 +48,8 @@ def behaviour(name):
 
 
 def time_us(name, shape):
+    if str(shape["m"]) in behaviour(name).get("us_at", {}):
+        return behaviour(name)["us_at"][str(shape["m"])]
     return behaviour(name).get("us", 50.0) + behaviour(name).get("per_m", 0) * shape["m"]
 
 
@@ -90,6 +93,11 @@ def trial(op, shape, kernel, best_us):
         case "hang":
             time.sleep(600)
     return Failure("wrong") if is_wrong(kernel, shape) else time_us(name, shape)
+
+
+def lag(op, shape, kernel):
+    ours, baseline = (time_us(name, shape) for name in (identify(kernel)[0], "cublas"))
+    return Failure("wrong") if is_wrong(kernel, shape) else ours / baseline - 1
 
 
 def race(op, shape, kernels, reader, chained):

@@ -135,3 +135,26 @@ def test_a_shape_that_does_not_fit_is_listed_and_the_others_are_tuned(card):
 
     assert card.winners() == {16: 1}
     assert report["skipped"] == ["qkv_a_gemm at m=16384,n=64,k=128,dtype=bf16 does not fit in the GPU's free memory"]
+
+
+@pytest.mark.parametrize(
+    ("good_sizes", "edges"),
+    [([37], {36: 1, 37: "cublas"}), ([21, 50], {20: 1, 50: "cublas"}), ([2], {1: 1, 2: "cublas"})],
+)
+def test_the_vendor_gets_the_odd_sizes_at_which_it_is_faster(card, good_sizes, edges):
+    card.write_space([1])
+    card.script({1: {"us": 10.0}, "cublas": {"us": 20.0, "us_at": dict.fromkeys(good_sizes, 9.0)}})
+
+    card.tune(sizes=[64])
+
+    assert card.winners() == {**edges, 64: 1, TOP: 1}
+    assert_verified_at_both_ends(card)
+
+
+def test_a_kernel_that_is_wrong_at_one_size_inside_its_range_loses_all_of_it(card):
+    card.write_space([1])
+    card.script({1: {"us": 10.0, "wrong_at": [41]}})
+
+    card.tune(sizes=[64])
+
+    assert card.winners() == {64: "cublas", TOP: 1}
