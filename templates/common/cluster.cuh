@@ -2,7 +2,8 @@
 #pragma once
 #include "common/basics.cuh"
 
-constexpr u32 kPatienceCycles = 0xf0000000;  // about two seconds, after which a wait traps
+// A wait traps after about two seconds. One try counts for little, since the clock jumps when a block is preempted.
+constexpr u32 kPatienceCycles = 0xf0000000, kMostCyclesOfOneTry = 1 << 20;
 
 // True in one lane of a converged warp.
 __device__ inline bool elect_one() {
@@ -40,14 +41,15 @@ struct Barrier {
   }
   __device__ void wait(u32 parity) {
     asm volatile(
-        "{.reg .pred p; .reg .u32 start, spent;\n"
+        "{.reg .pred p; .reg .u32 last, now, cycles, spent;\n"
         "  mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE;\n"
-        "  mov.u32 start, %%clock;\n"
+        "  mov.u32 last, %%clock; mov.u32 spent, 0;\n"
         "RETRY:\n"
         "  mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE;\n"
-        "  mov.u32 spent, %%clock; sub.u32 spent, spent, start; setp.lt.u32 p, spent, %2; @p bra RETRY;\n"
+        "  mov.u32 now, %%clock; sub.u32 cycles, now, last; mov.u32 last, now; min.u32 cycles, cycles, %3;\n"
+        "  add.u32 spent, spent, cycles; setp.lt.u32 p, spent, %2; @p bra RETRY;\n"
         "  trap;\n"
-        "DONE:}" ::"r"(shared_address(this)), "r"(parity), "n"(kPatienceCycles) : "memory");
+        "DONE:}" ::"r"(shared_address(this)), "r"(parity), "n"(kPatienceCycles), "n"(kMostCyclesOfOneTry) : "memory");
   }
 };
 

@@ -3,6 +3,7 @@
 import pytest
 
 from autotune.codegen.builder import Builder
+from autotune.codegen.recipe import CompileError
 from tests.kernels.sample import GENERATED, SPACE, covering
 from tests.samples import A100, H100, OP, shape
 
@@ -24,6 +25,14 @@ def test_every_knob_value_compiles_and_no_cuda_kernel_spills(builder, name, gpu)
     }
     spilling = [candidate for candidate, build in builds.items() if build.result().spills]
     assert spilling == [] or SPACE.variants[name].backend == "triton"
+
+
+@pytest.mark.parametrize("change", [{"tile_m": 12}, {"tile_n": 20}, {"tile_k": 32}], ids=str)
+@pytest.mark.parametrize("name", ["ring", "wgmma"])
+def test_a_config_that_would_skip_part_of_its_tile_does_not_compile(builder, name, change):
+    config = next(c for c in SPACE.feasible(shape(16), H100) if c.variant == name).config
+    with pytest.raises(CompileError):
+        builder.build(SPACE, SPACE.candidate(name, config | change), OP.forms[0], H100.arch).result()
 
 
 @pytest.mark.parametrize("gpu", [A100, H100], ids=["sm_80", "sm_90a"])

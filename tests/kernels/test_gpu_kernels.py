@@ -15,11 +15,11 @@ from tests.samples import OP, shape
 pytestmark = pytest.mark.gpu
 
 LATE_COPY = """
-extern "C" __global__ void late_copy(short* to, const short* from, int count) {
+extern "C" __global__ void late_copy(short* to, const short* from, int count, long long cycles) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
-  for (long long start = clock64(); clock64() - start < 400000;) {}
+  for (long long start = clock64(); clock64() - start < cycles;) {}
   for (int i = threadIdx.x; i < count; i += blockDim.x) to[i] = from[i];
 }
 """
@@ -43,6 +43,12 @@ def kernels(request, builder):
     if not builds:
         pytest.skip(f"{request.param} does not run on {gpu.name}")
     return {key: pinned(OP.name, build.result().folder, dirty_scratch=True) for key, build in builds.items()}
+
+
+def late_copier(builder, threads=256):
+    """A kernel that lets the next one start at once, and writes only after some cycles."""
+    folder = builder.follow(Recipe("cuda", describe_gpu(0).arch, LATE_COPY, {}, [Entry("late_copy")])).result().folder
+    return Device(folder, 0).launch("late_copy", [1], threads)
 
 
 def in_bf16(kernels):
@@ -101,16 +107,23 @@ def test_offsets_beyond_32_bits_reach_the_far_rows(kernels):
 
 @pytest.mark.parametrize(("late", "static_weight"), [("x", True), ("x", False), ("weight", False), ("out", True)])
 def test_nothing_is_read_or_written_before_the_previous_kernel_ends(kernels, builder, late, static_weight):
-    folder = builder.follow(Recipe("cuda", describe_gpu(0).arch, LATE_COPY, {}, [Entry("late_copy")])).result().folder
-    late_copy = Device(folder, 0).launch("late_copy", [1], 256)
+    late_copy = late_copier(builder)
     tensors = {"x": whole_numbers(8, 512), "weight": whole_numbers(64, 512), "out": nans(8, 64)}
     expected, source, target = product(tensors["x"], tensors["weight"]), tensors[late].clone(), tensors[late]
     for name, kernel in in_bf16(kernels).items():
-        kernel(**tensors, static_weight=static_weight)  # binds it, so that the timed launch below is prompt
+        kernel(**tensors, static_weight=static_weight)  # binds it, so that the launch below is prompt
         target.fill_(torch.nan)
-        late_copy(target.data_ptr(), source.data_ptr(), source.numel())
+        late_copy(target.data_ptr(), source.data_ptr(), source.numel(), 400_000)
         kernel(**tensors, static_weight=static_weight)
         assert torch.equal(tensors["out"], expected), name
+
+
+@pytest.mark.parametrize("kernels", ["wgmma"], indirect=True)
+def test_a_previous_kernel_that_takes_seconds_trips_no_barrier(kernels, builder):
+    kernel, x, weight = next(iter(in_bf16(kernels).values())), whole_numbers(8, 65536), whole_numbers(64, 65536)
+    kernel(x, weight, static_weight=True)
+    late_copier(builder)(0, 0, 0, 5_000_000_000)
+    assert torch.equal(kernel(x, weight, static_weight=True), product(x, weight))
 
 
 def test_calls_on_several_streams_share_nothing(kernels):
@@ -147,8 +160,7 @@ def test_a_graph_still_replays_after_larger_calls_and_other_captures(kernels):
 
 
 def test_a_launch_that_fails_raises(builder):
-    folder = builder.follow(Recipe("cuda", describe_gpu(0).arch, LATE_COPY, {}, [Entry("late_copy")])).result().folder
     with pytest.raises(RuntimeError, match="launching late_copy failed with CUDA_ERROR_INVALID_VALUE"):
-        Device(folder, 0).launch("late_copy", [1], 2048)(0, 0, 0)
-    with pytest.raises(RuntimeError, match=r"late_copy has parameters of \[8, 8, 4\] bytes"):
-        Device(folder, 0).launch("late_copy", [1], 32)(0, 0)
+        late_copier(builder, threads=2048)(0, 0, 0, 0)
+    with pytest.raises(RuntimeError, match=r"late_copy has parameters of \[8, 8, 4, 8\] bytes"):
+        late_copier(builder)(0, 0)
