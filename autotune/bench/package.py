@@ -32,7 +32,7 @@ def host_us(calls: Sequence[Callable[[], object]]) -> list[float]:
 def benchmark(op: str, shape: Shape, package: Path, reader: Path) -> Benchmark | Failure:
     case, function = problem(op), getattr(import_package(package), op)
     try:
-        error = gate.verify(case, case.as_served(function), shape, "cuda")
+        error = gate.verify(case, function, shape, "cuda")
     except gate.Wrong as wrong:
         return Failure(f"wrong: {wrong}")
     race = rig.race_functions(op, shape, [case.as_served(function)], reader, chained=True)

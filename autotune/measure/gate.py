@@ -40,18 +40,22 @@ def same_bits(first: Tensor, second: Tensor) -> Tensor:
 
 
 def verify(problem: Problem, function: Function, shape: Shape, device: str, *, gaps: bool = False) -> float:
-    """Runs `function` twice on fresh inputs, and gives its relative L2 error. Raises Wrong with the first fault."""
+    """Runs `function` on fresh inputs, with its default options and then as served. Gives its relative L2 error.
+
+    Raises Wrong with the first fault.
+    """
     originals = problem.inputs(shape, device)
     expected = problem.expected(originals)
     inputs = {name: Guarded(tensor, gaps).tensor.copy_(tensor) for name, tensor in originals.items()}
     runs = []
-    for fill in (torch.nan, 3.0):  # a kernel that adds into its output, or skips some of it, fails on either
+    # A kernel that adds into its output, or skips some of it, fails on either fill.
+    for call, fill in ((function, torch.nan), (problem.as_served(function), 3.0)):
         outputs = {name: Guarded(tensor, gaps) for name, tensor in problem.outputs(shape, device).items()}
         tensors = {name: output.tensor for name, output in outputs.items()}
         for tensor in tensors.values():
             if tensor.is_floating_point():
                 tensor.fill_(fill)
-        function(**inputs, **tensors)
+        call(**inputs, **tensors)
         runs.append({name: tensor.clone() for name, tensor in tensors.items()})
         for name, output in outputs.items():
             if not output.is_intact():

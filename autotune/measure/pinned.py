@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import runtime
 from ..ops import operation
-from ..ops.problem import Function, problem
+from ..ops.problem import Function
 from ..runtime.dispatch import Dispatcher
 from ..runtime.launcher import Device
 from ..runtime.plans import load_plan
@@ -38,4 +38,5 @@ class Pinned(Dispatcher):
 
 def pinned(op: str, folder: Path, *, dirty_scratch: bool = False) -> Function:
     launcher = importlib.import_module(f"{runtime.__name__}.{op}.function").launcher
-    return problem(op).as_served(launcher(Pinned(op, folder, DirtyDevice if dirty_scratch else Device)))
+    function: Function = launcher(Pinned(op, folder, DirtyDevice if dirty_scratch else Device))
+    return function

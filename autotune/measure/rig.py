@@ -58,6 +58,10 @@ def _replay(op: str, shape: Shape, function: Function, calls: int, *, chained: b
     return timer.Replay(function, sets, math.ceil(min(calls, affordable) / len(sets)), chained=chained)
 
 
+def _served(op: str, kernel: Path) -> Function:
+    return problem(op).as_served(pinned(op, kernel))
+
+
 def verify(op: str, probes: Sequence[Probe]) -> float | Failure:
     """The error on the first probe, if all pass."""
     errors = []
@@ -74,7 +78,7 @@ def trial(op: str, shape: Shape, kernel: Path, best_us: float) -> float | Failur
     """The gate, then a quick time."""
     if isinstance(verdict := verify(op, [Probe(kernel, shape)]), Failure):
         return verdict
-    replay = _replay(op, shape, pinned(op, kernel), TRIAL_CALLS)
+    replay = _replay(op, shape, _served(op, kernel), TRIAL_CALLS)
     [[first]] = timer.interleave([replay], 1)
     return first if first > CLEAR_LOSS * best_us else statistics.median(timer.interleave([replay], TRIAL_TURNS)[0])
 
@@ -82,13 +86,13 @@ def trial(op: str, shape: Shape, kernel: Path, best_us: float) -> float | Failur
 def lag(op: str, shape: Shape, kernel: Path) -> float | Failure:
     if isinstance(verdict := verify(op, [Probe(kernel, shape)]), Failure):
         return verdict
-    replays = [_replay(op, shape, function, LAG_CALLS) for function in (pinned(op, kernel), problem(op).baseline)]
+    replays = [_replay(op, shape, function, LAG_CALLS) for function in (_served(op, kernel), problem(op).baseline)]
     ours, baseline = map(statistics.median, timer.interleave(replays, LAG_TURNS))
     return ours / baseline - 1
 
 
 def race(op: str, shape: Shape, kernels: Sequence[Path], reader: Path, chained: bool) -> Race:
-    return race_functions(op, shape, [pinned(op, kernel) for kernel in kernels], reader, chained)
+    return race_functions(op, shape, [_served(op, kernel) for kernel in kernels], reader, chained)
 
 
 def race_functions(op: str, shape: Shape, functions: Sequence[Function], reader: Path, chained: bool) -> Race:

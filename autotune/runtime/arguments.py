@@ -21,6 +21,11 @@ def require_tensors(**arguments: object) -> None:
 
 
 def require_matrix(name: str, tensor: torch.Tensor, dtypes: Collection[torch.dtype], device: torch.device) -> None:
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(
+            f"{name} is of type {type(tensor).__name__}, which has no memory of its own. "
+            "Pass the tensor inside it, from .wait() or .to_local()."
+        )
     if tensor.dtype not in dtypes:
         raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
     if tensor.device.type not in ("cpu", "cuda"):

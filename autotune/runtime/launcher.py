@@ -137,9 +137,20 @@ class Device:
     tensor_map = TensorMap
 
     def __init__(self, folder: Path, index: int, vendor: Callable[..., None] | None = None) -> None:
-        self.folder, self.index, self.vendor = folder, index, vendor
+        self.folder, self.index, self._vendor = folder, index, vendor
         # A thread that has only taken memory from torch's cache has no current context yet.
         checked(cu.cuCtxSetCurrent(_context(index)), "opening the GPU")
+
+    @property
+    def vendor(self) -> Callable[..., None] | None:
+        """Starts cuBLAS, which allocates. A call that earlier sizes did not need may first come in a graph capture."""
+        relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        mode = checked(cu.cuThreadExchangeStreamCaptureMode(relaxed), "starting cuBLAS")
+        try:
+            torch.cuda.current_blas_handle()
+        finally:
+            cu.cuThreadExchangeStreamCaptureMode(mode)
+        return self._vendor
 
     def launch(self, entry: str, grid: Sequence[int], threads: int, shared: int = 0, chained: bool = False) -> Launch:
         return Launch(self.folder / f"{entry}.cubin", self.index, grid, threads, shared, chained)

@@ -1,5 +1,6 @@
 """The emitted package as its users meet it, on CPU tensors."""
 
+import pickle
 import shutil
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 import autotune
 from tests.samples import contents, fresh, link_server_environment, row, write_results
@@ -53,6 +55,16 @@ def test_the_built_package_runs_with_only_torch_and_cuda_bindings(kernels, tmp_p
 def test_the_product_has_the_inputs_dtype_and_no_gradient(kernels, dtype):
     out = kernels.qkv_a_gemm(X.to(dtype), torch.nn.Parameter(WEIGHT.to(dtype)), static_weight=True)
     assert (out.tolist(), out.dtype, out.requires_grad) == (PRODUCT, dtype, False)
+
+
+def test_a_wrapper_with_no_memory_is_refused_even_after_a_plain_call_of_its_layout(kernels):
+    kernels.qkv_a_gemm(X, WEIGHT)
+    with pytest.raises(TypeError, match="x is of type AsyncCollectiveTensor"):
+        kernels.qkv_a_gemm(AsyncCollectiveTensor(X), WEIGHT)
+
+
+def test_the_function_can_be_saved_by_name(kernels):
+    assert pickle.loads(pickle.dumps(kernels.qkv_a_gemm)) is kernels.qkv_a_gemm
 
 
 def test_sums_are_kept_in_float32(kernels):

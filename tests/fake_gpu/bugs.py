@@ -7,6 +7,11 @@ import torch
 _calls = itertools.count()
 
 
+def public(kernel):
+    """With the arguments of the public function."""
+    return lambda x, weight, out, static_weight=False: kernel(x, weight, out)
+
+
 def right(x, weight, out):
     out.copy_(x.float() @ weight.float().T)
 

@@ -14,7 +14,7 @@ def verify(op, probes):
     for kernel, shape, gaps in probes:
         function = getattr(bugs, behaviour(identify(kernel)[0]).get("bug", "right"))
         try:
-            errors.append(gate.verify(problem(op), function, shape, "cpu", gaps=gaps))
+            errors.append(gate.verify(problem(op), bugs.public(function), shape, "cpu", gaps=gaps))
         except gate.Wrong as wrong:
             return Failure(f"wrong: {wrong}")
     return errors[0]

@@ -28,8 +28,10 @@ warnings.simplefilter("error", kernels.UntunedWarning)
 x, weight = torch.ones(3, {K}, device="cuda").half(), torch.full(({N}, {K}), 2, device="cuda").half()
 with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
     out = kernels.qkv_a_gemm(x, weight)
+    warnings.simplefilter("ignore")
+    by_cublas = kernels.qkv_a_gemm(x, weight[:8])
 graph.replay()
-print(set(out.flatten().tolist()))
+print(set(out.flatten().tolist() + by_cublas.flatten().tolist()))
 """
 
 
@@ -40,7 +42,7 @@ def kernels(tmp_path_factory):
     return autotune.load(write_results(tmp_path_factory.mktemp("results"), rows, gpu))
 
 
-def test_a_fresh_process_with_only_torch_and_cuda_bindings_captures_its_first_call(kernels, tmp_path):
+def test_a_fresh_process_with_only_torch_and_cuda_bindings_captures_its_first_calls(kernels, tmp_path):
     paths = Path(kernels.__file__).parent.parent, link_server_environment(tmp_path)
     serve = [sys.executable, "-I", "-S", "-c", SERVER, kernels.__name__, *paths]
     run = subprocess.run(serve, capture_output=True, text=True)
@@ -75,6 +77,14 @@ def test_misaligned_and_broadcast_tensors_run_a_fallback_with_one_warning(kernel
 def test_an_untuned_shape_warns_and_passes_the_gate(kernels, m, n, k, dtype):
     with pytest.warns(kernels.UntunedWarning, match="tilefit tune"):
         assert gate.verify(problem(OP.name), kernels.qkv_a_gemm, shape(m, n, k, dtype), "cuda") < 2**-8
+
+
+@pytest.mark.parametrize(("m", "n"), [(1, 8), (2, 512), (16, 2112), (100, 136), (700, 2112)])
+def test_a_fallback_keeps_sums_beyond_the_range_of_fp16(kernels, m, n):
+    x = torch.zeros(m, 8192, dtype=torch.float16, device="cuda")
+    x[:, :8], x[:, 4000], x[:, -8:] = 60000, 1, -60000
+    with pytest.warns(kernels.UntunedWarning):
+        assert kernels.qkv_a_gemm(x, x.new_ones(n, 8192)).unique().tolist() == [1]
 
 
 def test_torch_compile_takes_it_whole_at_any_batch_size(kernels):

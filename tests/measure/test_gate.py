@@ -10,7 +10,17 @@ from tests.fake_gpu import bugs
 
 def verify(function, *, dtype="bf16", gaps=False, m=3, n=24, k=7168):
     torch.manual_seed(0)
-    return gate.verify(problem("qkv_a_gemm"), function, {"m": m, "n": n, "k": k, "dtype": dtype}, "cpu", gaps=gaps)
+    shape = {"m": m, "n": n, "k": k, "dtype": dtype}
+    return gate.verify(problem("qkv_a_gemm"), bugs.public(function), shape, "cpu", gaps=gaps)
+
+
+@pytest.mark.parametrize("wrong_with", [False, True])
+def test_a_bug_under_either_value_of_static_weight_shows(wrong_with):
+    def function(x, weight, out, static_weight=False):
+        (bugs.one_wrong_element if static_weight == wrong_with else bugs.right)(x, weight, out)
+
+    with pytest.raises(gate.Wrong):
+        gate.verify(problem("qkv_a_gemm"), function, {"m": 3, "n": 24, "k": 64, "dtype": "bf16"}, "cpu")
 
 
 @pytest.mark.parametrize("gaps", [False, True])
@@ -70,7 +80,7 @@ def test_an_answer_kept_from_the_last_check_does_not_pass_the_next():
         kept.append(x.float() @ weight.float().T)
         out.copy_(kept[0])
 
-    arguments = problem("qkv_a_gemm"), remembers, {"m": 3, "n": 24, "k": 64, "dtype": "bf16"}, "cpu"
+    arguments = problem("qkv_a_gemm"), bugs.public(remembers), {"m": 3, "n": 24, "k": 64, "dtype": "bf16"}, "cpu"
     gate.verify(*arguments)
     with pytest.raises(gate.Wrong, match="values are wrong"):
         gate.verify(*arguments)

@@ -70,9 +70,10 @@ def launcher(dispatcher: Dispatcher) -> Callable[..., Tensor]:
     def launch(x: Tensor, weight: Tensor, out: Tensor | None = None, static_weight: bool = False) -> Tensor:
         x_shape, weight_shape = x.shape, weight.shape
         layout = (
-            x_shape, x.stride(), x.dtype, x.device, weight_shape, weight.stride(), weight.dtype, weight.device,
+            type(x), x_shape, x.stride(), x.dtype, x.device,
+            type(weight), weight_shape, weight.stride(), weight.dtype, weight.device,
             (x.data_ptr() | weight.data_ptr()) % ALIGNMENT, static_weight,
-            out is None or (out.shape, out.stride(), out.dtype, out.device, out.data_ptr() % ALIGNMENT),
+            out is None or (type(out), out.shape, out.stride(), out.dtype, out.device, out.data_ptr() % ALIGNMENT),
         )  # fmt: skip
         run = memo.runs.get(layout) or memo.remember(layout, bind(x, weight, out, static_weight))
         if out is None:
