@@ -1,6 +1,6 @@
 """How much an M that was not tuned loses to its own tuned best. Needs the GPU that the tables were tuned on.
 
-    python benchmarks/between_rows.py RESULTS_DIR n=2112,k=7168
+    python benchmarks/between_rows.py RESULTS_DIR n=2112,k=7168 [SEED]
 
 Draws 20 values of M with no row, log-uniformly up to 1024, where generated kernels serve. Each is tuned in a scratch
 folder, and its winner is then timed beside the kernel that the table gives it.
@@ -29,21 +29,22 @@ from autotune.tables.store import Results
 COUNT, LARGEST = 20, 1024
 
 
-def untuned_sizes(tuned: set[int | str]) -> list[int]:
-    draw, sizes = random.Random(0), set[int]()
+def untuned_sizes(tuned: set[int | str], seed: int) -> list[int]:
+    draw, sizes = random.Random(seed), set[int]()
     while len(sizes) < COUNT:
         sizes |= {round(math.exp(draw.uniform(0, math.log(LARGEST))))} - tuned
     return sorted(sizes)
 
 
-def main(folder: str, key_text: str) -> None:
+def main(folder: str, key_text: str, seed: str = "0") -> None:
     op = operation("qkv_a_gemm")
     space, key = load_space(op), parse_shape(op, key_text, needs_axes=False)
     with Builder() as builder, Worker(builder) as worker, tempfile.TemporaryDirectory() as scratch:
         gpu = worker.host.gpu
         table = Results(Path(folder)).table(op, gpu)
         listing, summary, lines = Listing(space, {"table": table}), Summary(), []
-        shapes = [{"m": m, **key} for m in untuned_sizes({r.shape["m"] for r in table.rows if op.key(r.shape) == key})]
+        tuned = {row.shape["m"] for row in table.rows if op.key(row.shape) == key}
+        shapes = [{"m": m, **key} for m in untuned_sizes(tuned, int(seed))]
         tuner = Tuner(Judge(space, builder, worker, say), Results(Path(scratch)), Budget(TRIALS), table.rows)
         tuner.tune(shapes, summary)
         losses = []

@@ -79,7 +79,7 @@ def test_an_untuned_shape_warns_and_passes_the_gate(kernels, m, n, k, dtype):
         assert gate.verify(problem(OP.name), kernels.qkv_a_gemm, shape(m, n, k, dtype), "cuda") < 2**-8
 
 
-@pytest.mark.parametrize(("m", "n"), [(1, 8), (2, 512), (16, 2112), (100, 136), (700, 2112)])
+@pytest.mark.parametrize(("m", "n"), [(1, 8), (2, 512), (16, 2112), (100, 136), (700, 2624)])
 def test_a_fallback_keeps_sums_beyond_the_range_of_fp16(kernels, m, n):
     x = torch.zeros(m, 8192, dtype=torch.float16, device="cuda")
     x[:, :8], x[:, 4000], x[:, -8:] = 60000, 1, -60000

@@ -1,0 +1,106 @@
+"""Shares out the sizes below one searched row among the kernels that contend for them, on the GPU."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..measure.reports import Failure
+from ..runtime.signature import Shape, describe
+from ..spaces.space import Candidate
+from ..tables.format import Result
+from .edges import MARGIN, cede_to_vendor, find_edges, scanned
+from .playoff import Judge
+from .ranges import is_right
+
+CLEAR_WIN = 0.03  # in a quick duel; less is within the noise of a card at its power limit
+
+
+def divide_gap(
+    judge: Judge, lowest: Shape, upper: Result, contenders: list[Candidate], runner_up: Candidate | None, step: int
+) -> list[Result]:
+    """The rows from `lowest` to `upper`, or none if no contender is right. The first contender is `upper`'s kernel.
+
+    `runner_up` narrowly lost `upper` to the vendor, which is often far slower at the sizes just below.
+    """
+    [axis] = judge.space.op.signature.axes
+    if runner_up and (last := _last_win(judge, runner_up, lowest, upper, contenders[0])):
+        below = _divide(judge, lowest, last, list(dict.fromkeys([runner_up, *contenders])), step)
+        above = _divide(judge, {**lowest, axis: int(last.shape[axis]) + 1}, upper, contenders[:1], step)
+        if below and above:
+            return [*(replace(row, edge=True, edges_measured=False) for row in below), *above]
+    return _divide(judge, lowest, upper, contenders, step)
+
+
+def _last_win(judge: Judge, candidate: Candidate, lowest: Shape, upper: Result, vendor: Candidate) -> Result | None:
+    """The row of `candidate` at the largest size below `upper` at which it beats the vendor."""
+    space, gpu = judge.space, judge.worker.host.gpu
+    [axis] = space.op.signature.axes
+    kernel = judge.builder.build(space, candidate, lowest, gpu.arch).result().folder
+    for size in reversed(scanned(lowest[axis], int(upper.shape[axis]))):
+        shape = {**lowest, axis: size}
+        if space.broken_constraint(candidate, shape, gpu):
+            continue
+        lag = judge.worker.lag(space.op.name, shape, kernel)
+        if isinstance(lag, Failure):
+            return None
+        row = judge.decide(shape, lowest, [vendor, candidate], margin=MARGIN) if lag < -CLEAR_WIN else None
+        if row and row.backend != "vendor":
+            return row
+    return None
+
+
+def _divide(judge: Judge, lowest: Shape, upper: Result, contenders: list[Candidate], step: int) -> list[Result]:
+    """The rows from `lowest` to `upper`, each verified over its own range. The first contender is `upper`'s kernel."""
+    space, op = judge.space, judge.space.op
+    [axis] = op.signature.axes
+    own, unclaimed, faulty = contenders[0], list[Shape](), set[Candidate]()
+
+    def decide(size: int) -> Result | None:
+        shape = {**upper.shape, axis: size}
+        row = judge.decide(shape, lowest, contenders, margin=MARGIN)
+        if row is None and not space.broken_constraint(own, shape, judge.worker.host.gpu):
+            unclaimed.append(shape)
+        return row
+
+    edges = find_edges(axis, step, lowest[axis], upper, decide) if len(contenders) > 1 else []
+    if vendors := [contender for contender in contenders if contender in space.vendors()]:
+        edges = _spare_the_vendor(judge, lowest, [*edges, upper], vendors, faulty)
+    rows = [*edges, replace(upper, edges_measured=True)]
+    lows = [lowest, *({**lowest, axis: int(edge.shape[axis]) + 1} for edge in edges)]
+    claims = [(space.candidate(row.variant, row.config), row.shape, low) for row, low in zip(rows, lows, strict=True)]
+    for candidate, shape, low in [*claims, *((own, shape, shape) for shape in unclaimed)]:
+        if candidate in faulty or not is_right(judge, candidate, shape, low):
+            others = [other for other in contenders if other != candidate]
+            if candidate == own:
+                if not (heir := judge.decide(upper.shape, lowest, others)):
+                    return []
+                upper = replace(heir, study=upper.study, extra=upper.extra)
+                others = list(dict.fromkeys([space.candidate(heir.variant, heir.config), *others]))
+            return _divide(judge, lowest, upper, others, step)
+    return rows
+
+
+def _spare_the_vendor(
+    judge: Judge, lowest: Shape, rows: list[Result], vendors: list[Candidate], faulty: set[Candidate]
+) -> list[Result]:
+    """Runs each row's kernel at the sizes that it would serve. One that fails at any is added to `faulty`."""
+    space, op, gpu = judge.space, judge.space.op, judge.worker.host.gpu
+    [axis] = op.signature.axes
+    own = {describe(row.shape): space.candidate(row.variant, row.config) for row in rows}
+    builds = {place: judge.builder.build(space, candidate, lowest, gpu.arch) for place, candidate in own.items()}
+
+    def timed_at(row: Result, size: int, rivals: Sequence[Candidate] = ()) -> Result | None:
+        return judge.decide({**lowest, axis: size}, lowest, [own[describe(row.shape)], *rivals], margin=MARGIN)
+
+    def vendor_win(row: Result, size: int) -> Result | None:
+        shape, place = {**lowest, axis: size}, describe(row.shape)
+        if own[place] in faulty or space.broken_constraint(own[place], shape, gpu):
+            return None
+        lag = judge.worker.lag(op.name, shape, builds[place].result().folder)
+        if isinstance(lag, Failure):
+            judge.say(f"  {own[place]} is out at {describe(shape)}: {lag.reason}")
+            faulty.add(own[place])
+            return None
+        winner = timed_at(row, size, vendors) if lag > MARGIN / 2 else None
+        return winner if winner and winner.backend == "vendor" else None
+
+    return cede_to_vendor(axis, lowest[axis], rows, vendor_win, timed_at)
