@@ -1,13 +1,11 @@
 """Keeps a table's edge rows true to the searched rows around them."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from ..errors import UserError
 from ..measure.reports import TooLarge
 from ..ops import Operation
 from ..runtime.signature import Shape, describe
-from ..spaces.space import Candidate
 from ..tables.format import Result
 from ..tables.rows import lowest_served
 from ..tables.store import Results
@@ -40,14 +38,7 @@ def with_searched_row(op: Operation, rows: list[Result], new: Result) -> list[Re
     return [new, *(replace(row, edges_measured=False) if row is above else row for row in rows if not is_outdated(row))]
 
 
-def measure_edges(
-    judge: Judge,
-    results: Results,
-    key: Shape,
-    runner_up: Callable[[Result], Candidate | None],
-    deadline: float,
-    up_to: Shape | None = None,
-) -> None:
+def measure_edges(judge: Judge, results: Results, key: Shape, deadline: float, up_to: Shape | None = None) -> None:
     """Measures below each searched row of `key` that is still waiting for it, as far as the row at `up_to`."""
     op, host = judge.space.op, judge.worker.host
     searched = _searched(op, results.table(op, host.gpu).rows, key)
@@ -55,19 +46,13 @@ def measure_edges(
     for lower, upper in zip([None, *searched], searched, strict=False):
         if op.edge_step and not upper.edges_measured:
             try:
-                _measure_gap(judge, results, lower, upper, runner_up(upper), op.edge_step, deadline)
+                _measure_gap(judge, results, lower, upper, op.edge_step, deadline)
             except TooLarge as error:
                 judge.say(f"  the edges below {describe(upper.shape)} are not measured: {error}")
 
 
 def _measure_gap(
-    judge: Judge,
-    results: Results,
-    lower: Result | None,
-    upper: Result,
-    runner_up: Candidate | None,
-    step: int,
-    deadline: float,
+    judge: Judge, results: Results, lower: Result | None, upper: Result, step: int, deadline: float
 ) -> None:
     space, op = judge.space, judge.space.op
     lowest = lowest_served(op, upper.shape, [lower.shape] if lower else [])
@@ -76,7 +61,7 @@ def _measure_gap(
         return
     check_time(deadline)
     contenders = list(dict.fromkeys([own, *space.vendors(), *filter(None, below)]))
-    gap = divide_gap(judge, lowest, upper, contenders, runner_up, step)
+    gap = divide_gap(judge, lowest, upper, contenders, step)
     for edge in gap[:-1]:
         judge.say(f"  edge: {space.candidate(edge.variant, edge.config)} serves up to {describe(edge.shape)}")
 

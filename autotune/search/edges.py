@@ -47,7 +47,7 @@ def find_edges(axis: str, step: int, first: int, upper: Result, decide: Callable
     return _edges([winners[size] for size in sorted(winners)])
 
 
-def scanned(low: int, high: int) -> range:
+def _scanned(low: int, high: int) -> range:
     """Every size from `low` to just below `high`, or in a wide range the multiples of a power of two."""
     stride = 1 << ((high - low) // MOST_SCANNED).bit_length()
     return range(low + -low % stride, high, stride)
@@ -67,7 +67,7 @@ def cede_to_vendor(
     """
     kept: list[Result | None] = []
     for low, row in zip([first, *(int(row.shape[axis]) + 1 for row in rows)], rows, strict=False):
-        sizes = scanned(low, int(row.shape[axis])) if row.backend != "vendor" else range(0)
+        sizes = _scanned(low, int(row.shape[axis])) if row.backend != "vendor" else range(0)
         if top := next(filter(None, (vendor_win(row, size) for size in reversed(sizes))), None):
             bottom = next(size for size in sizes if size == top.shape[axis] or vendor_win(row, size))
             kept += [timed_at(row, bottom - sizes.step) if bottom > sizes.start else None, top]

@@ -7,48 +7,12 @@ from ..measure.reports import Failure
 from ..runtime.signature import Shape, describe
 from ..spaces.space import Candidate
 from ..tables.format import Result
-from .edges import MARGIN, cede_to_vendor, find_edges, scanned
+from .edges import MARGIN, cede_to_vendor, find_edges
 from .playoff import Judge
 from .ranges import is_right
 
-CLEAR_WIN = 0.03  # in a quick duel; less is within the noise of a card at its power limit
 
-
-def divide_gap(
-    judge: Judge, lowest: Shape, upper: Result, contenders: list[Candidate], runner_up: Candidate | None, step: int
-) -> list[Result]:
-    """The rows from `lowest` to `upper`, or none if no contender is right. The first contender is `upper`'s kernel.
-
-    `runner_up` narrowly lost `upper` to the vendor, which is often far slower at the sizes just below.
-    """
-    [axis] = judge.space.op.signature.axes
-    if runner_up and (last := _last_win(judge, runner_up, lowest, upper, contenders[0])):
-        below = _divide(judge, lowest, last, list(dict.fromkeys([runner_up, *contenders])), step)
-        above = _divide(judge, {**lowest, axis: int(last.shape[axis]) + 1}, upper, contenders[:1], step)
-        if below and above:
-            return [*(replace(row, edge=True, edges_measured=False) for row in below), *above]
-    return _divide(judge, lowest, upper, contenders, step)
-
-
-def _last_win(judge: Judge, candidate: Candidate, lowest: Shape, upper: Result, vendor: Candidate) -> Result | None:
-    """The row of `candidate` at the largest size below `upper` at which it beats the vendor."""
-    space, gpu = judge.space, judge.worker.host.gpu
-    [axis] = space.op.signature.axes
-    kernel = judge.builder.build(space, candidate, lowest, gpu.arch).result().folder
-    for size in reversed(scanned(lowest[axis], int(upper.shape[axis]))):
-        shape = {**lowest, axis: size}
-        if space.broken_constraint(candidate, shape, gpu):
-            continue
-        lag = judge.worker.lag(space.op.name, shape, kernel)
-        if isinstance(lag, Failure):
-            return None
-        row = judge.decide(shape, lowest, [vendor, candidate], margin=MARGIN) if lag < -CLEAR_WIN else None
-        if row and row.backend != "vendor":
-            return row
-    return None
-
-
-def _divide(judge: Judge, lowest: Shape, upper: Result, contenders: list[Candidate], step: int) -> list[Result]:
+def divide_gap(judge: Judge, lowest: Shape, upper: Result, contenders: list[Candidate], step: int) -> list[Result]:
     """The rows from `lowest` to `upper`, each verified over its own range. The first contender is `upper`'s kernel."""
     space, op = judge.space, judge.space.op
     [axis] = op.signature.axes
@@ -75,7 +39,7 @@ def _divide(judge: Judge, lowest: Shape, upper: Result, contenders: list[Candida
                     return []
                 upper = replace(heir, study=upper.study, extra=upper.extra)
                 others = list(dict.fromkeys([space.candidate(heir.variant, heir.config), *others]))
-            return _divide(judge, lowest, upper, others, step)
+            return divide_gap(judge, lowest, upper, others, step)
     return rows
 
 

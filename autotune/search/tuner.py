@@ -21,7 +21,6 @@ from .study import Study, study_name
 from .trials import FINALISTS, check_time, run_trials
 
 WARM_ROWS = 8
-NARROW_LOSS = 1.15  # to the vendor
 
 
 @dataclass(frozen=True)
@@ -59,14 +58,14 @@ class Tuner:
             summary.rows += [(self._op.name, row) for row in rows if row.shape in decided]
 
     def _tune_in_order(self, shapes: Sequence[Shape], summary: Summary, decided: list[Shape]) -> None:
-        op, say, deadline = self._op, self._judge.say, self._budget.deadline
+        op, say = self._op, self._judge.say
         self._space.require_own_candidates(shapes, self._host.gpu)
         feasible = {describe(shape): self._space.feasible(shape, self._host.gpu) for shape in shapes}
         done, began = 0, time.monotonic()
         for key in dict.fromkeys(describe(op.key(shape)) for shape in shapes):
             *others, top = sorted((shape for shape in shapes if describe(op.key(shape)) == key), key=op.order)
             for shape in (top, *others):
-                check_time(deadline)
+                check_time(self._budget.deadline)
                 start, done = time.monotonic(), done + 1
                 try:
                     row, searched = self._tune_shape(shape, feasible[describe(shape)], shapes)
@@ -83,8 +82,8 @@ class Tuner:
                     + (f"(about {left:.0f} s left)" if searched else "(already tuned)")
                 )
                 if shape is not top:
-                    measure_edges(self._judge, self._results, op.key(top), self._runner_up, deadline, up_to=shape)
-            measure_edges(self._judge, self._results, op.key(top), self._runner_up, deadline)
+                    measure_edges(self._judge, self._results, op.key(top), self._budget.deadline, up_to=shape)
+            measure_edges(self._judge, self._results, op.key(top), self._budget.deadline)
 
     def _tune_shape(self, shape: Shape, feasible: list[Candidate], planned: Sequence[Shape]) -> tuple[Result, bool]:
         """The row, and whether it took any work."""
@@ -141,13 +140,6 @@ class Tuner:
         valid = [c for c in incumbents if not self._space.broken_constraint(c, shape, self._host.gpu)]
         finalists = list(itertools.islice(filter(holds, ranking), FINALISTS))
         return judge.decide(shape, lowest, list(filter(holds, valid)), finalists)
-
-    def _runner_up(self, row: Result) -> Candidate | None:
-        """The best trial of a row that the vendor won, if it was close."""
-        if row.backend != "vendor":
-            return None
-        study = Study(self._space, study_name(self._space, row.shape, *self._host))
-        return study.ranking()[0] if study.best_us() <= NARROW_LOSS * row.time_us else None
 
     def _nearest(self, rows: Sequence[Result], shape: Shape) -> list[Candidate]:
         """The rows' kernels that are still searched, those of the most similar shapes first."""

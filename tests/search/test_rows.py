@@ -158,14 +158,3 @@ def test_a_kernel_that_is_wrong_at_one_size_inside_its_range_loses_all_of_it(car
     card.tune(sizes=[64])
 
     assert card.winners() == {64: "cublas", TOP: 1}
-
-
-def test_a_narrow_runner_up_gets_the_sizes_at_which_the_vendor_is_slow(card):
-    card.write_space([1])
-    card.script({1: {"us": 21.0}, "cublas": {"us": 20.0, "us_at": dict.fromkeys(range(9, 51), 30.0)}})
-
-    card.tune(sizes=[64])
-
-    assert card.winners() == {8: "cublas", 50: 1, 64: "cublas", TOP: "cublas"}
-    assert [row.shape["m"] for row in card.rows() if row.edge] == [8, 50]
-    assert_verified_at_both_ends(card)
