@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
@@ -9,7 +10,7 @@ from typing import Self
 from ..child import Child, ChildFailed
 from ..files import require_writable
 from ..paths import cache_folder
-from ..runtime.signature import Shape
+from ..runtime.signature import Shape, describe
 from ..spaces.space import Candidate, Space
 from .kernel import Kernel, build_kernel, read_kernel
 from .recipe import CompileError, Recipe, recipe_for
@@ -34,6 +35,7 @@ class Builder:
         self._threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MAX_PROCESSES))
         self._children: dict[int, Child] = {}
         self._built: dict[str, Future[Kernel]] = {}
+        self._asked: dict[Hashable, Future[Kernel]] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -47,7 +49,11 @@ class Builder:
             child.stop()
 
     def build(self, space: Space, candidate: Candidate, shape: Shape, arch: int) -> Future[Kernel]:
-        return self.follow(recipe_for(space, candidate, shape, arch))
+        """Asking again, at any shape of the same form, renders nothing."""
+        order = space.variants[candidate.variant], candidate, describe(space.op.form(shape)), arch
+        if order not in self._asked:
+            self._asked[order] = self.follow(recipe_for(space, candidate, shape, arch))
+        return self._asked[order]
 
     def follow(self, recipe: Recipe) -> Future[Kernel]:
         key = recipe.key()

@@ -49,20 +49,19 @@ def _spare_the_vendor(
     """Runs each row's kernel at the sizes that it would serve. One that fails at any is added to `faulty`."""
     space, op, gpu = judge.space, judge.space.op, judge.worker.host.gpu
     [axis] = op.signature.axes
-    own = {describe(row.shape): space.candidate(row.variant, row.config) for row in rows}
-    builds = {place: judge.builder.build(space, candidate, lowest, gpu.arch) for place, candidate in own.items()}
 
     def timed_at(row: Result, size: int, rivals: Sequence[Candidate] = ()) -> Result | None:
-        return judge.decide({**lowest, axis: size}, lowest, [own[describe(row.shape)], *rivals], margin=MARGIN)
+        own = space.candidate(row.variant, row.config)
+        return judge.decide({**lowest, axis: size}, lowest, [own, *rivals], margin=MARGIN)
 
     def vendor_win(row: Result, size: int) -> Result | None:
-        shape, place = {**lowest, axis: size}, describe(row.shape)
-        if own[place] in faulty or space.broken_constraint(own[place], shape, gpu):
+        own, shape = space.candidate(row.variant, row.config), {**lowest, axis: size}
+        if own in faulty or space.broken_constraint(own, shape, gpu):
             return None
-        lag = judge.worker.lag(op.name, shape, builds[place].result().folder)
+        lag = judge.worker.lag(op.name, shape, judge.builder.build(space, own, shape, gpu.arch).result().folder)
         if isinstance(lag, Failure):
-            judge.say(f"  {own[place]} is out at {describe(shape)}: {lag.reason}")
-            faulty.add(own[place])
+            judge.say(f"  {own} is out at {describe(shape)}: {lag.reason}")
+            faulty.add(own)
             return None
         winner = timed_at(row, size, vendors) if lag > MARGIN / 2 else None
         return winner if winner and winner.backend == "vendor" else None

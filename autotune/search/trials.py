@@ -45,7 +45,7 @@ def run_trials(
     """Goes on until the study holds `budget` trials, or every candidate has had one."""
     arch = worker.host.gpu.arch
     building: dict[Future[Kernel], Candidate] = {}
-    unproposed, foreseen = budget - len(study.outcomes), set[Candidate]()
+    unproposed = budget - len(study.outcomes)
 
     def keep_cores_busy() -> None:
         nonlocal unproposed
@@ -53,9 +53,8 @@ def run_trials(
             building[builder.build(space, candidate, shape, arch)] = candidate
             unproposed -= 1
         if len(building) < IN_FLIGHT // 2:  # the play-off will need the leaders in every form
-            for leader in set(study.ranking()[:FINALISTS]) - foreseen:
+            for leader in study.ranking()[:FINALISTS]:
                 build_forms(builder, space, leader, shape, arch)
-                foreseen.add(leader)
 
     keep_cores_busy()
     while building:
