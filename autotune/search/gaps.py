@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..measure.reports import Failure
-from ..runtime.signature import Shape, describe
+from ..runtime.signature import Shape
 from ..spaces.space import Candidate
 from ..tables.format import Result
 from .edges import MARGIN, cede_to_vendor, find_edges
 from .playoff import Judge
-from .ranges import is_right
 
 
 def divide_gap(judge: Judge, lowest: Shape, upper: Result, contenders: list[Candidate], step: int) -> list[Result]:
@@ -32,7 +31,7 @@ def divide_gap(judge: Judge, lowest: Shape, upper: Result, contenders: list[Cand
     lows = [lowest, *({**lowest, axis: int(edge.shape[axis]) + 1} for edge in edges)]
     claims = [(space.candidate(row.variant, row.config), row.shape, low) for row, low in zip(rows, lows, strict=True)]
     for candidate, shape, low in [*claims, *((own, shape, shape) for shape in unclaimed)]:
-        if candidate in faulty or not is_right(judge, candidate, shape, low):
+        if candidate in faulty or not judge.is_right(candidate, shape, low):
             others = [other for other in contenders if other != candidate]
             if candidate == own:
                 if not (heir := judge.decide(upper.shape, lowest, others)):
@@ -60,7 +59,7 @@ def _spare_the_vendor(
             return None
         lag = judge.worker.lag(op.name, shape, judge.builder.build(space, own, shape, gpu.arch).result().folder)
         if isinstance(lag, Failure):
-            judge.say(f"  {own} is out at {describe(shape)}: {lag.reason}")
+            judge.report(own, shape, lag)
             faulty.add(own)
             return None
         winner = timed_at(row, size, vendors) if lag > MARGIN / 2 else None

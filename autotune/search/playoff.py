@@ -1,9 +1,11 @@
 """Re-times the best few side by side, and gives the row to one that is right over its whole range."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 from ..codegen.builder import Builder
+from ..codegen.kernel import Kernel
 from ..codegen.recipe import CompileError
 from ..measure.reports import Failure, Probe, Race, Timing
 from ..measure.worker import Worker
@@ -11,6 +13,7 @@ from ..runtime.signature import Shape, describe
 from ..spaces.space import Candidate, Space
 from ..tables.format import Result
 from ..tables.rows import build_forms, measured, probes
+from ..tables.served import served_probes
 
 LEAST_MARGIN = 0.004  # of the best time: closer than this is a tie even where the spread is smaller
 CHAINED_SHARE = 0.2  # of a score
@@ -53,36 +56,51 @@ class Judge:
         builds = {candidate: build_forms(self.builder, self.space, candidate, shape, gpu.arch) for candidate in valid}
         field = {}
         for candidate, (build, *_) in builds.items():
-            try:
-                verdict = self.worker.verify(op.name, [Probe(build.result().folder, shape)])
-            except CompileError as failure:
-                verdict = Failure(f"does not compile: {failure}")
-            if self._passes(candidate, shape, verdict):
+            if self._gate(candidate, shape, [build], lambda kernels: [Probe(kernels[0].folder, shape)]) is not None:
                 field[candidate] = build.result().folder
         race = self.worker.race(op.name, shape, list(field.values())) if field else None
         if isinstance(race, Failure):  # one of them fails only under load
-            alone = {candidate: self.worker.race(op.name, shape, [folder]) for candidate, folder in field.items()}
-            field = {c: folder for c, folder in field.items() if self._passes(c, shape, alone[c])}
+            for candidate, folder in list(field.items()):
+                if isinstance(alone := self.worker.race(op.name, shape, [folder]), Failure):
+                    self.report(candidate, shape, alone)
+                    del field[candidate]
             race = self.worker.race(op.name, shape, list(field.values()))
         if not isinstance(race, Race):
             return None
         timings = dict(zip(field, race.kernels, strict=True))
         while timings:
             winner = pick(timings, incumbents, margin)
-            try:
-                kernels = [build.result() for build in builds[winner]]
-                error = self.worker.verify(op.name, probes(op, kernels, shape, lowest))
-            except CompileError as failure:
-                error = Failure(str(failure))
-            if not isinstance(error, Failure):
-                backend = self.space.variants[winner.variant].backend
+            error = self._gate(winner, shape, builds[winner], lambda kernels: probes(op, kernels, shape, lowest))
+            if error is not None:
+                backend, kernels = self.space.variants[winner.variant].backend, [b.result() for b in builds[winner]]
                 row = Result(dict(shape), winner.variant, backend, winner.config, 0, 0, 0)
                 return measured(row, kernels, race, list(field).index(winner), error)
-            self._passes(winner, shape, error)
             del timings[winner]
         return None
 
-    def _passes(self, candidate: Candidate, shape: Shape, verdict: object) -> bool:
+    def is_right(self, candidate: Candidate, shape: Shape, lowest: Shape) -> bool:
+        """Whether it passes the gate at both ends of what it takes from `lowest` to `shape`, in every form."""
+        op, gpu = self.space.op, self.worker.host.gpu
+        builds = build_forms(self.builder, self.space, candidate, shape, gpu.arch)
+        error = self._gate(candidate, shape, builds, lambda kernels: served_probes(op, kernels, shape, lowest, gpu))
+        return error is not None
+
+    def report(self, candidate: Candidate, shape: Shape, failure: Failure) -> None:
+        self.say(f"  {candidate} is out at {describe(shape)}: {failure.reason}")
+
+    def _gate(
+        self,
+        candidate: Candidate,
+        shape: Shape,
+        builds: Sequence[Future[Kernel]],
+        probes_of: Callable[[list[Kernel]], list[Probe]],
+    ) -> float | None:
+        """The error, if it compiles and passes. Otherwise says why not."""
+        try:
+            verdict = self.worker.verify(self.space.op.name, probes_of([build.result() for build in builds]))
+        except CompileError as error:
+            verdict = Failure(f"does not compile: {error}")
         if isinstance(verdict, Failure):
-            self.say(f"  {candidate} is out at {describe(shape)}: {verdict.reason}")
-        return not isinstance(verdict, Failure)
+            self.report(candidate, shape, verdict)
+            return None
+        return verdict

@@ -15,7 +15,6 @@ from ..tables.rows import build_forms, lowest_served
 from ..tables.store import Results
 from .edge_rows import measure_edges, with_searched_row
 from .playoff import Judge
-from .ranges import is_right
 from .sampler import Sampler
 from .study import Study, study_name
 from .trials import FINALISTS, check_time, run_trials
@@ -127,13 +126,13 @@ class Tuner:
 
         def holds(candidate: Candidate) -> bool:
             lows = [lowest] if lowest == lowest_now else [lowest, lowest_now]
-            return all(is_right(judge, candidate, shape, low) for low in lows)
+            return all(judge.is_right(candidate, shape, low) for low in lows)
 
         if row := judge.decide(shape, lowest, incumbents, finalists):
             winner = self._space.candidate(row.variant, row.config)
             # The configs of a variant share its bugs, so wrong finalists may have crowded out a right runner-up.
             fair = winner in finalists or finalists == ranking or holds(finalists[0])
-            if fair and (lowest == lowest_now or is_right(judge, winner, shape, lowest_now)):
+            if fair and (lowest == lowest_now or judge.is_right(winner, shape, lowest_now)):
                 return row
         for candidate in ranking:
             build_forms(judge.builder, self._space, candidate, shape, self._host.gpu.arch)
