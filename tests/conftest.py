@@ -1,4 +1,4 @@
-"""What every test may rely on: a private cache, the `gpu` mark and the `cli` fixture."""
+"""What every test may rely on: a private cache, the `gpu` mark and the `cli` and `card` fixtures."""
 
 import json
 import os
@@ -7,6 +7,7 @@ from typing import NamedTuple
 import pytest
 
 from autotune.cli import main
+from tests.fake_gpu.card import Card
 
 
 class Outcome(NamedTuple):
@@ -52,3 +53,8 @@ def cli(capsys):
         return Outcome(status, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def card(tmp_path, monkeypatch, cli):
+    return Card(tmp_path, monkeypatch, cli)

@@ -35,6 +35,6 @@ def benchmark(op: str, shape: Shape, package: Path, reader: Path) -> Benchmark |
         error = gate.verify(case, function, shape, "cuda")
     except gate.Wrong as wrong:
         return Failure(f"wrong: {wrong}")
-    race = rig.race_functions(op, shape, [case.as_served(function)], reader, chained=True)
+    race = rig.race_functions(op, shape, [case.as_served(function)], reader)
     inputs = case.inputs(shape, "cuda").values()
     return Benchmark(race, error, *host_us([lambda: function(*inputs), case.eager_baseline(*inputs)]))

@@ -65,9 +65,9 @@ def _compile(recipe: Recipe) -> dict[str, Compiled]:
     from .nvrtc import compile_cuda  # only a compile process loads the compilers
     from .triton_aot import compile_triton
 
-    return (
-        {} if recipe.backend == "vendor" else {"cuda": compile_cuda, "triton": compile_triton}[recipe.backend](recipe)
-    )
+    if recipe.backend == "vendor":
+        return {}
+    return {"cuda": compile_cuda, "triton": compile_triton}[recipe.backend](recipe)
 
 
 def _fingerprint(folder: Path) -> str:

@@ -17,7 +17,7 @@ class Resolved:
     """A variant with its knobs set."""
 
     def __init__(self, variant: Variant, candidate: Candidate, form: Shape, arch: int) -> None:
-        self.variant, self.candidate, self.form, self.arch = variant, candidate, form, arch
+        self.variant, self.candidate, self.form = variant, candidate, form
         self.constants = {**candidate.config, "gpu.arch": arch}
         self.launches = [launch for launch in variant.entry.launches if self.value(launch.when)]
         self.scratch = {name: scratch for name, scratch in variant.entry.scratch.items() if self.value(scratch.when)}

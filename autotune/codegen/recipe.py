@@ -92,4 +92,5 @@ def recipe_for(space: Space, candidate: Candidate, shape: Shape, arch: int) -> R
         divisors = {i: variant.entry.divisible[name] for i, name in arguments if name in variant.entry.divisible}
         warps, stages = resolved.value(launch.warps), resolved.value(launch.stages)
         entries.append(Entry(launch.entry, pointers, divisors, warps, stages))
-    return Recipe(variant.backend, arch, source, referenced_files(variant, source), entries, resolved.plan())
+    headers = referenced_files(source, variant.file.parent)
+    return Recipe(variant.backend, arch, source, headers, entries, resolved.plan())

@@ -48,9 +48,9 @@ def render(variant: Variant, constants: Mapping[str, Any]) -> str:
         raise UserError(f"{name}: {error!r}. A template may use its knobs and what follows from them alone.") from None
 
 
-def referenced_files(variant: Variant, source: str) -> dict[str, str]:
+def referenced_files(source: str, beside: Path = TEMPLATES) -> dict[str, str]:
     """What `source` includes or imports, directly or not, by name. The compiler reports a missing one."""
-    templates, found = environment(variant.file.parent), dict[str, str]()
+    templates, found = environment(beside), dict[str, str]()
     assert templates.loader
     waiting = _REFERENCE.findall(source)
     while waiting:
@@ -65,4 +65,4 @@ def referenced_files(variant: Variant, source: str) -> dict[str, str]:
 
 def template_digest(variant: Variant) -> str:
     """Changes with the template or anything that it draws on."""
-    return digest(*referenced_files(variant, f'#include "{variant.entry.template}"').values())
+    return digest(*referenced_files(f'#include "{variant.entry.template}"', variant.file.parent).values())

@@ -91,15 +91,15 @@ def lag(op: str, shape: Shape, kernel: Path) -> float | Failure:
     return ours / baseline - 1
 
 
-def race(op: str, shape: Shape, kernels: Sequence[Path], reader: Path, chained: bool) -> Race:
-    return race_functions(op, shape, [_served(op, kernel) for kernel in kernels], reader, chained)
+def race(op: str, shape: Shape, kernels: Sequence[Path], reader: Path) -> Race:
+    return race_functions(op, shape, [_served(op, kernel) for kernel in kernels], reader)
 
 
-def race_functions(op: str, shape: Shape, functions: Sequence[Function], reader: Path, chained: bool) -> Race:
+def race_functions(op: str, shape: Shape, functions: Sequence[Function], reader: Path) -> Race:
     size = problem(op).streamed(_rotation(op, tuple(shape.items()))[0]).nbytes
     serial = [*functions, problem(op).baseline, floor.reader(problem(op), reader, size)]
     replays = [_replay(op, shape, function, RACE_CALLS) for function in serial]
-    replays += [_replay(op, shape, function, RACE_CALLS, chained=True) for function in functions if chained]
+    replays += [_replay(op, shape, function, RACE_CALLS, chained=True) for function in functions]
     samples = timer.interleave(replays, RACE_TURNS)
     timings = [Timing(statistics.median(times), timer.spread(times)) for times in samples]
     *ours, baseline, read = timings[: len(serial)]

@@ -8,6 +8,7 @@ from typing import Any, Self
 from ..child import Child, ChildFailed
 from ..codegen.builder import Builder
 from ..codegen.recipe import Entry, Recipe
+from ..codegen.render import referenced_files
 from ..errors import UserError
 from ..paths import TEMPLATES
 from ..runtime.signature import Shape, describe
@@ -23,10 +24,8 @@ def _forward(module: str, function: str, *arguments: Any) -> Any:
 
 
 def _reader(arch: int) -> Recipe:
-    source, *headers = ((TEMPLATES / "common" / name).read_text() for name in ("read.cu", "copy.cuh", "basics.cuh"))
-    return Recipe(
-        "cuda", arch, source, {"common/copy.cuh": headers[0], "common/basics.cuh": headers[1]}, [Entry("read")]
-    )
+    source = (TEMPLATES / "common" / "read.cu").read_text()
+    return Recipe("cuda", arch, source, referenced_files(source), [Entry("read")])
 
 
 class Worker:
@@ -71,9 +70,9 @@ class Worker:
         answer: float | Failure = self.ask(op, shape, 2, self._rig, "lag", op, shape, kernel)
         return answer
 
-    def race(self, op: str, shape: Shape, kernels: Sequence[Path], *, chained: bool = True) -> Race | Failure:
+    def race(self, op: str, shape: Shape, kernels: Sequence[Path]) -> Race | Failure:
         """Times kernels, the baseline and the floor, interleaved."""
-        arguments = op, shape, kernels, self.reader, chained
+        arguments = op, shape, kernels, self.reader
         answer: Race | Failure = self.ask(op, shape, len(kernels) + 1, self._rig, "race", *arguments)
         return answer
 

@@ -50,12 +50,10 @@ class Space:
 
     def searchable(self, variant: str, config: Config) -> Candidate | None:
         """A stored kernel as a candidate, if its variant is being searched and still has those knobs."""
-        found = self.variants.get(variant)
-        return (
-            self.candidate(variant, config)
-            if found in self.searched and found and config.keys() == found.entry.knobs.keys()
-            else None
-        )
+        try:
+            return self.candidate(variant, config) if self.variants.get(variant) in self.searched else None
+        except LookupError:
+            return None
 
     def vendors(self) -> list[Candidate]:
         return [Candidate(variant.name, ()) for variant in self.searched if variant.backend == "vendor"]

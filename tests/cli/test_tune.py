@@ -4,12 +4,7 @@ import json
 
 import pytest
 
-from tests.fake_gpu.card import TOP, Card
-
-
-@pytest.fixture
-def card(tmp_path, monkeypatch, cli):
-    return Card(tmp_path, monkeypatch, cli)
+from tests.fake_gpu.card import TOP
 
 
 def listed(cli, *arguments):

@@ -100,7 +100,7 @@ def lag(op, shape, kernel):
     return Failure("wrong") if is_wrong(kernel, shape) else ours / baseline - 1
 
 
-def race(op, shape, kernels, reader, chained):
+def race(op, shape, kernels, reader):
     names = [identify(kernel)[0] for kernel in kernels]
     note("race", kernels=names, **shape)
     if any(behaviour(name).get("fault") == "race" for name in names):
@@ -117,4 +117,4 @@ def benchmark(op, shape, package, reader):
     kernel = package / "kernels" / select(catalog, signature, signature.dense_call(**shape), GPU, lambda _: None).kernel
     if is_wrong(kernel, shape):
         return Failure("wrong")
-    return Benchmark(race(op, shape, [kernel], reader, True), ERROR, 7.0, 8.0)
+    return Benchmark(race(op, shape, [kernel], reader), ERROR, 7.0, 8.0)

@@ -2,16 +2,9 @@
 
 import pytest
 
-from autotune.codegen.builder import Builder
 from autotune.codegen.recipe import CompileError
 from tests.kernels.sample import GENERATED, SPACE, covering
 from tests.samples import A100, H100, OP, shape
-
-
-@pytest.fixture(scope="module")
-def builder():
-    with Builder() as builder:
-        yield builder
 
 
 @pytest.mark.parametrize("gpu", [A100, H100], ids=["sm_80", "sm_90a"])

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from autotune.codegen.builder import Builder
 from autotune.codegen.recipe import Entry, Recipe
 from autotune.measure import gate
 from autotune.measure.pinned import pinned
@@ -23,12 +22,6 @@ extern "C" __global__ void late_copy(short* to, const short* from, int count, lo
   for (int i = threadIdx.x; i < count; i += blockDim.x) to[i] = from[i];
 }
 """
-
-
-@pytest.fixture(scope="module")
-def builder():
-    with Builder() as builder:
-        yield builder
 
 
 @pytest.fixture(scope="module", params=GENERATED)
