@@ -27,7 +27,7 @@ def refuses(check, *arguments):
 @given(VIEWS, VIEWS)
 def test_tensors_with_an_element_in_common_are_refused(source, out):
     check = overlap_check({"source": source, "out": out}, ["out"])
-    assert refuses(check, source, out) or not torch.isin(source, out).any()
+    assert refuses(check, source, out) or not torch.isin(source.flatten().clone(), out.flatten().clone()).any()
 
 
 @given(VIEWS)
