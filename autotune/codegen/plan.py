@@ -18,7 +18,7 @@ class Resolved:
 
     def __init__(self, variant: Variant, candidate: Candidate, form: Shape, arch: int) -> None:
         self.variant, self.candidate, self.form = variant, candidate, form
-        self.constants = {**candidate.config, "gpu.arch": arch}
+        self.constants = {**variant.signature.form_facts(form), **candidate.config, "gpu.arch": arch}
         self.launches = [launch for launch in variant.entry.launches if self.value(launch.when)]
         self.scratch = {name: scratch for name, scratch in variant.entry.scratch.items() if self.value(scratch.when)}
         entries = [launch.entry for launch in self.launches]
@@ -32,6 +32,10 @@ class Resolved:
     def value(self, source: Source) -> Any:
         return self.variant.expression(source)(self.constants)
 
+    def dtype(self, name: str) -> str:
+        """`name` is a dtype, or the compiled key that holds one."""
+        return str(self.form.get(name, name))
+
     def derived(self) -> dict[str, Any]:
         """The derived values that are the same for every call."""
         derived = self.variant.derived.items()
@@ -41,7 +45,7 @@ class Resolved:
         rules = [(f"{name} == {value!r}", f"call.{name} == {value!r}") for name, value in self.form.items()]
         rules += [(name, rule.python(self.constants)) for name, rule in self.variant.constraints.items()]
         sizes = (
-            [str(SCRATCH_BYTES[s.dtype]), *(f"({self._python(size)})" for size in s.shape)]
+            [str(SCRATCH_BYTES[self.dtype(s.dtype)]), *(f"({self._python(size)})" for size in s.shape)]
             for s in self.scratch.values()
         )
         return (
@@ -51,8 +55,8 @@ class Resolved:
                 name=str(self.candidate),
                 vendor=self.variant.backend == "vendor",
                 rules=[(repr(name), test) for name, test in rules if test != "True"],
-                tensors=", ".join(self.variant.signature.tensors),
-                scratch={name: f"{self._list(s.shape)}, {s.dtype!r}" for name, s in self.scratch.items()},
+                parameters=", ".join([*self.variant.signature.tensors, *self.variant.signature.scalars]),
+                scratch={name: f"{self._list(s.shape)}, {self.dtype(s.dtype)!r}" for name, s in self.scratch.items()},
                 scratch_bytes=" + ".join(map(" * ".join, sizes)) or "0",
                 tensor_maps={
                     name: f"shape={self._list(m.shape)}, strides={self._list(m.strides)}, box={self._list(m.box)}, "
@@ -70,12 +74,17 @@ class Resolved:
             "threads": f"${launch.entry}_threads" if triton else self._python(launch.threads),
             "shared": f"${launch.entry}_shared" if triton else self._python(launch.shared),
             "chained": str(bool(self.value(launch.chained))),
+            "cluster": self._python(launch.cluster),
             "arguments": ", ".join([*map(self._argument, launch.args), *(TRITON_HIDDEN_ARGUMENTS if triton else [])]),
         }
 
     def _argument(self, source: Source) -> str:
         if tensor_map := self.variant.entry.tensor_maps.get(str(source)):
             return f"{source}({tensor_map.of})"
+        if source in self.variant.signature.scalars:
+            return f"float({source})"
+        if source in self.variant.signature.optional:
+            return f"0 if {source} is None else {source}.data_ptr()"
         if source in self.scratch or source in self.variant.signature.tensors:
             return f"{source}.data_ptr()"
         return self._python(source)

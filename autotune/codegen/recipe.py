@@ -29,6 +29,7 @@ class Entry:
     divisors: dict[int, int] = field(default_factory=dict)  # argument position -> what always divides it
     warps: int = 4
     stages: int = 3
+    floats: list[int] = field(default_factory=list)  # argument positions
 
 
 @dataclass(frozen=True)
@@ -82,15 +83,16 @@ def recipe_for(space: Space, candidate: Candidate, shape: Shape, arch: int) -> R
     resolved = Resolved(variant, candidate, form, arch)
     if variant.backend == "vendor":
         return Recipe("vendor", arch, "", {}, [], resolved.plan())
-    source = render(variant, {**form, **candidate.config, **resolved.derived(), "arch": arch})
-    dtypes = {name: form.get(dtype, dtype) for name, dtype in variant.signature.tensors.items()}
-    dtypes |= {name: scratch.dtype for name, scratch in variant.entry.scratch.items()}
+    source = render(variant, {**form, **space.op.facts(form), **candidate.config, **resolved.derived(), "arch": arch})
+    dtypes = {name: resolved.dtype(dtype) for name, dtype in variant.signature.tensors.items()}
+    dtypes |= {name: resolved.dtype(scratch.dtype) for name, scratch in variant.entry.scratch.items()}
     entries = []
     for launch in resolved.launches:
         arguments = list(enumerate(map(str, launch.args)))
         pointers = {i: dtypes[name] for i, name in arguments if name in dtypes}
         divisors = {i: variant.entry.divisible[name] for i, name in arguments if name in variant.entry.divisible}
         warps, stages = resolved.value(launch.warps), resolved.value(launch.stages)
-        entries.append(Entry(launch.entry, pointers, divisors, warps, stages))
+        floats = [i for i, name in arguments if name in variant.signature.scalars]
+        entries.append(Entry(launch.entry, pointers, divisors, warps, stages, floats))
     headers = referenced_files(source, variant.file.parent)
     return Recipe(variant.backend, arch, source, headers, entries, resolved.plan())

@@ -11,7 +11,8 @@ from typing import Any
 from .nvrtc import resources
 from .recipe import Compiled, CompileError, Entry, Recipe
 
-_POINTERS = {"bf16": "*bf16", "fp16": "*fp16", "fp32": "*fp32", "int32": "*i32"}
+# e4m3 comes as bytes, because Triton has no such type before sm_89.
+_POINTERS = {"bf16": "*bf16", "fp16": "*fp16", "fp32": "*fp32", "fp8": "*u8", "int32": "*i32"}
 
 
 def compile_triton(recipe: Recipe) -> dict[str, Compiled]:
@@ -33,8 +34,9 @@ def _compile(function: Any, entry: Entry, arch: int) -> Compiled:
     import triton
     from triton.backends.compiler import GPUTarget
 
+    types = {i: _POINTERS[dtype] for i, dtype in entry.pointers.items()} | dict.fromkeys(entry.floats, "fp32")
     signature = {
-        parameter.name: _POINTERS[entry.pointers[i]] if i in entry.pointers else parameter.annotation_type or "i32"
+        parameter.name: types.get(i) or parameter.annotation_type or "i32"
         for i, parameter in enumerate(function.params)
     }
     attributes = {(i,): [["tt.divisibility", divisor]] for i, divisor in entry.divisors.items()}

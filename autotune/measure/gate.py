@@ -1,9 +1,12 @@
 """The accuracy gate. No kernel is timed before it passes."""
 
+from collections.abc import Mapping
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from ..ops.problem import Expected, Function, Problem
+from ..ops.problem import Expected, Function, Problem, Tensors, kept_layouts
 from ..runtime.signature import Shape
 
 GUARD_BYTES = 4096
@@ -14,19 +17,41 @@ class Wrong(Exception):
     """A kernel failed the gate."""
 
 
+class Question(NamedTuple):
+    """Inputs and their answers. A kernel only ever sees copies, so one question can be put to many."""
+
+    inputs: Tensors
+    expected: Mapping[str, Expected]
+
+
+def bits(tensor: Tensor) -> Tensor:
+    """As integers of the same width, which any strides allow and which compare even where the floats are NaN."""
+    return tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize])
+
+
 def poison(tensor: Tensor) -> Tensor:
-    tensor.view(torch.uint8).fill_(POISON)
+    bits(tensor).fill_(-1)
     return tensor
+
+
+def _strides(like: Tensor, gap: int) -> list[int]:
+    """Dense and in the order of `like`'s, but for `gap` elements after each innermost row."""
+    strides, step = [0] * like.dim(), 1
+    inward = sorted(range(like.dim()), key=lambda axis: (like.stride(axis), -axis))
+    for axis in inward:
+        strides[axis], step = step, step * like.shape[axis] + (gap if axis == inward[0] else 0)
+    return strides
 
 
 class Guarded:
     """A tensor in the middle of poison. With `gaps`, poison also lies between its rows, as in a slice."""
 
-    def __init__(self, like: Tensor, gaps: bool) -> None:
-        *outer, width = like.shape
+    def __init__(self, like: Tensor, gaps: bool, *, keep_layout: bool = False) -> None:
         guard, gap = GUARD_BYTES // like.itemsize, 16 // like.itemsize if gaps else 0
-        self.storage = poison(like.new_empty(like.numel() // width * (width + gap) + 2 * guard))
-        self.tensor = self.storage[guard:-guard].view(*outer, width + gap)[..., :width]
+        strides = like.stride() if keep_layout else _strides(like, gap)
+        span = 1 + sum((size - 1) * stride for size, stride in zip(like.shape, strides, strict=True))
+        self.storage = poison(like.new_empty(max(span, 0) + 2 * guard))
+        self.tensor = self.storage.as_strided(like.shape, strides, guard)
 
     def is_intact(self) -> Tensor:
         """Whether the poison around the tensor is untouched. This wipes the tensor itself."""
@@ -35,18 +60,33 @@ class Guarded:
 
 
 def same_bits(first: Tensor, second: Tensor) -> Tensor:
-    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32}[first.itemsize]
-    return (first.view(bits) == second.view(bits)).all()
+    return (bits(first) == bits(second)).all()
 
 
-def verify(problem: Problem, function: Function, shape: Shape, device: str, *, gaps: bool = False) -> float:
-    """Runs `function` on fresh inputs, with its default options and then as served. Gives its relative L2 error.
+def pose(problem: Problem, shape: Shape, device: str) -> Question:
+    inputs = problem.inputs(shape, device)
+    return Question(inputs, problem.expected(inputs))
 
-    Raises Wrong with the first fault.
+
+def verify(
+    problem: Problem,
+    function: Function,
+    shape: Shape,
+    device: str,
+    *,
+    gaps: bool = False,
+    question: Question | None = None,
+) -> float:
+    """Runs `function` with its default options and then as served. Gives the largest relative L2 error of an output.
+
+    The inputs are fresh unless a `question` is given. Raises Wrong with the first fault.
     """
-    originals = problem.inputs(shape, device)
-    expected = problem.expected(originals)
-    inputs = {name: Guarded(tensor, gaps).tensor.copy_(tensor) for name, tensor in originals.items()}
+    originals, expected = question or pose(problem, shape, device)
+    copies = {
+        name: Guarded(value, gaps, keep_layout=name in kept_layouts(problem)).tensor.copy_(value)
+        for name, value in originals.items()
+        if isinstance(value, Tensor)
+    }
     runs = []
     # A kernel that adds into its output, or skips some of it, fails on either fill.
     for call, fill in ((function, torch.nan), (problem.as_served(function), 3.0)):
@@ -55,12 +95,12 @@ def verify(problem: Problem, function: Function, shape: Shape, device: str, *, g
         for tensor in tensors.values():
             if tensor.is_floating_point():
                 tensor.fill_(fill)
-        call(**inputs, **tensors)
+        call(**{**originals, **copies}, **tensors)
         runs.append({name: tensor.clone() for name, tensor in tensors.items()})
         for name, output in outputs.items():
             if not output.is_intact():
                 raise Wrong(f"it wrote outside {name}")
-    for name, tensor in inputs.items():
+    for name, tensor in copies.items():
         if not same_bits(tensor, originals[name]):
             raise Wrong(f"it changed its input {name}")
     error = max(_error(name, runs[0][name], answer) for name, answer in expected.items())
@@ -70,14 +110,24 @@ def verify(problem: Problem, function: Function, shape: Shape, device: str, *, g
     return error
 
 
+def _difference(result: Tensor, value: Tensor) -> Tensor:
+    return torch.where(result.float() == value, 0, result.float() - value)
+
+
+def relative_error(result: Tensor, value: Tensor) -> float:
+    """In the L2 norm, leaving out the infinities that are met."""
+    scale = value.nan_to_num(posinf=0, neginf=0).norm().clamp_min(torch.finfo(torch.float32).tiny)
+    return float(_difference(result, value).norm() / scale)
+
+
 def _error(name: str, result: Tensor, expected: Expected) -> float:
     """Bounds every element, because one wrong number vanishes in an average."""
-    difference = result.float() - expected.value
-    bad = ~(difference.abs() <= expected.tolerance)
+    allowed = torch.where(expected.value.isinf(), 0, expected.tolerance)
+    bad = ~(_difference(result, expected.value).abs() <= allowed)
     if count := int(bad.sum()):
         first = tuple(bad.nonzero()[0].tolist())
         raise Wrong(
             f"{count} of {bad.numel()} values are wrong: {name}{list(first)} is {result[first].item():.6g}, "
             f"not {expected.value[first].item():.6g}"
         )
-    return float(difference.norm() / expected.value.norm())
+    return relative_error(result, expected.value)

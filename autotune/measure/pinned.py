@@ -32,7 +32,7 @@ class Pinned(Dispatcher):
             raise Wrong(f"the call breaks its constraint {broken}")
         return self.kernels
 
-    def open(self, folder: Path, index: int, vendor: Callable[..., None]) -> Device:
+    def open(self, folder: Path, index: int, vendor: Callable[..., None] | None) -> Device:
         return self._device(folder, index, vendor)
 
 

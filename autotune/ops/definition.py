@@ -1,24 +1,52 @@
 """The part of an operation that needs no torch. Its tensors and reference are in its `problem` module."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ..errors import UserError, choices
-from ..runtime.signature import Shape, Signature
+from ..runtime.signature import Shape, Signature, describe
 from ..workloads.models import Deployment
 
 MAX_SIZE = 2**31 - 1
 
 
+class Scope(NamedTuple):
+    """How much of an operation's grid to tune."""
+
+    quick: bool = False
+    max_batch: int | None = None
+    max_len: int | None = None
+    q_len: int = 1  # tokens that each sequence of a batch adds in one step
+
+    @property
+    def most_tokens(self) -> int | None:
+        return self.max_batch and self.max_batch * self.q_len
+
+
 @dataclass(frozen=True)
 class Operation:
+    """One that is not tuned needs only `signature` and `forms`."""
+
     signature: Signature
-    keys_for: Callable[[Deployment], list[Shape]]  # the exact keys that a deployment calls
-    points: Callable[[bool, int | None], list[Shape]]  # (quick, most decode tokens) -> the axis values to tune
-    forms: Sequence[Shape]  # the values that the compiled keys can take; the first is the default
-    flops: Callable[[Shape], int]
-    baseline: str  # its name in reports
+    # What a deployment fixes of the shapes that it calls: every key, and sizes such as its heads.
+    keys_for: Callable[[Deployment], list[Shape]] = lambda deployment: []
+    # (quick, most decode tokens) -> the sizes to tune. What a deployment or a user fixes replaces theirs.
+    points: Callable[[bool, int | None], list[Shape]] = lambda quick, most_tokens: [{}]
+    forms: Sequence[Shape] = ({},)  # the values that the compiled keys can take; the first that fits is the default
+    flops: Callable[[Shape], int] = lambda shape: 0  # of the mean timed call
+    baseline: str = "fallback"  # its name in reports
     edge_step: int | None = None  # with one axis: how finely to measure the edges between rows
+    # In place of `points`, where they depend on what is fixed: (every key and some sizes, scope) -> the sizes to tune.
+    # It keeps the top of each axis that is not fixed, whatever the scope, because larger calls clamp to it.
+    grid: Callable[[Shape, Scope], list[Shape]] | None = None
+    # (a shape, a value for every axis) -> a shape with the same key that has exactly those values.
+    at_axes: Callable[[Shape, Mapping[str, int]], Shape] = lambda shape, values: {**shape, **values}
+    family: Callable[[Shape], Hashable] = lambda form: None  # forms of one family inherit each other's configs
+    defaults: Mapping[str, int] = field(default_factory=dict)  # for sizes and keys that a user leaves out
+    # Other shapes that a row's cubin serves, such as other page sizes. A winner passes the gate on those that it takes.
+    also_serves: Callable[[Shape], list[Shape]] = lambda shape: []
+    has_library: bool = True  # False where no library does the job: the first fallback that fits is then the baseline
 
     @property
     def name(self) -> str:
@@ -28,32 +56,53 @@ class Operation:
         return {name: shape[name] for name in self.signature.keys}
 
     def sizes(self, shape: Shape) -> dict[str, int]:
-        return {name: shape[name] for name in self.signature.axes}
+        """Its place on each axis."""
+        values = self.signature.dense_call(**shape)._asdict() if self.signature.sizes else shape
+        return {name: values[name] for name in self.signature.axes}
 
     def form(self, shape: Shape) -> Shape:
         return {name: shape[name] for name in self.signature.compiled}
 
+    def facts(self, shape: Shape) -> Mapping[str, int]:
+        return self.signature.form_facts(self.form(shape))
+
     def heirs(self, shape: Shape) -> list[Shape]:
-        """The same shape in every other form. They inherit its config unless they are tuned themselves."""
-        return [{**shape, **form} for form in self.forms if form != self.form(shape)]
+        """The same shape in the other forms of its family. They inherit its config unless they are tuned themselves."""
+        own = self.form(shape)
+        return [{**shape, **form} for form in self.forms if form != own and self.family(form) == self.family(own)]
 
     def order(self, shape: Shape) -> tuple[int | str, ...]:
-        """Sorts shapes by key, then along the axes."""
-        return tuple(shape[name] for name in (*self.signature.keys, *self.signature.axes))
+        """Sorts shapes by key, then along the axes. Shapes that are equal in this are one row."""
+        return (*self.key(shape).values(), *self.sizes(shape).values())
+
+    def usual_shapes(self, fixed: Shape, scope: Scope) -> list[Shape]:
+        """The shapes of the grid that agree with `fixed`, in order and one for each row."""
+        points = self.grid(fixed, scope) if self.grid else self.points(scope.quick, scope.most_tokens)
+        return self.distinct([{**point, **fixed} for point in points])
+
+    def distinct(self, shapes: Sequence[Shape]) -> list[Shape]:
+        """In order, and the first of those that would be one row."""
+        rows = {self.order(shape): shape for shape in reversed(shapes)}
+        return [{name: rows[place][name] for name in self.signature.names} for place in sorted(rows)]
 
     def checked_shape(self, given: Mapping[str, int | str], place: str, *, needs_axes: bool = True) -> Shape:
-        """A user's shape, with the default form filled in."""
-        names = (*self.signature.axes, *self.signature.keys)
-        shape = {**self.forms[0], **given}
-        for name, value in shape.items():
+        """A user's shape, with the defaults filled in."""
+        names, compiled = self.signature.names, self.signature.compiled
+        for name, value in given.items():
             if name not in names:
                 raise UserError(f"{place}: {self.name} has no size named {name!r}. {choices(name, names)}")
-            if name in self.signature.compiled:
+            if name in compiled:
                 allowed = {form[name] for form in self.forms}
                 if value not in allowed:
                     raise UserError(f"{place}: {name} cannot be {value!r}. {choices(value, map(str, allowed))}")
             elif not (isinstance(value, int) and 0 < value <= MAX_SIZE):
                 raise UserError(f"{place}: {name} is {value!r}. Give a whole number from 1 to {MAX_SIZE}.")
+        chosen = {name: given[name] for name in compiled if name in given}
+        form = next((form for form in self.forms if chosen.items() <= form.items()), None)
+        if form is None:
+            forms = " or ".join(map(describe, self.forms))
+            raise UserError(f"{place}: {self.name} has no kernels for {describe(chosen)}. Give {forms}.")
+        shape = {**self.defaults, **form, **given}
         if missing := [name for name in (names if needs_axes else self.signature.keys) if name not in shape]:
             raise UserError(f"{place}: the shape lacks {' and '.join(missing)}. Give {', '.join(names)}.")
         return {name: shape[name] for name in names if name in shape}

@@ -1,19 +1,26 @@
-"""What the gate and the timer ask of an operation: the functions of its `problem` module."""
+"""What the gate and the timer ask of an operation: the functions of its `problem` module.
+
+A module may also define these, which the functions at the end of this file read:
+
+  timing_inputs(shape, device, turn)  One set of the timer's rotation, where it should differ from the gate's inputs.
+  TURNS                               How many kinds of set it has, as `turn % TURNS`. A rotation holds each as often.
+  KEEP_LAYOUT                         The names of inputs whose strides the gate must leave as they are.
+"""
 
 import importlib
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, Protocol, cast
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple, Protocol, cast
 
 from torch import Tensor
 
 from ..runtime.signature import Shape
 
-Tensors = Mapping[str, Tensor]
-Function = Callable[..., object]  # takes an operation's tensors by name, outputs included
+Tensors = Mapping[str, Any]  # by the public function's keywords. What is not a tensor is passed on as it is.
+Function = Callable[..., object]  # takes an operation's inputs and outputs by name
 
 
 class Expected(NamedTuple):
-    """One output: the float32 answer, and how far each element may be from it."""
+    """One output: the float32 answer, and how far each element may be from it. An infinity must be met exactly."""
 
     value: Tensor
     tolerance: Tensor
@@ -21,21 +28,21 @@ class Expected(NamedTuple):
 
 class Problem(Protocol):
     def inputs(self, shape: Shape, device: str) -> Tensors:
-        """Fresh random inputs, in the order of the public function's arguments."""
+        """Fresh random inputs for the gate. It keeps the order of each tensor's strides."""
 
     def outputs(self, shape: Shape, device: str) -> Tensors:
-        """Room for the results."""
+        """Room for the results, the main one first."""
 
     def expected(self, inputs: Tensors) -> Mapping[str, Expected]: ...
 
     def streamed(self, inputs: Tensors) -> Tensor:
-        """The input whose reading is the least that any kernel must do."""
+        """The least that any kernel must read: the floor reads this many bytes from where this tensor starts."""
 
     def baseline(self, **tensors: Tensor) -> object:
-        """What a user would call without tilefit."""
+        """What a user would call without tilefit. Only where the operation `has_library`."""
 
-    def eager_baseline(self, *inputs: Tensor) -> Callable[[], object]:
-        """The baseline with its views made ahead, and allocating its result, for timing the host."""
+    def eager_baseline(self, **inputs: Tensor) -> Callable[[], object]:
+        """The baseline with its views made ahead, and allocating its result, for timing the host. Likewise."""
 
     def as_served(self, function: Function) -> Function:
         """The package's function, with the options that a server would pass."""
@@ -43,3 +50,16 @@ class Problem(Protocol):
 
 def problem(name: str) -> Problem:
     return cast(Problem, importlib.import_module(f"{__package__}.{name}.problem"))
+
+
+def timing_inputs(case: Problem, shape: Shape, device: str, turn: int) -> Tensors:
+    own: Callable[[Shape, str, int], Tensors] | None = getattr(case, "timing_inputs", None)
+    return own(shape, device, turn) if own else case.inputs(shape, device)
+
+
+def turns(case: Problem) -> int:
+    return getattr(case, "TURNS", 1)
+
+
+def kept_layouts(case: Problem) -> Collection[str]:
+    return getattr(case, "KEEP_LAYOUT", ())

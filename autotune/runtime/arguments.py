@@ -1,5 +1,6 @@
 """Argument checks that operations share. Each error names the argument."""
 
+import inspect
 import operator
 from collections.abc import Collection
 from typing import Any
@@ -8,8 +9,14 @@ import torch
 
 from .signature import Shape, Signature
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "int32": torch.int32}
-DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+DTYPES = {
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp32": torch.float32,
+    "fp8": torch.float8_e4m3fn,
+    "int32": torch.int32,
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()} | {torch.uint8: "fp8"}  # engines keep e4m3 as bytes
 ACTIVATIONS = (torch.bfloat16, torch.float16)
 ALIGNMENT = 16  # bytes; what vector loads and TMA need
 
@@ -42,20 +49,25 @@ def require_matrix(name: str, tensor: torch.Tensor, dtypes: Collection[torch.dty
 
 
 def checked_shape(signature: Signature, given: Shape) -> Shape:
-    """A shape from keyword arguments. A dtype may be torch's, or its name, or left out."""
-    names, dtypes = (*signature.axes, *signature.keys), signature.tensors.values()
+    """A shape from keyword arguments. A dtype may be torch's or its name. What `dense_call` defaults may be absent."""
+    names, dtypes = signature.names, signature.tensors.values()
+    parameters = inspect.signature(signature.dense_call).parameters.values()
+    required = {parameter.name for parameter in parameters if parameter.default is parameter.empty}
     if unknown := [name for name in given if name not in names]:
         raise TypeError(f"{signature.name} has no size named {unknown[0]}. It takes {', '.join(names)}.")
-    if missing := [name for name in names if name not in given and name not in dtypes]:
+    if missing := [name for name in names if name not in given and name in required]:
         raise TypeError(f"the shape lacks {' and '.join(missing)}. {signature.name} takes {', '.join(names)}.")
-    return {name: (_dtype_name if name in dtypes else _size)(name, value) for name, value in given.items()}
+    sizes = {name: _size(name, value) for name, value in given.items() if name not in (*dtypes, *signature.compiled)}
+    return {**given, **sizes, **{name: _dtype_name(name, value) for name, value in given.items() if name in dtypes}}
 
 
 def _dtype_name(name: str, value: Any) -> str:
-    for dtype in ACTIVATIONS:
-        if value in (dtype, DTYPE_NAMES[dtype]):
-            return DTYPE_NAMES[dtype]
-    raise ValueError(f"{name} must be {' or '.join(DTYPE_NAMES[dtype] for dtype in ACTIVATIONS)}, not {value!r}")
+    """`dtype` is the activations', and any other key is a cache's."""
+    allowed = ("bf16", "fp16") if name == "dtype" else ("bf16", "fp16", "fp8")
+    spelling = DTYPE_NAMES.get(value) if isinstance(value, torch.dtype) else value
+    if spelling not in allowed:
+        raise ValueError(f"{name} must be {' or '.join(allowed)}, not {value!r}")
+    return str(spelling)
 
 
 def _size(name: str, value: Any) -> int:

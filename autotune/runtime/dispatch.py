@@ -10,7 +10,7 @@ import torch
 
 from .arguments import checked_shape
 from .plans import Run, load_plan
-from .selection import Catalog, Gpu, UntunedWarning, round_up, select
+from .selection import Catalog, Gpu, UntunedWarning, round_up, rows_for, select
 from .signature import Shape, Signature
 
 MAX_LAYOUTS = 4096
@@ -47,12 +47,12 @@ class Dispatcher:
             warnings.warn(choice.warning, UntunedWarning, stacklevel=6)
         return self.kernels / choice.kernel
 
-    def open(self, folder: Path, index: int, vendor: Callable[..., None]) -> Any:
+    def open(self, folder: Path, index: int, vendor: Callable[..., None] | None) -> Any:
         from .launcher import Device  # a CPU call never needs the driver
 
         return Device(folder, index, vendor)
 
-    def bind(self, call: Any, index: int, vendor: Callable[..., None]) -> Run:
+    def bind(self, call: Any, index: int, vendor: Callable[..., None] | None = None) -> Run:
         from .launcher import describe_gpu
 
         gpu = describe_gpu(index)
@@ -62,11 +62,11 @@ class Dispatcher:
         if torch.cuda.device_count() == 1:
             return run
 
-        def run_on_its_device(*tensors: torch.Tensor) -> None:
+        def run_on_its_device(*arguments: torch.Tensor | float | None) -> None:
             if torch._C._cuda_getDevice() == index:
-                return run(*tensors)
+                return run(*arguments)
             with torch.cuda.device(index):
-                return run(*tensors)
+                return run(*arguments)
 
         return run_on_its_device
 
@@ -74,11 +74,12 @@ class Dispatcher:
         """The most that any kernel which could serve this shape takes, on any card of the package."""
         call = self.signature.dense_call(**checked_shape(self.signature, shape))
         key = {name: getattr(call, name) for name in self.signature.keys}
+        sizes = {name: getattr(call, name) for name in self.signature.axes}
         needs = [0]
         for gpu, groups in self.catalog.tables.items():
-            rows = (round_up(group.rows, shape, self.signature.axes) for group in groups if group.key == key)
-            plans = (load_plan(self.kernels / row.kernel) for row in rows)
-            needs += [plan.scratch_bytes(call, gpu) for plan in plans if not plan.broken_constraint(call, gpu)]
+            if group := rows_for(groups, self.signature, key):
+                plan = load_plan(self.kernels / round_up(group.rows, sizes, self.signature.axes).kernel)
+                needs += [] if plan.broken_constraint(call, gpu) else [plan.scratch_bytes(call, gpu)]
         for arch, kernels in self.catalog.fallbacks.items():
             gpu = Gpu("any", arch, MOST_SMS, MOST_SHARED_BYTES)
             needs += [load_plan(self.kernels / kernel).scratch_bytes(call, gpu) for kernel in kernels]

@@ -16,6 +16,7 @@ from .selection import Gpu
 
 MAX_CACHED_MAPS = 4096
 TENSOR_MAP_BYTES = 128
+PORTABLE_CLUSTER = 8  # blocks; a kernel has to opt in to more
 
 _PACKING = {(int, 4): "i", (int, 8): "q", (float, 4): "f", (bytes, TENSOR_MAP_BYTES): f"{TENSOR_MAP_BYTES}s"}
 _ELEMENTS = {1: "UINT8", 2: "UINT16", 4: "UINT32"}  # a copy needs only the width
@@ -57,7 +58,9 @@ def _load(cubin: Path, index: int) -> tuple[Any, list[int]]:
 class Launch:
     """One entry point with its grid. It owns its argument buffer, so it belongs to one thread."""
 
-    def __init__(self, cubin: Path, index: int, grid: Sequence[int], threads: int, shared: int, chained: bool) -> None:
+    def __init__(
+        self, cubin: Path, index: int, grid: Sequence[int], threads: int, shared: int, chained: bool, cluster: int = 1
+    ) -> None:
         self._name, self._index = cubin.stem, index
         self._function, self._sizes = _load(cubin, index)
         self._buffer = ctypes.create_string_buffer(sum(self._sizes))
@@ -70,11 +73,22 @@ class Launch:
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
         config.sharedMemBytes = shared
         self._stream = 0
+        attributes = []
         if chained:
             overlap = cu.CUlaunchAttribute()
             overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             overlap.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [overlap], 1
+            attributes.append(overlap)
+        if cluster > 1:
+            blocks = cu.CUlaunchAttribute()
+            blocks.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+            blocks.value.clusterDim.x, blocks.value.clusterDim.y, blocks.value.clusterDim.z = cluster, 1, 1
+            attributes.append(blocks)
+        if cluster > PORTABLE_CLUSTER:
+            allowed = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+            checked(cu.cuFuncSetAttribute(self._function, allowed, 1), "allowing a large cluster")
+        if attributes:
+            config.attrs, config.numAttrs = attributes, len(attributes)
 
     def __call__(self, *arguments: int | float | bytes) -> None:
         pack = self._pack or self._match(arguments)
@@ -152,8 +166,10 @@ class Device:
             cu.cuThreadExchangeStreamCaptureMode(mode)
         return self._vendor
 
-    def launch(self, entry: str, grid: Sequence[int], threads: int, shared: int = 0, chained: bool = False) -> Launch:
-        return Launch(self.folder / f"{entry}.cubin", self.index, grid, threads, shared, chained)
+    def launch(
+        self, entry: str, grid: Sequence[int], threads: int, shared: int = 0, chained: bool = False, cluster: int = 1
+    ) -> Launch:
+        return Launch(self.folder / f"{entry}.cubin", self.index, grid, threads, shared, chained, cluster)
 
     def scratch(self, shape: Sequence[int], dtype: str) -> torch.Tensor:
         """From torch's allocator, so it belongs to this stream, or to the graph being captured."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from .selection import Gpu
 
-Run = Callable[..., None]  # takes the operation's tensors, and launches
+Run = Callable[..., None]  # takes the operation's tensors, then its scalars, and launches
 
 
 class Plan(NamedTuple):

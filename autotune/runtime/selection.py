@@ -54,6 +54,11 @@ def round_up(rows: Sequence[Row], sizes: Shape, axes: Sequence[str]) -> Row:
     return rows[0]
 
 
+def rows_for(groups: Sequence[Group], signature: Signature, key: Shape) -> Group | None:
+    """The key's own group, or else its lender's."""
+    return next((group for serving in signature.serving_keys(key) for group in groups if group.key == serving), None)
+
+
 def table_for(catalog: Catalog, gpu: Gpu) -> Gpu | None:
     """The card itself, or else one with the same chip: equal architecture, SM count and shared memory."""
     return gpu if gpu in catalog.tables else next((known for known in catalog.tables if known[1:] == gpu[1:]), None)
@@ -66,14 +71,19 @@ def select(
     key = {name: getattr(call, name) for name in signature.keys}
     sizes = {name: getattr(call, name) for name in signature.axes}
     subject = f"{signature.name} at {describe(key)}"
-    fix = f"Run `tilefit tune {signature.name} --shape {describe(key)}` on this card, then `tilefit emit`."
+    # Of several sizes the first belongs to the model, and the others change from call to call.
+    lasting = {name: getattr(call, name) for name in signature.names[:1] if len(signature.axes) > 1} | key
+    fix = f"Run `tilefit tune {signature.name} --shape {describe(lasting)}` on this card, then `tilefit emit`."
     card = table_for(catalog, gpu)
-    groups = catalog.tables[card] if card else ()
-    rows = next((group.rows for group in groups if group.key == key), None)
-    if card and rows:
-        row = round_up(rows, sizes, signature.axes)
+    group = rows_for(catalog.tables[card] if card else (), signature, key)
+    warning: str | None
+    if not signature.tuned:
+        steps, warning = [f"{signature.name} has nothing to tune"], None
+    elif card and group and group.rows:
+        row = round_up(group.rows, sizes, signature.axes)
         verb = "rounds up to" if all(sizes[axis] <= row.up_to[axis] for axis in sizes) else "is clamped to"
-        steps = [f"{describe(sizes)} {verb} the row {describe(row.up_to)} of {card.name}"]
+        steps = [f"{describe(key)} borrows the rows of {describe(group.key)}"] if group.key != key else []
+        steps.append(f"{describe(sizes)} {verb} the row {describe(row.up_to)} of {card.name}")
         if not (broken := broken_constraint(row.kernel)):
             borrowed = f"{subject} uses the table of {card.name} on {gpu.name}. {fix}"
             return Choice(row.kernel, row, steps, None if card == gpu else borrowed)
@@ -84,7 +94,8 @@ def select(
         warning = f"{subject} is not tuned for {gpu.name}, and runs a fallback. {fix}"
     for kernel in catalog.fallbacks.get(gpu.arch, ()):
         if not broken_constraint(kernel):
-            return Choice(kernel, None, [*steps, "the first fallback that fits serves it, with a warning"], warning)
+            steps.append(f"the first fallback that fits serves it{', with a warning' if warning else ''}")
+            return Choice(kernel, None, steps, warning)
     raise NotTunedError(
         f"this package holds no kernel for {subject} on {gpu.name}. "
         f"Run `tilefit emit --arch sm_{gpu.arch}` to add untuned ones, or `tilefit tune` on this card first."

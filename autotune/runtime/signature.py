@@ -6,6 +6,10 @@ from typing import Any, NamedTuple
 Shape = Mapping[str, Any]  # sizes, and dtypes by name
 
 
+def _no_facts(form: Shape) -> Mapping[str, int]:
+    return {}
+
+
 class Signature(NamedTuple):
     name: str
     keys: tuple[str, ...]  # a row serves only calls that equal it in these
@@ -14,6 +18,21 @@ class Signature(NamedTuple):
     tensors: Mapping[str, str]  # a plan's arguments in order, each with its dtype or the key that holds it
     variables: tuple[str, ...]  # the fields of a call, which expressions may use
     dense_call: Callable[..., Any]  # from a shape's entries to the call on contiguous tensors
+    sizes: tuple[str, ...] = ()  # a shape's other names, where an axis is a field of the call that follows from them
+    scalars: tuple[str, ...] = ()  # floats that a plan takes after its tensors
+    optional: tuple[str, ...] = ()  # tensors that may be None, which a kernel gets as a null pointer
+    lenders: Mapping[str, int] = {}  # for a key that is not compiled: the value whose rows serve those that have none
+    tuned: bool = True  # False where there is nothing to search, and the first fallback that fits is the kernel
+    form_facts: Callable[[Shape], Mapping[str, int]] = _no_facts  # fields of a call that follow from the compiled keys
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The entries of a shape."""
+        return (*(self.sizes or self.axes), *self.keys)
+
+    def serving_keys(self, key: Shape) -> list[Shape]:
+        """The keys whose rows may serve a call, its own first."""
+        return [key, {**key, **self.lenders}]
 
 
 def describe(shape: Shape) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 FORMAT = 1
-SCRATCH_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "int32": 4}
+SCRATCH_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "fp8": 1, "int32": 4}
 
 Source = int | bool | str  # an expression as it is written
 
@@ -35,6 +35,7 @@ class Launch:
     shared: Source = 0
     warps: Source = 4  # Triton
     stages: Source = 3
+    cluster: Source = 1  # CUDA: blocks along the grid's first axis
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,8 @@ class Fallback:
 @dataclass(frozen=True)
 class SpaceFile:
     op: str
-    variants: dict[str, VariantEntry]
+    variants: dict[str, VariantEntry] = field(default_factory=dict)
     format: int = 1
     only: bool = False
     fallbacks: list[Fallback] = field(default_factory=list)
+    like: str | None = None  # an operation whose built-in variants and fallbacks this file starts from

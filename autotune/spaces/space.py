@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -90,7 +90,7 @@ class Space:
         """The candidates that pass every rule, and a line for each rule that removed some."""
         facts, kept, report = self._facts(shape, gpu), list[Candidate](), []
         for variant in variants:
-            fitting, removed, rules = _fitting_the_card(variant, gpu)
+            fitting, removed, rules = _fitting_the_card(variant, gpu, tuple(self.op.facts(shape).items()))
             removed = removed.copy()
             for config in fitting:
                 if broken := _first_broken(rules, {**facts, **config}):
@@ -101,7 +101,7 @@ class Space:
         return kept, report
 
     def _facts(self, shape: Shape, gpu: Gpu) -> Values:
-        return {**self.op.signature.dense_call(**shape)._asdict(), **_gpu_values(gpu)}
+        return {**self.op.signature.dense_call(**shape)._asdict(), **self.op.facts(shape), **_gpu_values(gpu)}
 
 
 def _built_in(op: Operation) -> Path:
@@ -125,9 +125,11 @@ def _first_broken(rules: Mapping[str, Expression], values: Values) -> str | None
 
 
 @functools.cache
-def _fitting_the_card(variant: Variant, gpu: Gpu) -> tuple[list[Config], Counter[str], dict[str, Expression]]:
-    """Applies the rules that need no shape, once. Gives the configs left, the removals and the other rules."""
-    card, rules = _gpu_values(gpu), variant.rules
+def _fitting_the_card(
+    variant: Variant, gpu: Gpu, facts: tuple[tuple[str, int], ...]
+) -> tuple[list[Config], Counter[str], dict[str, Expression]]:
+    """Applies the rules that need no size, once. Gives the configs left, the removals and the other rules."""
+    card, rules = {**_gpu_values(gpu), **dict(facts)}, variant.rules
     early = {name: rule for name, rule in rules.items() if rule.names <= {*card, *variant.entry.knobs}}
     fitting, removed = [], Counter[str]()
     for config in variant.configs():
@@ -141,14 +143,18 @@ def _fitting_the_card(variant: Variant, gpu: Gpu) -> tuple[list[Config], Counter
 def _read(path: Path) -> tuple[SpaceFile, dict[str, Variant]]:
     data = read_yaml(path)
     require_format(data, FORMAT, f"{path}:")
-    if not data or (isinstance(data, dict) and "variants" in data and not data["variants"]):
+    file = parse(SpaceFile, data, f"{path}:") if data else None
+    if not file or not (file.variants or file.like):
         raise UserError(f"{path}: the search space is empty. Add an `op` and at least one entry under `variants`.")
-    file = parse(SpaceFile, data, f"{path}:")
     try:
-        signature = operation(file.op).signature
+        op, model = operation(file.op), file.like and operation(file.like)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
-    return file, {name: Variant(name, entry, signature, path) for name, entry in file.variants.items()}
+    if model:
+        base, _ = _read(_built_in(model))
+        file = replace(file, variants=base.variants | file.variants, fallbacks=file.fallbacks or base.fallbacks)
+    facts = op.facts(op.forms[0]).keys()
+    return file, {name: Variant(name, entry, op.signature, path, facts) for name, entry in file.variants.items()}
 
 
 def load_space(op: Operation, additions: Sequence[Path] = ()) -> Space:

@@ -4,7 +4,7 @@ import itertools
 import keyword
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from ..errors import UserError, choices
@@ -16,14 +16,18 @@ Config = Mapping[str, int]
 
 MAX_CONFIGS = 1_000_000
 MAX_GRID = 65535  # blocks along a grid's second or third axis
+MAX_CLUSTER = 16
 GPU_NAMES = ("gpu.arch", "gpu.sms", "gpu.shared_bytes_per_block")
 BACKENDS = {".cu.j2": "cuda", ".py.j2": "triton"}
 _RESERVED = {"call", "gpu", "device", "run", "bind", "arch", *FUNCTIONS}  # what plans and templates define
 
 
 class Variant:
-    def __init__(self, name: str, entry: VariantEntry, signature: Signature, file: Path) -> None:
-        self.name, self.entry, self.signature, self.file = name, entry, signature, file
+    def __init__(
+        self, name: str, entry: VariantEntry, signature: Signature, file: Path, facts: Collection[str] = ()
+    ) -> None:
+        """`facts` are the names of the numbers that follow from the compiled keys."""
+        self.name, self.entry, self.signature, self.file, self.facts = name, entry, signature, file, facts
         self.place = f"{file}: variants.{name}"
         self.backend = self._backend()
         self._check_names()
@@ -36,16 +40,16 @@ class Variant:
         self.heuristics = {key: self.expression(rule, f"heuristics.{key}") for key, rule in entry.heuristics.items()}
         self._check_buffers()
         self._check_launches()
-        self.constraints |= self._grid_limits()
+        self.constraints |= self._grid_limits() | self._cluster_limits()
         self.rules = self.constraints | {f"the heuristic {name}": rule for name, rule in self.heuristics.items()}
 
     def expression(self, source: Source, where: str = "launches", *, fixed: bool = False) -> Expression:
-        """A `fixed` one is needed at compile time, so it may use only knobs and gpu.arch."""
+        """A `fixed` one is needed at compile time, so it may use only knobs, `facts` and gpu.arch."""
         found = self._expressions.get((type(source), source)) or Expression(
             source, f"{self.place}.{where}", self.derived
         )
-        numbers = set(self.signature.variables) - set(self.signature.tensors.values())
-        known = {*self.entry.knobs, "gpu.arch"} | (set() if fixed else {*GPU_NAMES, *numbers})
+        numbers = set(self.signature.variables) - {*self.signature.tensors.values(), *self.signature.compiled}
+        known = {*self.entry.knobs, *self.facts, "gpu.arch"} | (set() if fixed else {*GPU_NAMES, *numbers})
         if unknown := sorted(found.names - known):
             problem = "is not known when the kernel is compiled" if fixed else "is not defined here"
             raise UserError(f"{self.place}.{where}: {unknown[0]} {problem}. {choices(unknown[0], known)}")
@@ -76,7 +80,7 @@ class Variant:
         for name in (self.name, *defined, *entry.constraints, *entry.heuristics):
             if not re.fullmatch(r"[a-z][a-z0-9_]{0,39}", name) or keyword.iskeyword(name):
                 raise UserError(f"{self.place}: {name!r} is not a usable name. Use up to 40 of a-z, 0-9 and _.")
-        taken = {*_RESERVED, *self.signature.variables, *self.signature.tensors}
+        taken = {*_RESERVED, *self.signature.variables, *self.signature.tensors, *self.signature.scalars}
         for name in defined:
             if name in taken:
                 raise UserError(f"{self.place}: the name {name!r} is already taken. Choose another.")
@@ -92,9 +96,10 @@ class Variant:
             raise UserError(f"{self.place}.knobs: they give over {MAX_CONFIGS:,} configs. List fewer values.")
 
     def _check_buffers(self) -> None:
+        dtypes = {*SCRATCH_BYTES, *self.signature.tensors.values()}
         for name, scratch in self.entry.scratch.items():
-            if scratch.dtype not in SCRATCH_BYTES:
-                raise UserError(f"{self.place}.scratch.{name}: unknown dtype. {choices(scratch.dtype, SCRATCH_BYTES)}")
+            if scratch.dtype not in dtypes:
+                raise UserError(f"{self.place}.scratch.{name}: unknown dtype. {choices(scratch.dtype, dtypes)}")
             self.expression(scratch.when, f"scratch.{name}.when", fixed=True)
             for size in scratch.shape:
                 self.expression(size, f"scratch.{name}.shape")
@@ -117,8 +122,10 @@ class Variant:
                 raise UserError(f"{self.place}.launches[{i}].grid: give one to three sizes.")
             for source in (launch.when, launch.chained, launch.warps, launch.stages):
                 self.expression(source, f"launches[{i}]", fixed=True)
-            numbers = [source for source in launch.args if source not in buffers]
-            for source in (*launch.grid, launch.threads, launch.shared, *numbers):
+            if launch.cluster != 1 and self.backend != "cuda":
+                raise UserError(f"{self.place}.launches[{i}].cluster: only a CUDA kernel has clusters. Remove it.")
+            numbers = [source for source in launch.args if source not in (*buffers, *self.signature.scalars)]
+            for source in (*launch.grid, launch.threads, launch.shared, launch.cluster, *numbers):
                 self.expression(source, f"launches[{i}]")
         known = {*buffers, *self.signature.variables, *(str(a) for launch in self.entry.launches for a in launch.args)}
         for name, divisor in self.entry.divisible.items():
@@ -134,3 +141,15 @@ class Variant:
             for i, launch in enumerate(self.entry.launches)
             for axis, size in enumerate(launch.grid[1:], 1)
         }
+
+    def _cluster_limits(self) -> dict[str, Expression]:
+        limits = {}
+        for i, launch in enumerate(self.entry.launches):
+            if launch.cluster != 1:
+                skipped, size = f"not ({launch.when})", f"({launch.cluster})"
+                rules = {
+                    f"a smaller launches[{i}].cluster": f"1 <= {size} <= ({MAX_CLUSTER} if gpu.arch >= 90 else 1)",
+                    f"whole clusters in launches[{i}].grid[0]": f"({launch.grid[0]}) % {size} == 0",
+                }
+                limits |= {name: self.expression(f"{skipped} or {rule}") for name, rule in rules.items()}
+        return limits

@@ -10,6 +10,8 @@ from ..paths import SEARCH_SPACES
 from ..records import parse
 
 DTYPE_SPELLINGS = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "float16": "fp16", "half": "fp16"}
+FP8_SPELLINGS = ("fp8", "e4m3", "fp8_e4m3", "float8_e4m3fn")
+PAGE_SIZE = 64
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Model:
     dtype: str | None = None
     torch_dtype: str | None = None  # the older name
     extra: dict[str, Any] = field(default_factory=dict)
+    qk_nope_head_dim: int = 128
+    v_head_dim: int = 128
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,20 @@ class Deployment:
     model: Model
     tp: int
     dtype: str
+    fp8_cache: bool = False
+    page_size: int = PAGE_SIZE
+    q_len: int = 1  # query tokens a sequence in one decode step
+    max_batch: int | None = None
+    max_len: int | None = None
+
+    @property
+    def heads(self) -> int:
+        """On one GPU."""
+        return self.model.num_attention_heads // self.tp
+
+    @property
+    def kv_dtype(self) -> str:
+        return "fp8" if self.fp8_cache else self.dtype
 
 
 def presets() -> dict[str, Path]:
@@ -39,6 +57,13 @@ def dtype_name(spelling: str) -> str:
     if name := DTYPE_SPELLINGS.get(spelling.lower().removeprefix("torch.")):
         return name
     raise UserError(f"unknown dtype {spelling!r}. {choices(spelling, set(DTYPE_SPELLINGS.values()))}")
+
+
+def kv_dtype_name(spelling: str) -> str:
+    plain = spelling.lower().removeprefix("torch.")
+    if name := "fp8" if plain in FP8_SPELLINGS else DTYPE_SPELLINGS.get(plain):
+        return name
+    raise UserError(f"unknown cache dtype {spelling!r}. {choices(spelling, {'fp8', *DTYPE_SPELLINGS.values()})}")
 
 
 def read_model(name: str) -> Model:

@@ -3,6 +3,7 @@
 A kernel's entry in the script may have:
   us, per_m    its time is us + per_m * m
   us_at        other times, by m
+  in_a_duel    what its time is multiplied by in the quick duel
   fault        "crash", "raise", "memory" or "hang" in its trial, or "race" to crash only in a play-off
   wrong_at     the values of m at which it is wrong
   wrong_in     the dtype in which it is wrong
@@ -96,7 +97,8 @@ def trial(op, shape, kernel, best_us):
 
 
 def lag(op, shape, kernel):
-    ours, baseline = (time_us(name, shape) for name in (identify(kernel)[0], "cublas"))
+    name, _ = identify(kernel)
+    ours, baseline = time_us(name, shape) * behaviour(name).get("in_a_duel", 1), time_us("cublas", shape)
     return Failure("wrong") if is_wrong(kernel, shape) else ours / baseline - 1
 
 

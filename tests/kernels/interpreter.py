@@ -19,32 +19,46 @@ from tests.samples import A100, OP
 
 
 class Interpreter:
-    """Takes the place of the launcher's Device, and turns addresses back into tensors."""
+    """Takes the place of the launcher's Device, and turns addresses back into tensors.
 
-    def __init__(self, candidate, folder):
-        recipe = recipe_for(SPACE, candidate, {"dtype": "fp16"}, A100.arch)
+    Needs a process that has not imported Triton yet, and a `folder` of its own.
+    """
+
+    def __init__(self, space, candidate, form, folder):
+        os.environ["TRITON_INTERPRET"] = "1"
+        recipe = recipe_for(space, candidate, form, A100.arch)
         (folder / "plan.py").write_text(string.Template(recipe.plan).substitute(defaultdict(int)))
         (folder / "source.py").write_text(recipe.source)
         self.plan, self.kernels, self.tensors = load_plan(folder), runpy.run_path(str(folder / "source.py")), {}
+        self.pointers = {entry.name: entry.pointers for entry in recipe.entries}
 
-    def __call__(self, x, weight, out, static_weight=False):
-        self.tensors = {tensor.data_ptr(): tensor for tensor in (x, weight, out)}
-        self.plan.bind(describe_call(x, weight, out, static_weight), A100, self)(x, weight, out)
+    def run(self, call, *arguments):
+        """`arguments` are the plan's: its tensors, then its scalars."""
+        assert not self.plan.broken_constraint(call, A100)
+        self.tensors = {value.data_ptr(): value for value in arguments if isinstance(value, torch.Tensor)}
+        self.plan.bind(call, A100, self)(*arguments)
 
     def scratch(self, shape, dtype):
         tensor = gate.poison(torch.empty(shape, dtype=DTYPES[dtype]))
         self.tensors[tensor.data_ptr()] = tensor
         return tensor
 
+    def pointer(self, address, dtype):
+        dtype = torch.uint8 if dtype == "fp8" else DTYPES[dtype]
+        return self.tensors[address].view(dtype) if address else torch.empty(0, dtype=dtype)
+
     def launch(self, entry, grid, **_):
         def run(*arguments):
-            own = arguments[: -len(TRITON_HIDDEN_ARGUMENTS)]
-            self.kernels[entry][tuple(grid)](*(self.tensors.get(argument, argument) for argument in own))
+            own, pointers = enumerate(arguments[: -len(TRITON_HIDDEN_ARGUMENTS)]), self.pointers[entry]
+            self.kernels[entry][tuple(grid)](*(self.pointer(a, pointers[i]) if i in pointers else a for i, a in own))
 
         return run
 
 
 def error_in_the_gate(candidate, shape, folder):
-    """Needs a process that has not imported Triton yet."""
-    os.environ["TRITON_INTERPRET"] = "1"
-    return gate.verify(problem(OP.name), Interpreter(candidate, folder), shape, "cpu", gaps=True)
+    interpreter = Interpreter(SPACE, candidate, {"dtype": "fp16"}, folder)
+
+    def multiply(x, weight, out, static_weight=False):
+        interpreter.run(describe_call(x, weight, out, static_weight), x, weight, out)
+
+    return gate.verify(problem(OP.name), multiply, shape, "cpu", gaps=True)
