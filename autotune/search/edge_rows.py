@@ -6,12 +6,16 @@ from ..errors import UserError
 from ..measure.reports import TooLarge
 from ..ops import Operation
 from ..runtime.signature import Shape, describe
+from ..spaces.space import Candidate
 from ..tables.format import Result
 from ..tables.rows import lowest_served
 from ..tables.store import Results
 from .gaps import divide_gap
 from .playoff import Judge
+from .study import Study, study_name
 from .trials import check_time
+
+NARROW_LOSS = 1.15  # to the vendor
 
 
 def _searched(op: Operation, rows: list[Result], key: Shape) -> list[Result]:
@@ -51,6 +55,14 @@ def measure_edges(judge: Judge, results: Results, key: Shape, deadline: float, u
                 judge.say(f"  the edges below {describe(upper.shape)} are not measured: {error}")
 
 
+def _runner_up(judge: Judge, row: Result) -> Candidate | None:
+    """The best generated kernel of a row that the vendor won, if it was close. The vendor is often slower below."""
+    if row.backend != "vendor":
+        return None
+    study = Study(judge.space, study_name(judge.space, row.shape, *judge.worker.host))
+    return study.ranking()[0] if study.best_us() <= NARROW_LOSS * row.time_us else None
+
+
 def _measure_gap(
     judge: Judge, results: Results, lower: Result | None, upper: Result, step: int, deadline: float
 ) -> None:
@@ -60,8 +72,9 @@ def _measure_gap(
     if own is None:
         return
     check_time(deadline)
-    contenders = list(dict.fromkeys([own, *space.vendors(), *filter(None, below)]))
-    gap = divide_gap(judge, lowest, upper, contenders, step)
+    runner_up = _runner_up(judge, upper)
+    contenders = list(dict.fromkeys([own, *space.vendors(), *filter(None, [*below, runner_up])]))
+    gap = divide_gap(judge, lowest, upper, contenders, runner_up or own, step)
     for edge in gap[:-1]:
         judge.say(f"  edge: {space.candidate(edge.variant, edge.config)} serves up to {describe(edge.shape)}")
 

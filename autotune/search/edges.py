@@ -4,6 +4,7 @@ Rounding up would give them all to the upper row's kernel. Where the lower row's
 size at which it is becomes a row of its own, so dispatch needs no rule but rounding up.
 """
 
+import bisect
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ from dataclasses import replace
 from ..tables.format import Result
 
 MARGIN = 0.01  # an edge adds a row, so it has to be worth more than a tie
+WORTH_A_RETURN = 0.07  # to take sizes back from the vendor adds two rows, and a near tie would add them at every size
 MOST_STEPS = 32
 MOST_SCANNED = 512  # sizes of one row; a wider range is sampled
 
@@ -30,52 +32,35 @@ def find_edges(axis: str, step: int, first: int, upper: Result, decide: Callable
             winners[size] = decide(size) or upper
         return winners[size]
 
-    def bisect(low: int, high: int) -> None:
-        below, above = measure(low), measure(high)
-        same = _kernel(below) == _kernel(above)
-        # Times mostly grow with the size, so a kernel that beats the baseline from below beats it all the way.
-        safe = above.backend == "vendor" or above.time_us <= below.baseline_us
+    def halve(low: int, high: int) -> None:
         between = range(low - low % step + step, high, step)
-        if not (between or same or safe):  # a whole step would give `above` sizes at which the baseline is faster
-            between = range(low + 1, high)
-        if between and not (same and safe):
+        if _kernel(measure(low)) != _kernel(measure(high)) and between:
             middle = between[(len(between) - 1) // 2]
-            bisect(low, middle)
-            bisect(middle, high)
+            halve(low, middle)
+            halve(middle, high)
 
-    bisect(first, last)
-    return _edges([winners[size] for size in sorted(winners)])
-
-
-def _scanned(low: int, high: int) -> range:
-    """Every size from `low` to just below `high`, or in a wide range the multiples of a power of two."""
-    stride = 1 << ((high - low) // MOST_SCANNED).bit_length()
-    return range(low + -low % stride, high, stride)
+    halve(first, last)
+    return changes([winners[size] for size in sorted(winners)])
 
 
-def cede_to_vendor(
-    axis: str,
-    first: int,
-    rows: Sequence[Result],
-    vendor_win: Callable[[Result, int], Result | None],
-    timed_at: Callable[[Result, int], Result | None],
-) -> list[Result]:
-    """The edges below the last of `rows`, once no kernel keeps a size at which the vendor's is faster.
+def handovers(sizes: range, ours_above: bool, is_within: Callable[[int, float], bool]) -> list[tuple[int, bool]]:
+    """Each size at which our kernel and the vendor's change places, from the top down, and whether ours then serves.
 
     A vendor changes kernels from one size to the next, so bisection can miss its good sizes, and each is tried.
-    `vendor_win(row, size)` is the vendor's row if it beats that row's kernel there.
+    `is_within(size, lag)` tells whether ours is at most that share slower there.
     """
-    kept: list[Result | None] = []
-    for low, row in zip([first, *(int(row.shape[axis]) + 1 for row in rows)], rows, strict=False):
-        sizes = _scanned(low, int(row.shape[axis])) if row.backend != "vendor" else range(0)
-        if top := next(filter(None, (vendor_win(row, size) for size in reversed(sizes))), None):
-            bottom = next(size for size in sizes if size == top.shape[axis] or vendor_win(row, size))
-            kept += [timed_at(row, bottom - sizes.step) if bottom > sizes.start else None, top]
-        kept.append(row)
-    return _edges(list(filter(None, kept)))
+    stride = 1 << (len(sizes) // MOST_SCANNED).bit_length()
+    tried = [size for size in sizes if size % stride == 0 or size == sizes.start]
+    found, ours = [], ours_above
+    for above, size in itertools.pairwise([sizes.stop, *reversed(tried)]):
+        if ours != is_within(size, MARGIN / 2 if ours else -WORTH_A_RETURN):
+            skipped = range(size + 1, above) if ours else ()
+            ours = not ours
+            found.append((size + bisect.bisect(skipped, False, key=lambda at: is_within(at, MARGIN / 2)), ours))
+    return found
 
 
-def _edges(rows: Sequence[Result]) -> list[Result]:
+def changes(rows: Sequence[Result]) -> list[Result]:
     """Those whose kernel differs from the next one's. Where a play-off had no winner, the last row stands in."""
-    changes = (row for row, following in itertools.pairwise(rows) if _kernel(row) != _kernel(following))
-    return [replace(row, edge=True) for row in changes if row is not rows[-1]]
+    last = (row for row, following in itertools.pairwise(rows) if _kernel(row) != _kernel(following))
+    return [replace(row, edge=True) for row in last if row is not rows[-1]]

@@ -1,8 +1,8 @@
-"""The bisection between two rows, on made-up time curves."""
+"""The bisection and the scan between two rows, on made-up time curves."""
 
 import pytest
 
-from autotune.search.edges import find_edges
+from autotune.search.edges import find_edges, handovers
 from autotune.tables.format import Result
 
 
@@ -37,15 +37,33 @@ def test_a_crossover_between_our_kernels_is_found_to_the_step():
     assert len(asked) <= 5
 
 
-@pytest.mark.parametrize("crossover", [1025, 1026, 1500, 9001, 16383])
-def test_the_vendor_keeps_every_size_at_which_it_is_faster(crossover):
-    edges, asked = edges_of({"ours": lambda m: crossover + 0.5, "cublas": lambda m: m}, 1025, 16384)
+def handovers_of(ours, vendor, sizes, ours_above=True):
+    """The handovers, and the sizes that were timed."""
+    asked = []
 
-    assert edges == [(crossover, "cublas")]
-    assert len(asked) == len(set(asked)) <= 16
+    def is_within(m, lag):
+        asked.append(m)
+        return ours(m) / vendor(m) - 1 <= lag
+
+    return handovers(sizes, ours_above, is_within), asked
+
+
+@pytest.mark.parametrize("crossover", [1025, 1026, 1500, 9001, 16383])
+def test_the_vendor_keeps_every_size_at_which_it_is_faster_in_a_range_that_is_sampled(crossover):
+    found, asked = handovers_of(lambda m: 10, lambda m: 9 if m <= crossover else 11, range(1025, 16384))
+
+    assert found == [(crossover, False)]
+    assert len(asked) == len(set(asked)) <= 512
 
 
 def test_a_stretch_in_the_middle_goes_to_the_vendor_though_we_win_at_both_ends():
-    curves = {"ours": lambda m: 10 if m <= 160 else 20, "cublas": lambda m: 12 if m <= 197 else 25}
+    found, asked = handovers_of(lambda m: 10 if m <= 160 else 20, lambda m: 12 if m <= 197 else 25, range(129, 256))
 
-    assert edges_of(curves, 129, 256)[0] == [(160, "ours"), (197, "cublas")]
+    assert found == [(197, False), (160, True)]
+    assert sorted(asked) == list(range(129, 256))
+
+
+def test_a_near_tie_does_not_add_a_row_at_every_size():
+    found, _ = handovers_of(lambda m: 10, lambda m: 10.3 if m % 2 else 9.7, range(1, 64))
+
+    assert found == [(62, False)]

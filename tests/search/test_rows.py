@@ -139,7 +139,11 @@ def test_a_shape_that_does_not_fit_is_listed_and_the_others_are_tuned(card):
 
 @pytest.mark.parametrize(
     ("good_sizes", "edges"),
-    [([37], {36: 1, 37: "cublas"}), ([21, 50], {20: 1, 50: "cublas"}), ([2], {1: 1, 2: "cublas"})],
+    [
+        ([37], {36: 1, 37: "cublas"}),
+        ([21, 22, 50], {20: 1, 22: "cublas", 49: 1, 50: "cublas"}),
+        ([2], {1: 1, 2: "cublas"}),
+    ],
 )
 def test_the_vendor_gets_the_odd_sizes_at_which_it_is_faster(card, good_sizes, edges):
     card.write_space([1])
@@ -158,3 +162,41 @@ def test_a_kernel_that_is_wrong_at_one_size_inside_its_range_loses_all_of_it(car
     card.tune(sizes=[64])
 
     assert card.winners() == {64: "cublas", TOP: 1}
+
+
+def test_a_narrow_runner_up_gets_the_sizes_at_which_the_vendor_is_slow(card):
+    card.write_space([1])
+    card.script({1: {"us": 21.0}, "cublas": {"us": 20.0, "us_at": dict.fromkeys([*range(9, 30), 50], 30.0)}})
+
+    card.tune(sizes=[64])
+
+    assert card.winners() == {8: "cublas", 29: 1, 49: "cublas", 50: 1, 64: "cublas", TOP: "cublas"}
+    assert [row.shape["m"] for row in card.rows() if not row.edge] == [64, TOP]
+    assert_verified_at_both_ends(card)
+
+
+def test_a_runner_up_that_is_wrong_at_one_size_gets_none(card):
+    card.write_space([1])
+    card.script({1: {"us": 21.0, "wrong_at": [5]}, "cublas": {"us": 20.0, "us_at": {50: 30.0}}})
+
+    card.tune(sizes=[64])
+
+    assert card.winners() == {64: "cublas", TOP: "cublas"}
+
+
+@pytest.mark.parametrize(
+    ("vendor", "winners"),
+    [
+        ({"us": 40.0, "us_at": {42: 27.0}}, {41: 1, 42: "cublas", 64: 1, TOP: 1}),
+        ({"us": 28.0, "us_at": {42: 31.0}}, {64: "cublas", TOP: "cublas"}),
+    ],
+    ids=["our row", "the vendor's row"],
+)
+def test_a_duel_that_flatters_a_long_call_is_overruled_by_a_race(card, vendor, winners):
+    card.write_space([1])
+    card.script({1: {"us": 30.0, "in_a_duel": 0.88}, "cublas": vendor})
+
+    card.tune(sizes=[64])
+
+    assert card.winners() == winners
+    assert {race["m"] for race in card.log("race")} <= {1, 41, 42, 64, 65, TOP}

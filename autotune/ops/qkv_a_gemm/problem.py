@@ -30,7 +30,8 @@ def expected(inputs: Tensors) -> dict[str, Expected]:
 
 
 def streamed(inputs: Tensors) -> Tensor:
-    return inputs["weight"]
+    weight: Tensor = inputs["weight"]
+    return weight
 
 
 def baseline(x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
