@@ -1,4 +1,4 @@
-"""The public qkv_a_gemm: argument checks, the CPU reference and the cuBLAS call."""
+"""The public qkv_a_gemm: argument checks and the CPU reference."""
 
 from collections.abc import Callable
 
@@ -19,6 +19,7 @@ from ..dispatch import Dispatcher, Memo
 from ..library import register
 from ..plans import Run
 from .signature import SIGNATURE, Call
+from .vendor import Vendor
 
 __all__ = ["SIGNATURE", "define", "launcher"]
 
@@ -26,12 +27,6 @@ __all__ = ["SIGNATURE", "define", "launcher"]
 def reference(x: Tensor, weight: Tensor, out: Tensor) -> None:
     with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
         out.copy_(x.float() @ weight.float().T)
-
-
-def vendor(x: Tensor, weight: Tensor, out: Tensor) -> None:
-    if x.requires_grad or weight.requires_grad or out.requires_grad:
-        x, weight, out = x.detach(), weight.detach(), out.detach()
-    torch.mm(x, weight.t(), out=out)
 
 
 def check_arguments(x: Tensor, weight: Tensor, out: Tensor | None) -> None:
@@ -65,7 +60,8 @@ def launcher(dispatcher: Dispatcher) -> Callable[..., Tensor]:
         if not (x.is_cuda and x.numel() and weight.numel()):  # with a size of 0 there is nothing to multiply
             return reference
         out = x.new_empty(len(x), len(weight)) if out is None else out
-        return dispatcher.bind(describe_call(x, weight, out, static_weight), x.get_device(), vendor)
+        call, index = describe_call(x, weight, out, static_weight), x.get_device()
+        return dispatcher.bind(call, index, Vendor(call, index).run)
 
     def launch(x: Tensor, weight: Tensor, out: Tensor | None = None, static_weight: bool = False) -> Tensor:
         x_shape, weight_shape = x.shape, weight.shape
