@@ -1,0 +1,1 @@
+"""The absorb product before attention: queries into the latent space."""
