@@ -16,6 +16,17 @@ __device__ inline bool elect_one() {
 __device__ inline void arrive_at_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 __device__ inline void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
+// A whole cluster barrier, after which each block sees what its peers stored before it.
+__device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// The same variable in another block of the cluster, for ordinary loads.
+template <class T>
+__device__ inline const T* in_block(const T* pointer, u32 rank) {
+  const T* mapped;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(mapped) : "l"(pointer), "r"(rank));
+  return mapped;
+}
+
 // The address of the same variable in another block of the cluster.
 __device__ inline u32 address_in_block(const void* pointer, u32 rank) {
   u32 mapped;
@@ -39,6 +50,24 @@ struct Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                  ::"r"(shared_address(this)), "r"(bytes) : "memory");
   }
+  // Frees a buffer for a peer's TMA. It does not publish this thread's stores to that peer.
+  __device__ void arrive_in_block(u32 rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(this, rank)) : "memory");
+  }
+  // No arrival, but the phase stays open until this thread's cp.async copies so far have landed.
+  __device__ void hold_for_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  // One arrival, once they have landed.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  __device__ bool has_ended(u32 parity) {
+    u32 ended;
+    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+                 : "=r"(ended) : "r"(shared_address(this)), "r"(parity) : "memory");
+    return ended;
+  }
   __device__ void wait(u32 parity) {
     asm volatile(
         "{.reg .pred p; .reg .u32 last, now, cycles, spent;\n"
@@ -50,6 +79,16 @@ struct Barrier {
         "  add.u32 spent, spent, cycles; setp.lt.u32 p, spent, %2; @p bra RETRY;\n"
         "  trap;\n"
         "DONE:}" ::"r"(shared_address(this)), "r"(parity), "n"(kPatienceCycles), "n"(kMostCyclesOfOneTry) : "memory");
+  }
+};
+
+// A place in a ring of buffers, and the parity of the lap.
+struct Position {
+  int stage = 0;
+  u32 parity = 0;
+  template <int kStages>
+  __device__ void advance() {
+    if (++stage == kStages) stage = 0, parity ^= 1;
   }
 };
 

@@ -29,3 +29,32 @@ __device__ inline void store_pair(void* global, u32 low, u32 high, bool inside) 
   asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; @p st.global.v2.u32 [%0], {%1, %2};}"
                ::"l"(global), "r"(low), "r"(high), "r"(u32(inside)));
 }
+
+// Lines that only one block reads may leave L2 first.
+template <bool kEvictFirst>
+__device__ inline u64 l2_policy() {
+  u64 policy;
+  if constexpr (kEvictFirst) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+// As copy_async, for rows whose neighbours in memory may be of no use.
+template <bool kEvictFirst = false>
+__device__ inline void gather_async(u32 to, const void* global, bool inside) {
+  if constexpr (kEvictFirst) {
+    asm volatile("{.reg .pred skip; setp.eq.u32 skip, %2, 0;"
+                 " cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, skip, %3;}"
+                 ::"r"(to), "l"(global), "r"(u32(inside)), "l"(l2_policy<true>()) : "memory");
+  } else {
+    asm volatile("{.reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip;}"
+                 ::"r"(to), "l"(global), "r"(u32(inside)) : "memory");
+  }
+}
+
+// ptxas moves an ordinary load down past a branch that may skip its use, and so makes it wait for that branch.
+__device__ inline int load_now(const int* global) {
+  int value;
+  asm volatile("ld.relaxed.cta.global.s32 %0, [%1];" : "=r"(value) : "l"(global) : "memory");
+  return value;
+}

@@ -37,3 +37,21 @@ __device__ inline u32 pack(float low, float high) {
   else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
+
+// As load_matrices, with each matrix transposed.
+__device__ inline uint4 load_matrices_transposed(u32 row) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(row) : "memory");
+  return m;
+}
+
+// The reverse of load_matrices, and the same for two transposed matrices. For sm_90 and later.
+__device__ inline void store_matrices(u32 row, uint4 m) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(row), "r"(m.x), "r"(m.y), "r"(m.z), "r"(m.w) : "memory");
+}
+__device__ inline void store_two_transposed(u32 row, u32 first, u32 second) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};"
+               ::"r"(row), "r"(first), "r"(second) : "memory");
+}

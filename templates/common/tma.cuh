@@ -2,11 +2,17 @@
 #pragma once
 #include "common/cluster.cuh"
 
+// The byte at which a row's `vector`-th 16 bytes lie in a Tile.
+__device__ inline u32 swizzled(u32 row, u32 vector) { return 128 * row + 16 * (vector ^ row % 8); }
+
 // Rows of 64 elements under the 128-byte swizzle: what TMA writes and what a wgmma descriptor reads.
 template <int kRows>
 struct alignas(1024) Tile {
   static_assert(kRows % 8 == 0, "the swizzle repeats every 8 rows");
   Element elements[kRows][64];
+  // Columns 8 * vector to 8 * vector + 7 of a row.
+  __device__ uint4& at(u32 row, u32 vector) { return reinterpret_cast<uint4*>(this)[swizzled(row, vector) / 16]; }
+  __device__ u32 address(u32 row, u32 vector) { return shared_address(this) + swizzled(row, vector); }
 };
 
 // Pass as `const __grid_constant__ TensorMap`.
@@ -20,3 +26,20 @@ __device__ inline void tma_load(void* tile, const TensorMap& map, int row, int c
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
                ::"r"(shared_address(tile)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&filled)) : "memory");
 }
+
+// One box of a stack of matrices. With `ranks`, a bit mask, it goes to the same place in each of those blocks of the
+// cluster, and each expects the bytes itself.
+__device__ inline void tma_load(void* tile, const TensorMap& map, int matrix, int row, int column, Barrier& filled,
+                                u64 policy, unsigned short ranks = 0) {
+#define TILEFIT_TMA(multicast, mask)                                                                             \
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast           \
+               ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], " mask "%6;"                                     \
+               ::"r"(shared_address(tile)), "l"(&map), "r"(column), "r"(row), "r"(matrix),                       \
+               "r"(shared_address(&filled)), "l"(policy), "h"(ranks) : "memory")
+  if (ranks) TILEFIT_TMA(".multicast::cluster", "%7, ");
+  else TILEFIT_TMA("", "");
+#undef TILEFIT_TMA
+}
+
+// Orders ordinary stores to shared memory, cp.async's too, before what wgmma or TMA does with it.
+__device__ inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

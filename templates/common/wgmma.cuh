@@ -24,3 +24,31 @@ template <int kStillRunning>
 __device__ inline void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillRunning) : "memory");
 }
+
+// Rows of 16 elements with no swizzle: one slice of an operand, for when a whole tile does not fit.
+template <int kRows>
+struct alignas(128) Strip {
+  uint4 vectors[2][kRows];
+};
+
+template <int kRows>
+__device__ inline u64 describe(const Strip<kRows>& strip) {
+  return u64(128 / 16) << 32 | kRows << 16 | (shared_address(&strip) & 0x3ffff) / 16;
+}
+
+// For an operand whose sum runs down the rows, and whose further columns lie in the next tiles of an array.
+template <int kRows>
+__device__ inline u64 describe_across(const Tile<kRows>& tile) { return describe(tile, 0, 0) | sizeof(tile) / 16 << 16; }
+
+// The same layout, `bytes` further on. Only the low word changes, which spares the compiler a carry.
+__device__ inline u64 advance(u64 descriptor, u32 bytes) {
+  asm("{.reg .b32 low, high; mov.b64 {low, high}, %0; add.u32 low, low, %1; mov.b64 %0, {low, high};}"
+      : "+l"(descriptor) : "r"(bytes / 16));
+  return descriptor;
+}
+
+template <int kCount>
+__device__ inline void pin(float (&sums)[kCount]) {
+#pragma unroll
+  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+}

@@ -1,0 +1,50 @@
+// Conversions, and the arithmetic of a softmax that runs in powers of two.
+#pragma once
+#include "common/mma.cuh"
+
+constexpr float kMinusInfinity = __builtin_bit_cast(float, 0xff800000u);
+constexpr float kLn2 = 0.69314718f, kLog2E = 1.44269504f;
+
+template <Dtype kDtype>
+__device__ inline float2 unpack(u32 pair) {
+  if constexpr (kDtype == Dtype::bf16) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  float2 values;
+  asm("{.reg .f16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high;}"
+      : "=f"(values.x), "=f"(values.y) : "r"(pair));
+  return values;
+}
+
+// Four e4m3 values as two pairs of fp16, which holds each of them exactly. For sm_89 and later.
+__device__ inline uint2 widen(u32 bytes) {
+  uint2 pairs;
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high;}"
+      : "=r"(pairs.x), "=r"(pairs.y) : "r"(bytes));
+  return pairs;
+}
+
+__device__ inline float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// What to subtract from a row's scores. One that has seen no key must not compute infinity minus infinity.
+__device__ inline float finite_top(float top) { return top == kMinusInfinity ? 0.f : top; }
+
+// The difference comes first: it is exact near the top, however large the scores are.
+__device__ inline float softmax_weight(float score, float top, float scale) { return fast_exp2((score - top) * scale); }
+
+__device__ inline float divide_or_zero(float value, float sum) { return sum == 0.f ? 0.f : __fdividef(value, sum); }
+
+// Over the lanes that differ only in the bits from kFirst up to, but not including, kEnd.
+template <int kFirst, int kEnd>
+__device__ inline float max_of_lanes(float value) {
+#pragma unroll
+  for (int bit = kFirst; bit < kEnd; bit *= 2) value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, bit));
+  return value;
+}
+template <int kFirst, int kEnd>
+__device__ inline float sum_of_lanes(float value) {
+#pragma unroll
+  for (int bit = kFirst; bit < kEnd; bit *= 2) value += __shfl_xor_sync(kAllLanes, value, bit);
+  return value;
+}
