@@ -1,0 +1,3 @@
+from tests.kernels.conftest import builder
+
+__all__ = ["builder"]

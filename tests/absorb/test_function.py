@@ -1,0 +1,121 @@
+"""mla_gen_pre and mla_gen_post as their users meet them, on CPU tensors."""
+
+import pytest
+import torch
+
+from autotune.cli import main
+from autotune.emit.cached import import_package
+from autotune.ops.problem import problem
+from autotune.runtime.absorb.function import describe_call, vendor
+from autotune.runtime.absorb.signature import LAYOUTS, POST, PRE
+from tests.absorb.sample import OP, engine_views, product, shape
+
+X = torch.tensor([[[1, 2], [3, 4]]], dtype=torch.bfloat16)
+WEIGHT = torch.tensor([[[1, 0, 1], [0, 1, 1]], [[2, 0, 0], [0, -1, 1]]], dtype=torch.bfloat16)
+ANSWER = [[[1, 2, 3], [6, -4, 4]]]
+
+both = pytest.mark.parametrize("names", [PRE, POST], ids=lambda names: names.name)
+
+
+@pytest.fixture(scope="module")
+def kernels(tmp_path_factory):
+    out = tmp_path_factory.mktemp("package")
+    with pytest.raises(SystemExit, match="0"):
+        main(["emit", PRE.name, POST.name, "--arch", "sm_90", "--out", str(out), "--name", "absorb_kernels"])
+    return import_package(out / "absorb_kernels")
+
+
+@both
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_each_head_has_its_own_weight_and_no_gradient_is_recorded(kernels, names, dtype):
+    out = getattr(kernels, names.name)(**{names.x: X.to(dtype), names.weight: torch.nn.Parameter(WEIGHT.to(dtype))})
+    assert (out.tolist(), out.dtype, out.requires_grad) == (ANSWER, dtype, False)
+
+
+@both
+@pytest.mark.parametrize("head_major", [False, True])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_an_engines_views_are_honoured(kernels, names, layout, head_major):
+    x, weight, out, joined = engine_views(3, 5, names.k, names.n, layout, head_major)
+    assert getattr(kernels, names.name)(x, weight, out=out) is out
+    assert torch.equal(out, product(x, weight)) and joined[..., names.n :].isnan().all()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_library_call_writes_into_a_slice_and_takes_a_parameter(layout):
+    x, weight, out, joined = engine_views(3, 5, 128, 512, layout)
+    vendor(x, torch.nn.Parameter(weight), out)
+    assert torch.equal(out, product(x, weight)) and joined[..., 512:].isnan().all()
+
+
+def test_a_call_holds_the_real_strides():
+    call = describe_call(*engine_views(3, 5, 128, 512, "n_major")[:3])
+    assert call == (3, 5, 128, 512, "n_major", "bf16", 0, 3 * 192, 192, 256 * 512, 512, 3 * 576, 576, True)
+    call = describe_call(*engine_views(3, 5, 512, 128, "k_major", head_major=True)[:3])
+    assert call == (3, 5, 512, 128, "k_major", "bf16", 1, 576, 5 * 576, 256 * 512, 512, 192, 5 * 192, True)
+
+
+@pytest.mark.parametrize("shifted", range(3))
+def test_any_tensor_off_16_bytes_makes_a_call_unaligned(shifted):
+    tensors = list(engine_views(3, 5, 128, 512, "n_major")[:3])
+    tensors[shifted] = tensors[shifted].as_strided(tensors[shifted].shape, tensors[shifted].stride(), 4)
+    assert not describe_call(*tensors).aligned
+
+
+@pytest.mark.parametrize(("tokens", "heads", "k", "n"), [(0, 2, 8, 8), (3, 0, 8, 8), (3, 2, 0, 8), (3, 2, 8, 0)])
+def test_a_size_of_zero_gives_an_empty_sum_or_no_result(kernels, tokens, heads, k, n):
+    out = kernels.mla_gen_pre(X.new_ones(tokens, heads, k), X.new_ones(heads, k, n))
+    assert torch.equal(out, X.new_zeros(tokens, heads, n))
+
+
+@both
+@pytest.mark.parametrize(
+    ("x", "weight", "out", "error", "phrase"),
+    [
+        (X.tolist(), WEIGHT, None, TypeError, "{x} must be a torch.Tensor"),
+        (X, None, None, TypeError, "{weight} must be a torch.Tensor"),
+        (X, WEIGHT, 3, TypeError, "out must be a torch.Tensor"),
+        (X.float(), WEIGHT.float(), None, TypeError, "{x} must be torch.bfloat16 or torch.float16"),
+        (X, WEIGHT.half(), None, TypeError, "{weight} must be torch.bfloat16"),
+        (X, WEIGHT.to("meta"), None, ValueError, "{weight} must be on the CPU or a CUDA device"),
+        (X[0], WEIGHT, None, ValueError, "{x} must have 3 dimensions"),
+        (X, WEIGHT[:1], None, ValueError, r"{weight} must be \[2, 2, N\]"),
+        (X, WEIGHT.mT, None, ValueError, r"{weight} must be \[2, 2, N\]"),
+        (X.mT, WEIGHT, None, ValueError, "the last dimension of {x} must be contiguous"),
+        (X, WEIGHT[..., ::2], None, ValueError, "one of the last two dimensions of {weight} must be contiguous"),
+        (X, WEIGHT, X.new_empty(2, 1, 3), ValueError, r"out must be \[1, 2, 3\]"),
+        (X, WEIGHT, torch.empty(1, 2, 3), TypeError, "out must be torch.bfloat16"),
+        (X, WEIGHT, X.new_empty(3).expand(1, 2, 3), ValueError, "the rows of out overlap"),
+        (X, WEIGHT, WEIGHT[:1], ValueError, "out shares memory with {weight}"),
+        (X, WEIGHT[..., :2], X, ValueError, "out shares memory with {x}"),
+    ],
+)
+def test_a_bad_argument_is_named(kernels, names, x, weight, out, error, phrase):
+    with pytest.raises(error, match=phrase.format(**names._asdict())):
+        getattr(kernels, names.name)(x, weight, out=out)
+
+
+def test_both_trace_into_one_graph_for_any_number_of_tokens(kernels):
+    @torch.compile(fullgraph=True, dynamic=True, backend="aot_eager")
+    def absorb(q_nope, w_uk, w_uv, joined):
+        kernels.mla_gen_pre(q_nope, w_uk, out=joined[..., :8])
+        return kernels.mla_gen_post(joined[..., :8], w_uv)
+
+    for tokens in (2, 5):
+        q_nope, w_uk, latent, joined = engine_views(3, tokens, 16, 8, "n_major")
+        assert torch.equal(absorb(q_nope, w_uk, w_uk.mT, joined), product(product(q_nope, w_uk), w_uk.mT))
+        assert torch.equal(latent, product(q_nope, w_uk)) and joined[..., 8:].isnan().all()
+
+
+@both
+def test_no_call_needs_scratch(kernels, names):
+    assert kernels.scratch_bytes(names.name, heads=16, tokens=8) == 0
+    with pytest.raises(ValueError, match="layout must be n_major or k_major"):
+        kernels.scratch_bytes(names.name, heads=16, tokens=8, layout="rows")
+
+
+@pytest.mark.parametrize("form", OP.forms, ids=str)
+def test_the_tuners_inputs_are_the_call_that_it_assumes(form):
+    case, sizes = problem(OP.name), shape(3, 5, 24, 40, **form)
+    tensors = (*case.inputs(sizes, "cpu").values(), case.outputs(sizes, "cpu")["out"])
+    assert describe_call(*tensors) == OP.signature.dense_call(**sizes)
