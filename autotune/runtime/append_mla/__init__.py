@@ -1,0 +1,1 @@
+"""Writes tokens into their slots of a paged MLA cache."""

@@ -1,0 +1,108 @@
+"""The public append_mla: argument checks and the CPU reference."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..arguments import ACTIVATIONS, DTYPE_NAMES, require_tensors
+from ..cache.checks import FP8_CACHES, check_cache, check_kv_scale, cpu_scale, scale_parts
+from ..cache.layout import LATENT, ROPE
+from ..dispatch import Dispatcher, Memo
+from ..library import register
+from ..plans import Run
+from ..tensors import layout, overlap_check, require_no_self_overlap, require_tensor, rows_are_aligned, strides
+from .signature import SIGNATURE, Call
+
+__all__ = ["SIGNATURE", "define", "launcher"]
+
+E4M3_MAX = 448
+SCHEMA = "(Tensor latent, Tensor k_rope, Tensor(a!) kv_cache, Tensor slots, Tensor? device_scale, float? host_scale)"
+
+
+def reference(
+    latent: Tensor, k_rope: Tensor, kv_cache: Tensor, slots: Tensor, kv_scale: Tensor | None, kv_factor: float
+) -> None:
+    pages, page_size, _ = kv_cache.shape
+    kept = (slots >= 0) & (slots.long() < pages * page_size)
+    rows, cache, slots = torch.cat([latent, k_rope], 1).detach()[kept], kv_cache.detach(), slots[kept]
+    if cache.dtype in FP8_CACHES:
+        stored = (rows.float() / cpu_scale(kv_scale, kv_factor)).clamp_(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
+        rows, cache = stored.view(torch.uint8), cache.view(torch.uint8)
+    cache[slots // page_size, slots % page_size] = rows
+
+
+def check_arguments(latent: Tensor, k_rope: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
+    require_tensor("latent", latent, ACTIVATIONS, latent.device, ("tokens", LATENT))
+    require_tensor("k_rope", k_rope, [latent.dtype], latent.device, (len(latent), ROPE))
+    check_cache(kv_cache, latent)
+    require_no_self_overlap("kv_cache", kv_cache)
+    require_tensor("slots", slots, [torch.int32], latent.device, (len(latent),))
+
+
+def describe_call(latent: Tensor, k_rope: Tensor, kv_cache: Tensor, kv_scale: Tensor | None) -> Call:
+    (pages, page_size, _), aligned = kv_cache.shape, all(map(rows_are_aligned, (latent, k_rope, kv_cache)))
+    return Call(
+        len(latent), page_size, pages, DTYPE_NAMES[latent.dtype], DTYPE_NAMES[kv_cache.dtype], kv_cache.itemsize,
+        aligned, kv_scale is not None, strides(latent)[0], strides(k_rope)[0], *strides(kv_cache)[:2],
+    )  # fmt: skip
+
+
+def launcher(dispatcher: Dispatcher) -> Callable[..., None]:
+    """The eager call. Everything that `key` determines is checked and bound once."""
+    memo = Memo()
+
+    def bind(latent: Tensor, k_rope: Tensor, kv_cache: Tensor, slots: Tensor, kv_scale: float | Tensor | None) -> Run:
+        check_arguments(latent, k_rope, kv_cache, slots)
+        check_kv_scale(kv_cache, kv_scale)
+        if not (latent.numel() and kv_cache.numel()):
+            return lambda *_: None
+        scale, _ = scale_parts(kv_scale)
+        tensors = dict(zip(SIGNATURE.tensors, (latent, k_rope, kv_cache, slots, scale), strict=True))
+        require_apart, call = overlap_check(tensors, ["kv_cache"]), describe_call(latent, k_rope, kv_cache, scale)
+        run = dispatcher.bind(call, latent.get_device()) if latent.is_cuda else reference
+
+        def run_if_apart(*arguments: Any) -> None:
+            require_apart(*arguments)
+            run(*arguments)
+
+        return run_if_apart
+
+    def launch(
+        latent: Tensor, k_rope: Tensor, kv_cache: Tensor, slots: Tensor, kv_scale: float | Tensor | None = None
+    ) -> None:
+        scale, factor = scale_parts(kv_scale)
+        tensors = latent, k_rope, kv_cache, slots
+        key = *map(layout, tensors), kv_scale is None if scale is None else layout(scale)
+        run = memo.runs.get(key) or memo.remember(key, bind(*tensors, kv_scale))
+        run(*tensors, scale, factor)
+
+    return launch
+
+
+def define(dispatcher: Dispatcher) -> Callable[..., None]:
+    launch = launcher(dispatcher)
+
+    def launch_flat(*arguments: Any) -> None:
+        *tensors, device_scale, host_scale = arguments
+        launch(*tensors, host_scale if device_scale is None else device_scale)
+
+    operator = register("append_mla", SCHEMA, launch_flat)
+
+    def append_mla(
+        latent: Tensor, k_rope: Tensor, kv_cache: Tensor, slots: Tensor, *, kv_scale: float | Tensor | None = None
+    ) -> None:
+        """Stores latent [T, 512] and k_rope [T, 64] as rows of kv_cache [pages, page_size, 576].
+
+        Token t goes to slot `slots[t]`, which is page * page_size + offset. One whose slot is -1, or otherwise outside
+        the cache, is skipped, and no two others may share a slot. An e4m3 cache needs `kv_scale`, and stores
+        clamp(x / kv_scale, -448, 448) rounded to nearest even.
+        """
+        require_tensors(latent=latent, k_rope=k_rope, kv_cache=kv_cache, slots=slots)
+        if not torch.compiler.is_compiling():
+            return launch(latent, k_rope, kv_cache, slots, kv_scale)
+        scales = (kv_scale.detach(), None) if isinstance(kv_scale, Tensor) else (None, kv_scale)
+        return operator(latent.detach(), k_rope.detach(), kv_cache, slots, *scales)
+
+    return append_mla

@@ -1,0 +1,1 @@
+"""What the operations on a paged MLA cache share."""

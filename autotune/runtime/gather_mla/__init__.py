@@ -1,0 +1,1 @@
+"""Reads sequences out of a paged MLA cache, one after another."""
