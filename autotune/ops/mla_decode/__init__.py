@@ -1,0 +1,91 @@
+"""The shapes of dense MLA decode."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+from ...runtime.mla_decode.signature import LATENT, PAGE_SIZE, ROPE, SIGNATURE, WIDTH
+from ...runtime.signature import Shape
+from ...workloads.models import Deployment
+from ..definition import Operation, Scope
+from .lengths import UNBOUNDED, flops, key_us, mean_keys
+
+HEADS = (16, 20, 64, 128)
+BATCHES, QUICK_BATCHES = (1, 8, 32, 256), (1, 32, 256)
+BOUNDS = (1024, 8192, UNBOUNDED)
+MORE_TOKENS = (2, 4, 16, 64, 512)  # speculation and prefill chunks: one sequence, and one batch of them
+MORE_TOKENS_BATCH, MORE_TOKENS_ROWS = 32, 32768
+MAX_US, MAX_BYTES = 1500, 1.5e9  # of one timed call
+OTHER_PAGE_SIZES = (1, 48)
+RAGGED_BATCH = 12  # has room for every awkward length of the gate
+
+
+def keys_for(deployment: Deployment) -> list[Shape]:
+    if (deployment.model.kv_lora_rank, deployment.model.qk_rope_head_dim) != (LATENT, ROPE):
+        return []
+    names = "heads", *SIGNATURE.keys
+    return [{name: getattr(deployment, name) for name in names}]
+
+
+def grid(fixed: Shape, scope: Scope) -> list[Shape]:
+    """If no shape is affordable, the smallest with the top bound stays."""
+
+    def values(name: str, usual: Sequence[int]) -> Sequence[int]:
+        return [fixed[name]] if name in fixed else usual
+
+    batches = values("batch", _up_to(QUICK_BATCHES if scope.quick else BATCHES, scope.max_batch))
+    bounds = values("kv_len", [UNBOUNDED] if scope.quick else _up_to(BOUNDS, scope.max_len))
+    all_heads, q_lens = values("heads", HEADS), values("q_len", sorted({1, scope.q_len}))
+    sizes = list(itertools.product(all_heads, q_lens, batches, bounds))
+    if "q_len" not in fixed:
+        for heads, q_len in itertools.product(all_heads, MORE_TOKENS[-1:] if scope.quick else MORE_TOKENS):
+            several = max(1, min(MORE_TOKENS_BATCH, MORE_TOKENS_ROWS // (heads * q_len)))
+            sizes += [
+                (heads, q_len, batch, bounds[-1]) for batch in values("batch", [1] if scope.quick else [1, several])
+            ]
+    shapes: list[Shape] = [dict(zip(SIGNATURE.sizes, size, strict=True)) for size in sizes]
+    return [shape for shape in shapes if _is_affordable(shape)] or [shapes[len(bounds) - 1]]
+
+
+def _up_to(usual: Sequence[int], most: int | None) -> list[int]:
+    """Those that a size up to `most` rounds up to, and the top."""
+    last = next((value for value in usual if most and value >= most), usual[-1])
+    return [value for value in usual if value <= last or value == usual[-1]]
+
+
+def _is_affordable(shape: Shape) -> bool:
+    keys, rows = mean_keys(shape), shape["batch"] * shape["q_len"] * shape["heads"]
+    return bool(keys * key_us(shape) <= MAX_US and 2 * (keys * WIDTH + rows * (WIDTH + LATENT)) <= MAX_BYTES)
+
+
+def at_axes(shape: Shape, values: Mapping[str, int]) -> Shape:
+    """Keeps as many of the query tokens as divide the rows."""
+    q_len = next(tokens for tokens in range(shape["q_len"], 0, -1) if values["rows"] % tokens == 0)
+    sizes = values["rows"] // q_len, q_len, values["batch"], values["kv_len"]
+    return {**shape, **dict(zip(SIGNATURE.sizes, sizes, strict=True))}
+
+
+def also_serves(shape: Shape) -> list[Shape]:
+    """Other page sizes. A small batch grows, since the top row of a table takes larger ones too."""
+    batch = max(shape["batch"], min(RAGGED_BATCH, MORE_TOKENS_ROWS // (shape["heads"] * shape["q_len"])))
+    sizes = [shape["page_size"], *(OTHER_PAGE_SIZES if shape["page_size"] == PAGE_SIZE else ())]
+    return [other for size in sizes if (other := {**shape, "batch": batch, "page_size": size}) != shape]
+
+
+OPERATION = Operation(
+    signature=SIGNATURE,
+    keys_for=keys_for,
+    forms=(
+        {"dtype": "bf16", "kv_dtype": "bf16"},
+        {"dtype": "fp16", "kv_dtype": "fp16"},
+        {"dtype": "bf16", "kv_dtype": "fp8"},
+        {"dtype": "fp16", "kv_dtype": "fp8"},
+    ),
+    flops=flops,
+    baseline="portable",
+    grid=grid,
+    at_axes=at_axes,
+    family=lambda form: form["kv_dtype"] == "fp8",
+    defaults={"q_len": 1, "page_size": PAGE_SIZE},
+    also_serves=also_serves,
+    has_library=False,
+)

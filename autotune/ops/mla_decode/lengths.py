@@ -1,0 +1,52 @@
+"""The sequence lengths that a shape is timed with."""
+
+from ...runtime.mla_decode.signature import LATENT, WIDTH
+from ...runtime.signature import Shape
+
+UNBOUNDED = 131072  # engines pass a bound like this whatever the lengths are, so it says nothing about them
+TURNS = 3
+SHORT, MEDIUM, LONG, BESIDE_LONG = 2048, 8192, 32768, 512
+TIMED_US = 300
+
+# Roughly an H100. They only size the inputs, so a shape is the same problem on every card.
+BYTES_PER_US, FLOPS_PER_US = 3e6, 6e8
+FLOPS_PER_PAIR = 2 * (WIDTH + LATENT)  # of a query row and a key
+
+
+def key_us(shape: Shape) -> float:
+    """What one more cached token costs. A 16-bit cache is assumed, so that both kinds get the same lengths."""
+    return float(max(2 * WIDTH / BYTES_PER_US, shape["heads"] * shape["q_len"] * FLOPS_PER_PAIR / FLOPS_PER_US))
+
+
+def timed_lengths(shape: Shape, turn: int) -> list[int]:
+    """Every sequence is at a real bound. With no real bound, the turns are short, ragged, and one long among short."""
+    batch, bound = shape["batch"], shape["kv_len"]
+    if bound < UNBOUNDED:
+        return [bound] * batch
+    least = min(max(128, 2 * shape["q_len"]), bound)
+    total = max(int(TIMED_US / key_us(shape)), least * batch)
+    if turn % TURNS == 0:
+        lengths = [min(SHORT, total // batch // 4)] * batch
+    elif turn % TURNS == 1:
+        mean = min(MEDIUM, total // batch // 2)
+        lengths = [int(mean * (0.25 + 1.5 * ((0.5 + 0.618 * i) % 1))) for i in range(batch)]
+    else:
+        others = [max(least, min(BESIDE_LONG, total // batch // 2))] * (batch - 1)
+        lengths = [*others[: batch // 2], min(LONG * min(batch, 2), total - sum(others)), *others[batch // 2 :]]
+    return [max(length, least) for length in lengths]
+
+
+def _every_length(shape: Shape) -> list[int]:
+    return [length for turn in range(TURNS) for length in timed_lengths(shape, turn)]
+
+
+def mean_keys(shape: Shape) -> int:
+    """The cached tokens of the mean timed call."""
+    return sum(_every_length(shape)) // TURNS
+
+
+def flops(shape: Shape) -> int:
+    """Of the mean timed call, which is causal."""
+    seeing = [(length, min(length, shape["q_len"])) for length in _every_length(shape)]
+    pairs = sum(tokens * length - tokens * (tokens - 1) // 2 for length, tokens in seeing)
+    return int(shape["heads"] * pairs * FLOPS_PER_PAIR // TURNS)

@@ -1,0 +1,104 @@
+"""The argument checks of mla_decode, and the description of a call that passes them."""
+
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..arguments import ACTIVATIONS, DTYPE_NAMES, require_tensors
+from ..tensors import require_no_self_overlap, require_tensor, rows_are_aligned, strides
+from .signature import LATENT, ROPE, WIDTH, Call
+
+FP8_CACHES = (torch.float8_e4m3fn, torch.uint8)
+MAX_LENGTH = 2**31 - 1
+LEAST_SCALE, MOST_SCALE = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
+
+
+def query_parts(q: Any) -> tuple[Tensor, Tensor | None]:
+    """The joined query and None, or the two parts of a pair."""
+    if isinstance(q, Tensor):
+        return q, None
+    if isinstance(q, (tuple, list)) and len(q) == 2 and isinstance(q[0], Tensor) and isinstance(q[1], Tensor):
+        return q[0], q[1]
+    found = f"({', '.join(type(part).__name__ for part in q)})" if isinstance(q, (tuple, list)) else type(q).__name__
+    raise TypeError(f"q must be a torch.Tensor, or a pair of them that are {LATENT} and {ROPE} wide, not {found}")
+
+
+def require_types(kv_cache: Any, block_table: Any, seq_lens: Any, out: Any, lse: Any) -> None:
+    if not (
+        isinstance(kv_cache, Tensor)
+        and isinstance(block_table, Tensor)
+        and isinstance(seq_lens, Tensor)
+        and (out is None or isinstance(out, Tensor))
+        and (lse is None or isinstance(lse, Tensor))
+    ):
+        outputs = {name: value for name, value in (("out", out), ("lse", lse)) if value is not None}
+        require_tensors(kv_cache=kv_cache, block_table=block_table, seq_lens=seq_lens, **outputs)
+
+
+def checked_scale(name: str, value: Any) -> float:
+    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
+        raise TypeError(f"{name} must be a float, not {type(value).__name__}")
+    if value < LEAST_SCALE or not value <= MOST_SCALE:
+        raise ValueError(f"{name} must be positive and finite as a float32, but it is {value}")
+    return float(value)
+
+
+def check_inputs(q: Tensor, q_rope: Tensor | None, kv_cache: Tensor, block_table: Tensor, seq_lens: Tensor) -> None:
+    device, rows = q.device, ("batch", "q_len", "heads")
+    if q_rope is None:
+        require_tensor("q", q, ACTIVATIONS, device, (*rows, WIDTH))
+    else:
+        require_tensor("q[0]", q, ACTIVATIONS, device, (*rows, LATENT))
+        require_tensor("q[1]", q_rope, [q.dtype], device, (*q.shape[:3], ROPE))
+    require_tensor("kv_cache", kv_cache, (q.dtype, *FP8_CACHES), device, ("pages", "page_size", WIDTH))
+    require_tensor("block_table", block_table, [torch.int32], device, (len(q), "max_pages"))
+    require_tensor("seq_lens", seq_lens, [torch.int32], device, (len(q),))
+
+
+def check_kv_scale(kv_cache: Tensor, kv_scale: float | Tensor | None) -> None:
+    if kv_cache.dtype in FP8_CACHES and kv_scale is None:
+        raise ValueError(f"kv_cache is e4m3 ({kv_cache.dtype}), so it needs kv_scale. Pass 1.0 if it is not scaled.")
+    if kv_cache.dtype not in FP8_CACHES and kv_scale is not None:
+        raise ValueError(f"kv_scale is only for an e4m3 cache, but kv_cache is {kv_cache.dtype}. Leave it out.")
+    if isinstance(kv_scale, Tensor):
+        if kv_scale.numel() != 1:
+            raise ValueError(f"kv_scale must hold one number, but its shape is {list(kv_scale.shape)}")
+        require_tensor("kv_scale", kv_scale, [torch.float32], kv_cache.device, kv_scale.shape)
+
+
+def check_outputs(q: Tensor, out: Tensor, lse: Tensor) -> None:
+    require_tensor("out", out, [q.dtype], q.device, (*q.shape[:3], LATENT))
+    require_tensor("lse", lse, [torch.float32], q.device, q.shape[:3], any_strides=True)
+    require_no_self_overlap("out", out)
+    require_no_self_overlap("lse", lse)
+
+
+def length_bound(kv_cache: Tensor, block_table: Tensor, max_seq_len: int | None) -> int:
+    addressed = block_table.shape[1] * kv_cache.shape[1] if len(kv_cache) else 0
+    return min(addressed, MAX_LENGTH, MAX_LENGTH if max_seq_len is None else max_seq_len)
+
+
+def describe_call(
+    q: Tensor,
+    q_rope: Tensor,
+    kv_cache: Tensor,
+    block_table: Tensor,
+    kv_scale: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    causal: bool,
+    kv_len: int,
+) -> Call:
+    """`q_rope` is `q` again for a joined query."""
+    (batch, q_len, heads, _), (pages, page_size, _) = q.shape, kv_cache.shape
+    dtype, cache_strides = DTYPE_NAMES[q.dtype], strides(kv_cache)[:2]
+    aligned = all(map(rows_are_aligned, (q, q_rope, kv_cache, out))) and all(cache_strides)
+    return Call._make((
+        heads, q_len, heads * q_len, batch, kv_len, page_size, pages,
+        dtype, "fp8" if kv_cache.dtype in FP8_CACHES else dtype, kv_cache.itemsize,
+        bool(causal), aligned, kv_scale is not None, q_rope.shape[3] - ROPE,
+        *strides(q)[:3], *strides(q_rope)[:3], *cache_strides, strides(block_table)[0],
+        *strides(out)[:3], *strides(lse),
+    ))  # fmt: skip

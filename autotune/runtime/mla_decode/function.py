@@ -1,0 +1,150 @@
+"""The public mla_decode."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..arguments import checked_size
+from ..dispatch import Dispatcher, Memo
+from ..library import register
+from ..plans import Run
+from ..tensors import layout, overlap_check
+from . import checks
+from .reference import pieces
+from .signature import LATENT, ROPE, SIGNATURE
+
+__all__ = ["SIGNATURE", "define", "launcher"]
+
+Query = Tensor | tuple[Tensor, Tensor]
+Attend = Callable[..., tuple[Tensor, Tensor]]
+
+SCHEMA = (
+    "(Tensor q, Tensor? q_rope, Tensor kv_cache, Tensor block_table, Tensor seq_lens, float softmax_scale, "
+    "bool causal, Tensor? device_scale, float? host_scale, SymInt? max_seq_len, Tensor(a!) out, Tensor(b!) lse)"
+)
+
+
+def reference(
+    causal: bool, kv_len: int,
+    q: Tensor, q_rope: Tensor, kv_cache: Tensor, block_table: Tensor, seq_lens: Tensor, kv_scale: Tensor | None,
+    out: Tensor, lse: Tensor, softmax_scale: float, kv_factor: float,
+) -> None:  # fmt: skip
+    """With no row or no key it only fills the outputs, which is as good on a GPU."""
+    with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
+        out.zero_()
+        lse.fill_(-torch.inf)
+        if not (kv_len and out.numel()):
+            return
+        joined, lengths = torch.cat([q[..., :LATENT], q_rope[..., -ROPE:]], -1), seq_lens.clamp(0, kv_len)
+        scale = kv_factor if kv_scale is None else checks.checked_scale("kv_scale", kv_scale.item())
+        for piece in pieces(joined, kv_cache, block_table, lengths, softmax_scale, scale, causal):
+            piece.put(out, piece.out)
+            piece.put(lse, piece.lse)
+
+
+def outputs_for(q: Tensor, out: Tensor | None, lse: Tensor | None) -> tuple[Tensor, Tensor]:
+    rows = q.shape[:-1]
+    return (
+        q.new_empty((*rows, LATENT)) if out is None else out,
+        q.new_empty(rows, dtype=torch.float32) if lse is None else lse,
+    )
+
+
+def launcher(dispatcher: Dispatcher) -> Attend:
+    """The eager call. Everything that `key` determines is checked and bound once."""
+    memo = Memo()
+
+    def bind(
+        q: Tensor, q_rope: Tensor | None, kv_cache: Tensor, block_table: Tensor, seq_lens: Tensor, causal: bool,
+        kv_scale: float | Tensor | None, max_seq_len: int | None, out: Tensor | None, lse: Tensor | None,
+    ) -> Run:  # fmt: skip
+        checks.check_inputs(q, q_rope, kv_cache, block_table, seq_lens)
+        checks.check_kv_scale(kv_cache, kv_scale)
+        given = [name for name, tensor in (("out", out), ("lse", lse)) if tensor is not None]
+        out, lse = outputs_for(q, out, lse)
+        checks.check_outputs(q, out, lse)
+        scale = kv_scale if isinstance(kv_scale, Tensor) else None
+        tensors = q, q_rope, kv_cache, block_table, seq_lens, scale, out, lse
+        require_apart = overlap_check(dict(zip(SIGNATURE.tensors, tensors, strict=True)), given)
+        kv_len = checks.length_bound(kv_cache, block_table, max_seq_len)
+        run: Run = functools.partial(reference, bool(causal), kv_len)
+        if q.is_cuda and q.numel() and kv_len:
+            rope = q if q_rope is None else q_rope
+            call = checks.describe_call(q, rope, kv_cache, block_table, scale, out, lse, causal, kv_len)
+            run = dispatcher.bind(call, q.get_device())
+
+        def run_if_apart(*arguments: Any) -> None:
+            require_apart(*arguments)
+            run(*arguments)
+
+        return run_if_apart if given else run
+
+    def launch(
+        q: Query, kv_cache: Tensor, block_table: Tensor, seq_lens: Tensor, softmax_scale: float, causal: bool = True,
+        kv_scale: float | Tensor | None = None, max_seq_len: int | None = None,
+        out: Tensor | None = None, lse: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        q, q_rope = checks.query_parts(q)
+        softmax_scale = checks.checked_scale("softmax_scale", softmax_scale)
+        scale = kv_scale if isinstance(kv_scale, Tensor) else None
+        factor = 1.0 if kv_scale is scale else checks.checked_scale("kv_scale", kv_scale)
+        bound = None if max_seq_len is None else checked_size("max_seq_len", max_seq_len)
+        key = (
+            layout(q), q_rope is None or layout(q_rope), layout(kv_cache), layout(block_table), layout(seq_lens),
+            causal, bound, kv_scale is None if scale is None else layout(scale),
+            out is None or layout(out), lse is None or layout(lse),
+        )  # fmt: skip
+        run = memo.runs.get(key) or memo.remember(
+            key, bind(q, q_rope, kv_cache, block_table, seq_lens, causal, kv_scale, bound, out, lse)
+        )
+        out, lse = outputs_for(q, out, lse)
+        run(q, q if q_rope is None else q_rope, kv_cache, block_table, seq_lens, scale, out, lse, softmax_scale, factor)
+        return out, lse
+
+    return launch
+
+
+def define(dispatcher: Dispatcher) -> Attend:
+    launch = launcher(dispatcher)
+
+    def launch_flat(
+        q: Tensor, q_rope: Tensor | None, kv_cache: Tensor, block_table: Tensor, seq_lens: Tensor,
+        softmax_scale: float, causal: bool, device_scale: Tensor | None, host_scale: float | None, *rest: Any,
+    ) -> None:  # fmt: skip
+        query, kv_scale = q if q_rope is None else (q, q_rope), host_scale if device_scale is None else device_scale
+        launch(query, kv_cache, block_table, seq_lens, softmax_scale, causal, kv_scale, *rest)
+
+    operator = register("mla_decode", SCHEMA, launch_flat)
+
+    def mla_decode(
+        q: Query,
+        kv_cache: Tensor,
+        block_table: Tensor,
+        seq_lens: Tensor,
+        *,
+        softmax_scale: float,
+        causal: bool = True,
+        kv_scale: float | Tensor | None = None,
+        max_seq_len: int | None = None,
+        out: Tensor | None = None,
+        lse: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Attends q [B, S, H, 576] to kv_cache [pages, page_size, 576]. Gives out [B, S, H, 512] and lse [B, S, H].
+
+        `q` may be the pair of its 512 and 64 channels. `seq_lens` counts the S new tokens too, and is clamped to
+        `max_seq_len`. An e4m3 cache needs `kv_scale`. A row that sees no key gives 0 and -inf. No gradient is recorded.
+        """
+        checks.require_types(kv_cache, block_table, seq_lens, out, lse)
+        if not torch.compiler.is_compiling():
+            return launch(q, kv_cache, block_table, seq_lens, softmax_scale, causal, kv_scale, max_seq_len, out, lse)
+        q, q_rope = checks.query_parts(q)
+        out, lse = outputs_for(q, out, lse)
+        scales = (kv_scale.detach(), None) if isinstance(kv_scale, Tensor) else (None, kv_scale)
+        inputs = q.detach(), None if q_rope is None else q_rope.detach(), kv_cache.detach(), block_table, seq_lens
+        operator(*inputs, softmax_scale, causal, *scales, max_seq_len, out, lse)
+        return out, lse
+
+    return mla_decode

@@ -1,0 +1,79 @@
+"""mla_decode in float32 PyTorch. It serves CPU tensors, and the accuracy gate takes its answers from it."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .signature import LATENT
+
+MAX_SCORES = 1 << 26  # in one piece
+FREE_PADDING = 8192  # keys: a piece may be padded to this many, or else to twice its own
+
+
+class Piece(NamedTuple):
+    """Some query tokens of some sequences. Its rows are (token, head), and its keys are padded with zeros."""
+
+    place: tuple[Tensor, slice]  # of [batch, q_len]
+    queries: Tensor  # [sequences, rows, 576], times the softmax scale
+    keys: Tensor  # [sequences, keys, 576], times the cache's scale
+    weights: Tensor  # [sequences, rows, keys]
+    out: Tensor  # [sequences, rows, 512]
+    lse: Tensor  # [sequences, rows]
+
+    def put(self, target: Tensor, rows: Tensor) -> None:
+        """Stores a result for each row of this piece in `target`, which is [batch, q_len, heads, ...]."""
+        target[self.place] = rows.unflatten(1, (-1, target.shape[2])).to(target.dtype)
+
+
+def pieces(
+    q: Tensor, kv_cache: Tensor, block_table: Tensor, lengths: Tensor, softmax_scale: float, scale: float, causal: bool
+) -> Iterator[Piece]:
+    """The attention of every sequence that has a key. `q` is the joined query, and `scale` the cache's."""
+    _, q_len, heads, _ = q.shape
+    for members, longest in _similar_lengths(lengths.tolist()):
+        sequences = torch.tensor(members, device=q.device)
+        length, position = lengths[sequences, None], torch.arange(longest, device=q.device)
+        keys = _gather(kv_cache, block_table, sequences, position, position < length).mul_(scale)
+        step = max(1, MAX_SCORES // (len(members) * heads * longest))
+        for first in range(0, q_len, step):
+            place = sequences, slice(first, first + step)
+            later_tokens = torch.arange(q_len - 1, -1, -1, device=q.device)[place[1]].repeat_interleave(heads)
+            seen = (length - later_tokens * causal)[..., None]
+            queries = q[place].flatten(1, 2).float() * softmax_scale
+            scores = (queries @ keys.mT).masked_fill_(position >= seen, -torch.inf)
+            top = scores.amax(-1, keepdim=True).masked_fill_(seen <= 0, 0)
+            weights = scores.sub_(top).exp_()
+            total = weights.sum(-1, keepdim=True)
+            weights /= total.clamp(min=1)  # the top key alone gives 1, and a row with no key gives 0
+            yield Piece(place, queries, keys, weights, weights @ keys[..., :LATENT], (top + total.log())[..., 0])
+
+
+def _similar_lengths(lengths: list[int]) -> Iterator[tuple[list[int], int]]:
+    """Groups of sequences to handle as one batch, each with its greatest length."""
+    members: list[int] = []
+    longest = total = 0
+    for sequence in sorted((i for i, length in enumerate(lengths) if length > 0), key=lambda i: -lengths[i]):
+        padded, total = (len(members) + 1) * longest, total + lengths[sequence]
+        if padded > max(FREE_PADDING, min(2 * total, 8 * FREE_PADDING)):
+            yield members, longest
+            members, total = [], lengths[sequence]
+        members.append(sequence)
+        longest = lengths[members[0]]
+    if members:
+        yield members, longest
+
+
+def _gather(kv_cache: Tensor, block_table: Tensor, sequences: Tensor, position: Tensor, used: Tensor) -> Tensor:
+    page_count, page_size, _ = kv_cache.shape
+    pages = block_table[sequences[:, None], position // page_size].where(used, 0)
+    if (outside := pages[(pages < 0) | (pages >= page_count)]).numel():
+        raise ValueError(
+            f"block_table names page {int(outside[0])} within a sequence's length, but kv_cache has {page_count} pages"
+        )
+    if kv_cache.itemsize == 1:
+        rows = kv_cache.view(torch.uint8)[pages, position % page_size].view(torch.float8_e4m3fn)
+    else:
+        rows = kv_cache[pages, position % page_size]
+    return rows.float().masked_fill_(~used[..., None], 0)
