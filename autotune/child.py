@@ -85,7 +85,7 @@ def _exit_with_parent() -> None:
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def _in_one_line(error: Exception) -> str:
+def in_one_line(error: Exception) -> str:
     place = traceback.extract_tb(error.__traceback__)[-1]
     message = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
     return f"{message} ({Path(place.filename).name}:{place.lineno})"
@@ -104,7 +104,7 @@ def serve(descriptor: int) -> None:
         except (UserError, OSError) as error:
             reply = None, error
         except Exception as error:
-            reply = None, ChildFailed(_in_one_line(error))
+            reply = None, ChildFailed(in_one_line(error))
         try:
             connection.send(reply)
         except ConnectionError:

@@ -1,8 +1,20 @@
-"""Times the emitted package itself, beside the baseline and the floor."""
+"""Times the emitted package itself, beside the baseline, the floor and other libraries."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from ..measure.reports import Race
+
+MOST_PEER_ERROR = 0.1  # relative; rounding the queries to fp8 costs about 0.02
+
+
+class PeerResult(NamedTuple):
+    name: str
+    status: str  # timed, wrong, missing, declined or failed
+    detail: str = ""
+    time_us: float | None = None
+    error: float | None = None
+    our_error: float | None = None  # on the same inputs
 
 
 class Benchmark(NamedTuple):
@@ -10,9 +22,16 @@ class Benchmark(NamedTuple):
     error: float
     host_us: float  # of one eager call
     baseline_host_us: float
+    peers: Sequence[PeerResult] = ()
 
     def figures(self) -> dict[str, float]:
         [ours], baseline, floor_us = self.race
         times = {**ours._asdict(), "baseline_us": baseline.time_us, "speedup": baseline.time_us / ours.time_us}
         times |= {"floor_us": floor_us, "host_us": self.host_us, "baseline_host_us": self.baseline_host_us}
         return {name: round(value, 3) for name, value in times.items()} | {"error": self.error}
+
+    def peer_figures(self) -> dict[str, Any]:
+        times = {peer.name: peer.time_us for peer in self.peers if peer.time_us}
+        best = min(times, key=times.__getitem__, default=None)
+        gain = None if best is None else round(times[best] / self.race.kernels[0].time_us, 3)
+        return {"peers": [peer._asdict() for peer in self.peers], "best_peer": best, "peer_speedup": gain}

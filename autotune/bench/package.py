@@ -1,17 +1,21 @@
 """The part of `tilefit bench` that runs in the GPU process."""
 
+import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import torch
 
 from ..emit.cached import import_package
-from ..measure import gate, rig
+from ..measure import gate, rig, timer
+from ..measure.pinned import pinned
 from ..measure.reports import Failure
-from ..ops.problem import problem
+from ..ops.problem import Function, problem
 from ..runtime.signature import Shape
-from . import Benchmark
+from . import Benchmark, PeerResult
+from .peers import PeerCall, peers_for
+from .rivals import enter
 
 BURSTS, BURST_CALLS = 9, 20  # too few to fill the launch queue
 
@@ -29,12 +33,37 @@ def host_us(calls: Sequence[Callable[[], object]]) -> list[float]:
     return [min(times) for times in zip(*([burst(call) for call in calls] for _ in range(BURSTS)), strict=True)]
 
 
-def benchmark(op: str, shape: Shape, package: Path, reader: Path) -> Benchmark | Failure:
-    case, function = problem(op), getattr(import_package(package), op)
+def _enter_peers(stage: rig.Stage, ours: Function, names: Collection[str]) -> list[tuple[PeerResult, list[PeerCall]]]:
+    """Errors are taken on the first timed set, because peers need not survive the gate's poison."""
+    case, first = problem(stage.op), stage.sets[0]
+    main = next(iter(case.outputs(stage.shape, "cuda")))
+    answer = case.expected(first)[main].value
+    ours(**first)
+    our_error = gate.relative_error(first[main], answer)
+    entries = (enter(peer, stage.sets, answer) for peer in peers_for(stage.op) if peer.name in names)
+    return [(result._replace(our_error=our_error), calls) for result, calls in entries]
+
+
+def _replay(stage: rig.Stage, calls: Sequence[PeerCall]) -> timer.Replay:
+    return stage.replay(lambda call: call(), rig.RACE_CALLS, sets=[{"call": call} for call in calls])
+
+
+def benchmark(
+    op: str, shape: Shape, package: Path, reader: Path, baseline: Path | None = None, peers: Collection[str] = ()
+) -> Benchmark | Failure:
+    """`baseline` is the kernel that stands in for a library, and `peers` names those to race."""
+    case, function, stage = problem(op), getattr(import_package(package), op), rig.stage(op, shape)
     try:
-        error = gate.verify(case, function, shape, "cuda")
+        error = gate.verify(case, function, shape, "cuda", question=stage.question)
     except gate.Wrong as wrong:
         return Failure(f"wrong: {wrong}")
-    race = rig.race_functions(op, shape, [case.as_served(function)], reader)
-    inputs = case.inputs(shape, "cuda").values()
-    return Benchmark(race, error, *host_us([lambda: function(*inputs), case.eager_baseline(*inputs)]))
+    served = case.as_served(function)
+    entries = _enter_peers(stage, served, peers) if peers else []
+    rivals = [_replay(stage, calls) for _, calls in entries if calls]
+    race = rig.race_functions(op, shape, [served], reader, baseline, rivals=rivals)
+    times = (round(timing.time_us, 3) for timing in race.kernels[1:])
+    results = [result._replace(time_us=next(times)) if calls else result for result, calls in entries]
+    inputs = {name: stage.sets[0][name] for name in stage.sets[0].keys() - case.outputs(shape, "cuda").keys()}
+    eager = functools.partial(pinned(op, baseline), **inputs) if baseline else case.eager_baseline(**inputs)
+    hosts = host_us([functools.partial(function, **inputs), eager])
+    return Benchmark(race._replace(kernels=race.kernels[:1]), error, hosts[0], hosts[1], results)

@@ -12,15 +12,16 @@ from .static import Finding
 ATTEMPTS = 2  # a row is slower only if it is so every time
 
 
-def slowdown(stored: Result, now: Result) -> float:
+def slowdown(stored: Result, now: Result, *, has_library: bool = True) -> float:
     """The lesser of the rise in time and the rise relative to the baseline.
 
     Cards of one model differ, and so does the baseline's choice of kernel on them. Neither is a regression of ours.
-    A vendor's row is the baseline itself.
+    A vendor's row is the baseline itself. With no library the baseline is our Triton code, which excuses no Triton row.
     """
     if stored.backend == "vendor":
         return 0
-    return now.time_us / stored.time_us / max(now.baseline_us / stored.baseline_us, 1) - 1
+    excuse = now.baseline_us / stored.baseline_us if has_library or stored.backend != "triton" else 1
+    return now.time_us / stored.time_us / max(excuse, 1) - 1
 
 
 def check_on_gpu(op: Operation, table: Table, static: Finding, worker: Worker, tolerance: float) -> Finding:
@@ -40,12 +41,12 @@ def check_on_gpu(op: Operation, table: Table, static: Finding, worker: Worker, t
         if isinstance(race, Failure):
             return Finding(row, "wrong", race.reason)
         now = measured(row, kernels, race, 0, error)
-        if slowdown(row, now) <= tolerance:
+        if (rise := slowdown(row, now, has_library=op.has_library)) <= tolerance:
             return static._replace(row=now)
     return Finding(
         row,
         "slower",
-        f"by {slowdown(row, now):.1%}: {now.time_us} us against {op.baseline}'s {now.baseline_us}, where the table "
+        f"by {rise:.1%}: {now.time_us} us against {op.baseline}'s {now.baseline_us}, where the table "
         f"has {row.time_us} against {row.baseline_us}; tune it again",
     )
 

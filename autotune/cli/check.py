@@ -8,7 +8,6 @@ from typer import Exit, Option
 
 from ..errors import UserError
 from ..files import require_writable
-from ..ops import operations
 from ..runtime.signature import describe
 from ..spaces.space import load_space
 from ..tables.format import as_json
@@ -39,7 +38,7 @@ def check(
         raise UserError("--update measures on a GPU and writes to your own tables. Drop --static, or give --results.")
     if update:
         require_writable(results.folder, "Give --results a folder that you can write to.")
-    jobs = [(load_space(op, spaces or ()), results.tables(op)) for op in operations(ops)]
+    jobs = [(load_space(op, spaces or ()), results.tables(op)) for op in options.tuned_operations(ops)]
 
     report, counts = [], Counter[str]()
     with Builder() as builder, contextlib.nullcontext() if static else Worker(builder) as worker:

@@ -10,7 +10,7 @@ from ..errors import UserError
 from ..ops import operations
 from ..runtime.signature import describe
 from ..spaces.space import load_space
-from ..tables.catalog import Listing
+from ..tables.catalog import package_listings
 from . import options
 from .output import print_json, say
 
@@ -36,10 +36,11 @@ def emit(
 
     check_name(name)
     deployments, untuned = options.deployments(models, tp), {*map(parse_arch, archs or ()), *visible_archs()}
-    results, listings = options.readable(folder), []
+    results, parts = options.readable(folder), []
     for op in operations(ops):
         tables = {slug: options.narrowed(op, table, deployments) for slug, table in results.tables(op, slugs).items()}
-        listings.append(Listing(load_space(op, spaces or ()), tables, untuned))
+        parts.append((load_space(op, spaces or ()), tables))
+    listings = package_listings(parts, untuned)
     rows = sum(len(table.rows) for listing in listings for table in listing.tables.values())
     if not rows and not archs:
         raise UserError(
@@ -48,8 +49,9 @@ def emit(
         )
     for listing in listings:
         op, keys = listing.space.op, [group.key for groups in listing.catalog.tables.values() for group in groups]
-        for key in (key for deployment in deployments for key in op.keys_for(deployment) if key not in keys):
-            say(f"warning: {op.name} has no rows for {describe(key)}, so fallbacks will serve it.")
+        for key in (op.key(fixed) for deployment in deployments for fixed in op.keys_for(deployment)):
+            if not any(serving in keys for serving in op.signature.serving_keys(key)):
+                say(f"warning: {op.name} has no rows for {describe(key)}, so fallbacks will serve it.")
     check_destination(out, name)
     with Builder() as builder:
         write_package(out, name, *package_files(listings, builder, say))

@@ -1,6 +1,6 @@
 """The options that commands share, and what they select."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -8,11 +8,12 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ..errors import UserError
-from ..ops import Operation
+from ..ops import Operation, operations
+from ..ops.definition import MAX_SIZE
 from ..runtime.signature import Shape
 from ..tables.format import Table
 from ..tables.store import Results
-from ..workloads.models import Deployment, deploy, dtype_name
+from ..workloads.models import Deployment, deploy, dtype_name, kv_dtype_name
 from .output import say
 
 Ops = Annotated[list[str] | None, Argument(metavar="[OP]...", help="Operations. Default: all.", show_default=False)]
@@ -21,11 +22,23 @@ Models = Annotated[
 ]
 Tp = Annotated[int, Option("--tp", min=1, help="Tensor-parallel size.")]
 Dtype = Annotated[str | None, Option("--dtype", help="bf16 or fp16. Default: the model's own, or else bf16.")]
+KvDtype = Annotated[str | None, Option("--kv-dtype", help="fp8 for an e4m3 cache. Default: the same as --dtype.")]
+PageSize = Annotated[
+    int | None, Option("--page-size", min=1, max=MAX_SIZE, help="Tokens in a cache page. Default: 64.")
+]
+QLen = Annotated[int | None, Option("--q-len", min=1, max=MAX_SIZE, help="Query tokens a sequence in a decode step.")]
+Workload = Annotated[
+    Path | None, Option("--workload", metavar="FILE.csv", help="A table of shapes: ours, or aiconfigurator's.")
+]
 Folder = Annotated[Path | None, Option("--results", metavar="DIR", help="The tables' folder. Default: ./results.")]
 Spaces = Annotated[list[Path] | None, Option("--space", metavar="FILE.yaml", help="Your own variants. Repeatable.")]
 Slugs = Annotated[list[str] | None, Option("--gpu", metavar="SLUG", help="Only this card's tables. Repeatable.")]
 Shapes = Annotated[list[str] | None, Option("--shape", help="Sizes, such as m=8,n=2112,k=7168. Repeatable.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON value.")]
+
+Given = Mapping[str, int | str]  # sizes and dtypes as a user wrote them
+
+_SPELLINGS = {"dtype": dtype_name, "kv_dtype": kv_dtype_name}
 
 
 def deployments(models: Sequence[str] | None, tp: int, dtype: str | None = None) -> list[Deployment]:
@@ -39,19 +52,43 @@ def readable(folder: Path | None) -> Results:
     return results
 
 
-def parse_shape(op: Operation, text: str, dtype: str | None = None, *, needs_axes: bool = True) -> Shape:
+def read_sizes(text: str) -> Given:
     given: dict[str, int | str] = {}
     for item in text.split(","):
         name, _, value = (part.strip() for part in item.partition("="))
         if not (name and value) or name.lower() in given:
             raise UserError(f"--shape {text!r}: cannot read {item!r}. Give each size once, as in m=8,n=2112,k=7168.")
         given[name.lower()] = int(value) if value.isdecimal() and len(value) < 20 else value
-    if spelling := given.get("dtype", dtype):
-        given["dtype"] = dtype_name(str(spelling))
-    return op.checked_shape(given, f"--shape {text!r}", needs_axes=needs_axes)
+    return given
+
+
+def spelled(given: Given, place: str = "") -> Given:
+    """With each dtype under its one name."""
+    try:
+        return {name: _SPELLINGS[name](str(value)) if name in _SPELLINGS else value for name, value in given.items()}
+    except UserError as error:
+        raise UserError(f"{place}: {error}" if place else str(error)) from None
+
+
+def parse_shape(
+    op: Operation, text: str, dtype: str | None = None, *, needs_axes: bool = True, defaults: Given | None = None
+) -> Shape:
+    given, place = {**(defaults or {}), **({"dtype": dtype} if dtype else {}), **read_sizes(text)}, f"--shape {text!r}"
+    return op.checked_shape(spelled(given, place), place, needs_axes=needs_axes)
+
+
+def tuned_operations(names: Sequence[str] | None) -> list[Operation]:
+    """The named ones, or all, less those that have nothing to search."""
+    ops = operations(names)
+    tuned = [op for op in ops if op.signature.tuned]
+    if not tuned:
+        subject = " and ".join(op.name for op in ops)
+        raise UserError(f"{subject}: there is nothing to tune, and so no table. Name another operation, or none.")
+    return tuned
 
 
 def narrowed(op: Operation, table: Table, wanted: Sequence[Deployment]) -> Table:
-    """The rows that serve those deployments, in any dtype. With no deployment, all."""
-    keys = [key for deployment in wanted for own in op.keys_for(deployment) for key in (own, *op.heirs(own))]
-    return replace(table, rows=[row for row in table.rows if not wanted or op.key(row.shape) in keys])
+    """The rows that serve those deployments, in any dtype and at any page size. With no deployment, all."""
+    names = [name for name in op.signature.keys if name not in (*op.signature.compiled, *op.signature.lenders)]
+    keys = [[fixed[name] for name in names] for deployment in wanted for fixed in op.keys_for(deployment)]
+    return replace(table, rows=[row for row in table.rows if not wanted or [row.shape[name] for name in names] in keys])

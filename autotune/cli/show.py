@@ -5,7 +5,6 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from ..errors import UserError
-from ..ops import operations
 from ..runtime.selection import NotTunedError
 from ..runtime.signature import Shape, describe
 from ..spaces.space import Candidate, load_space
@@ -13,6 +12,7 @@ from ..tables.catalog import Listing
 from ..tables.format import Table, as_json
 from . import options
 from .output import print_columns, print_json
+from .shapes import Settings, asked_shapes
 
 
 def show(
@@ -27,10 +27,13 @@ def show(
     """Print the tables, or which kernel a shape gets and why. Needs no GPU."""
     if source and shape is None:
         raise UserError("--source prints one kernel. Say which, as in --shape m=8,n=2112,k=7168.")
-    ops, results = operations(None if name is None else [name]), options.readable(folder)
+    ops, results = options.tuned_operations(None if name is None else [name]), options.readable(folder)
+    asked = asked_shapes(ops, [] if shape is None else [shape], None, Settings())
+    ops = [op for op in ops if asked[op.name]] or ops
     tables = [(op, slug, table) for op in ops for slug, table in results.tables(op, slugs).items()]
     if not tables:
-        raise UserError(f"{results.folder} holds no table. Run `tilefit tune`, or give --results.")
+        subject = f" of {' or '.join(op.name for op in ops)}" if name or shape else ""
+        raise UserError(f"{results.folder} holds no table{subject}. Run `tilefit tune`, or give --results.")
     if shape is None:
         if json:
             return print_json([{**as_json(row), "gpu": slug, "op": t.op} for _, slug, t in tables for row in t.rows])
@@ -39,7 +42,7 @@ def show(
         return None
 
     answers = [
-        _explain(Listing(load_space(op, spaces or ()), {slug: table}), slug, options.parse_shape(op, shape), source)
+        _explain(Listing(load_space(op, spaces or ()), {slug: table}), slug, asked[op.name][0], source)
         for op, slug, table in tables
     ]
     if json:

@@ -4,21 +4,22 @@ import math
 import os
 import statistics
 import time
-from collections.abc import Sequence
 from typing import Annotated
 
 from typer import Exit, Option
 
 from ..errors import UserError
 from ..files import require_writable
-from ..ops import Operation, operations
+from ..ops import Scope
 from ..paths import SHIPPED_RESULTS
-from ..runtime.signature import Shape, describe
+from ..runtime.signature import describe
+from ..search.schedule import planned_shapes
 from ..spaces.space import load_space
 from ..tables.format import as_json
 from ..tables.store import DEFAULT, Results
 from . import options
 from .output import print_columns, print_json, say
+from .shapes import Settings, asked_shapes
 
 TRIALS, QUICK_TRIALS = 64, 24
 RESUME = (
@@ -27,23 +28,20 @@ RESUME = (
 )
 
 
-def _expand(op: Operation, partial: Sequence[Shape], quick: bool, max_batch: int | None) -> list[Shape]:
-    """Fills in the axes that were not given. Every key also gets its top row, which larger calls clamp to."""
-    points = op.points(quick, max_batch)
-    shapes = [{**point, **given} for given in partial for point in points]
-    shapes += [{**points[-1], **op.key(given)} for given in partial]
-    return sorted({describe(shape): shape for shape in shapes}.values(), key=op.order)
-
-
 def tune(
     ops: options.Ops = None,
     models: options.Models = None,
     tp: options.Tp = 1,
     dtype: options.Dtype = None,
+    kv_dtype: options.KvDtype = None,
+    page_size: options.PageSize = None,
+    q_len: options.QLen = None,
     max_batch: Annotated[int | None, Option(min=1, help="Search only the sizes that batches up to this need.")] = None,
+    max_len: Annotated[int | None, Option(min=1, help="Search only the bounds that contexts up to this need.")] = None,
     shapes: Annotated[
         list[str] | None, Option("--shape", help="Sizes, such as n=3072,k=1536. Without m, the usual ones. Repeatable.")
     ] = None,
+    workload: options.Workload = None,
     quick: Annotated[bool, Option("--quick", help="Fewer shapes and trials.")] = False,
     trials: Annotated[int | None, Option(min=1, help=f"Trials for each shape. Default: {TRIALS}.")] = None,
     time_limit: Annotated[float | None, Option(min=0, metavar="S", help="Stop after this many seconds.")] = None,
@@ -55,13 +53,19 @@ def tune(
 ) -> None:
     """Find the fastest correct kernel for each shape of a model, on this GPU."""
     deadline = time.monotonic() + (math.inf if time_limit is None else time_limit)
-    if not models and not shapes:
-        raise UserError("nothing to tune. Name a model, as in --model deepseek-v3 --tp 8, or give a --shape.")
-    deployments, jobs = options.deployments(models, tp, dtype), []
-    for op in operations(ops):
-        partial = [key for deployment in deployments for key in op.keys_for(deployment)]
-        partial += [options.parse_shape(op, text, dtype, needs_axes=False) for text in shapes or ()]
-        jobs.append((load_space(op, spaces or ()), _expand(op, partial, quick, max_batch)))
+    if not (models or shapes or workload):
+        raise UserError("nothing to tune. Name a model, as in --model deepseek-v3 --tp 8, a --shape or a --workload.")
+    settings, scope = Settings(dtype, kv_dtype, page_size, q_len), Scope(quick, max_batch, max_len, q_len or 1)
+    deployments, jobs = [settings.deploy(model, tp, max_batch, max_len) for model in models or ()], []
+    tunable = options.tuned_operations(ops)
+    asked = asked_shapes(tunable, shapes, workload, settings, needs_axes=False)
+    for op in tunable:
+        if wanted := [*asked[op.name], *(fixed for deployment in deployments for fixed in op.keys_for(deployment))]:
+            jobs.append((load_space(op, spaces or ()), planned_shapes(op, wanted, scope)))
+        elif deployments:
+            say(f"Skipped: {op.name} has no kernels for that model's head dimensions.")
+    if not jobs:
+        raise UserError("nothing to tune for that model. Name no operation, to tune those that it can use.")
     if dry_run:
         listed = [(space.op.name, shape) for space, planned in jobs for shape in planned]
         if json:

@@ -12,7 +12,7 @@ from ..codegen.builder import Builder
 from ..ops import operations
 from ..paths import cache_folder
 from ..spaces.space import load_space
-from ..tables.catalog import Listing
+from ..tables.catalog import Listing, package_listings
 from ..tables.store import Results
 from .folder import write_package
 from .package import DEFAULT_NAME, package_files, visible_archs
@@ -42,6 +42,6 @@ def import_package(folder: Path) -> ModuleType:
 
 def load_package(folder: str | PathLike[str] | None) -> ModuleType:
     results, archs = Results.to_read(folder), visible_archs()
-    listings = [Listing(load_space(op), results.tables(op), archs) for op in operations(None)]
+    listings = package_listings([(load_space(op), results.tables(op)) for op in operations(None)], archs)
     with Builder() as builder:
         return import_package(cached_package(listings, builder, warnings.warn))

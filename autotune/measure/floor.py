@@ -1,11 +1,12 @@
 """The time that no kernel can beat: only reading the largest input, or the tensor cores at their top clock."""
 
+import functools
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from ..ops.problem import Function, Problem
+from ..ops.problem import Function
 from ..runtime.launcher import Device, describe_gpu
 
 THREADS, VECTORS_PER_BLOCK = 256, 1024  # as in common/read.cu
@@ -20,12 +21,12 @@ def compute_floor_us(flops: int) -> float:
     return float(1e3 * flops / (per_cycle * gpu.sms * kilohertz))
 
 
-def reader(problem: Problem, folder: Path, size: int) -> Function:
-    """Reads the `size` bytes of a problem's streamed input, with the kernel in `folder`."""
-    vectors = size // 16
-    read = Device(folder, 0).launch("read", [max(1, -(-vectors // VECTORS_PER_BLOCK))], THREADS)
+def reader(folder: Path) -> Function:
+    """Reads as many bytes as `source` has, from where it starts, with the kernel in `folder`."""
+    launch = functools.cache(functools.partial(Device(folder, 0).launch, "read", threads=THREADS))
 
-    def function(**tensors: Tensor) -> None:
-        read(problem.streamed(tensors).data_ptr(), vectors, 0)
+    def read(source: Tensor) -> None:
+        vectors = source.nbytes // 16
+        launch((max(1, -(-vectors // VECTORS_PER_BLOCK)),))(source.data_ptr(), vectors, 0)
 
-    return function
+    return read

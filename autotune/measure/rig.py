@@ -1,18 +1,17 @@
 """What runs in the GPU process. Each kernel is called through the runtime that the emitted package holds."""
 
 import ctypes
-import functools
 import math
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
 from ..errors import UserError
 from ..ops import operation
-from ..ops.problem import Function, Tensors, problem
+from ..ops.problem import Function, Tensors, problem, turns
 from ..runtime.launcher import describe_gpu
 from ..runtime.signature import Shape
 from . import floor, gate, timer
@@ -22,7 +21,9 @@ from .reports import Failure, Host, Probe, Race, Timing
 TRIAL_CALLS, TRIAL_TURNS = 40, 5
 LAG_CALLS, LAG_TURNS = 20, 3
 RACE_CALLS, RACE_TURNS = 200, 9
+LONG_TRIAL_TURNS, LONG_RACE_TURNS = 1, 5  # where one rotation is already over the limit
 REPLAY_LIMIT_US = 2000  # a replay of slow calls has fewer of them
+BYTES_PER_US = 3e6  # roughly, and only for choosing the length of a replay
 CLEAR_LOSS = 1.15  # a candidate this much slower than the best gets no second replay
 
 
@@ -38,24 +39,48 @@ def describe_host() -> Host:
     return Host(gpu, {"driver": driver, "torch": str(torch.__version__)})
 
 
-@functools.lru_cache(maxsize=1)
-def _rotation(op: str, shape: tuple[tuple[str, Any], ...]) -> list[Tensors]:
-    return timer.rotation(problem(op), dict(shape))
+class Stage(NamedTuple):
+    """All that the trials of one shape share."""
+
+    op: str
+    shape: Shape
+    question: gate.Question
+    sets: list[Tensors]
+    least_us: float  # of the mean call, by its bytes or its FLOPs
+
+    @property
+    def is_long(self) -> bool:
+        return self.least_us * len(self.sets) > REPLAY_LIMIT_US
+
+    def replay(
+        self, function: Function, calls: int, *, chained: bool = False, sets: Sequence[Tensors] = ()
+    ) -> timer.Replay:
+        """`sets` stand in for the stage's own, one for each."""
+        rounds = math.ceil(min(calls, REPLAY_LIMIT_US / self.least_us) / len(self.sets))
+        return timer.Replay(function, sets or self.sets, rounds, chained=chained)
+
+
+_staged: list[Stage] = []  # the last one
+
+
+def stage(op: str, shape: Shape) -> Stage:
+    if not _staged or (_staged[0].op, _staged[0].shape) != (op, shape):
+        _staged.clear()  # so that two shapes never need memory at once
+        case = problem(op)
+        question, sets = gate.pose(case, shape, "cuda"), timer.rotation(case, shape)
+        reading_us = statistics.mean(case.streamed(tensors).nbytes for tensors in sets) / BYTES_PER_US
+        least_us = max(reading_us, floor.compute_floor_us(operation(op).flops(shape)))
+        _staged.append(Stage(op, shape, question, sets, least_us))
+    return _staged[0]
 
 
 def prepare(op: str, shape: Shape) -> bool:
     """Makes the shape's inputs and answer once, so that lack of memory is never blamed on a kernel."""
     try:
-        problem(op).expected(_rotation(op, tuple(shape.items()))[0])
+        stage(op, shape)
     except torch.OutOfMemoryError:
         return False
     return True
-
-
-def _replay(op: str, shape: Shape, function: Function, calls: int, *, chained: bool = False) -> timer.Replay:
-    sets = _rotation(op, tuple(shape.items()))
-    affordable = REPLAY_LIMIT_US / floor.compute_floor_us(operation(op).flops(shape))
-    return timer.Replay(function, sets, math.ceil(min(calls, affordable) / len(sets)), chained=chained)
 
 
 def _served(op: str, kernel: Path) -> Function:
@@ -63,46 +88,72 @@ def _served(op: str, kernel: Path) -> Function:
 
 
 def verify(op: str, probes: Sequence[Probe]) -> float | Failure:
-    """The error on the first probe, if all pass."""
+    """The error on the first probe, if all pass. A lone probe gets the stage's inputs, and several get fresh ones."""
     errors = []
+    question = stage(op, probes[0].shape).question if len(probes) == 1 else None
     for kernel, shape, gaps in probes:
         try:
             function = pinned(op, kernel, dirty_scratch=True)
-            errors.append(gate.verify(problem(op), function, shape, "cuda", gaps=gaps))
+            errors.append(gate.verify(problem(op), function, shape, "cuda", gaps=gaps, question=question))
         except gate.Wrong as wrong:
             return Failure(f"wrong: {wrong}" if len(probes) == 1 else f"wrong at {dict(shape)}: {wrong}")
     return errors[0]
 
 
 def trial(op: str, shape: Shape, kernel: Path, best_us: float) -> float | Failure:
-    """The gate, then a quick time."""
+    """The gate, then a quick time. The further behind a kernel is, the less often it runs."""
     if isinstance(verdict := verify(op, [Probe(kernel, shape)]), Failure):
         return verdict
-    replay = _replay(op, shape, _served(op, kernel), TRIAL_CALLS)
+    here, function = stage(op, shape), _served(op, kernel)
+    # No kind of set takes longer than all kinds together, so this is a bound from below.
+    least_us = timer.glance(function, here.sets[0]) / turns(problem(op))
+    if least_us > max(REPLAY_LIMIT_US, 2 * best_us):
+        return least_us
+    replay = here.replay(function, TRIAL_CALLS)
     [[first]] = timer.interleave([replay], 1)
-    return first if first > CLEAR_LOSS * best_us else statistics.median(timer.interleave([replay], TRIAL_TURNS)[0])
+    if first > CLEAR_LOSS * best_us:
+        return first
+    times = LONG_TRIAL_TURNS if first * len(here.sets) > 2 * REPLAY_LIMIT_US else TRIAL_TURNS
+    return statistics.median(timer.interleave([replay], times)[0])
 
 
 def lag(op: str, shape: Shape, kernel: Path) -> float | Failure:
     if isinstance(verdict := verify(op, [Probe(kernel, shape)]), Failure):
         return verdict
-    replays = [_replay(op, shape, function, LAG_CALLS) for function in (_served(op, kernel), problem(op).baseline)]
+    replays = [stage(op, shape).replay(function, LAG_CALLS) for function in (_served(op, kernel), problem(op).baseline)]
     ours, baseline = map(statistics.median, timer.interleave(replays, LAG_TURNS))
     return ours / baseline - 1
 
 
-def race(op: str, shape: Shape, kernels: Sequence[Path], reader: Path) -> Race:
-    return race_functions(op, shape, [_served(op, kernel) for kernel in kernels], reader)
+def race(op: str, shape: Shape, kernels: Sequence[Path], reader: Path, baseline: Path | None = None) -> Race:
+    """Overlap with the call before gains a microsecond, so long calls are not timed chained."""
+    functions = [_served(op, kernel) for kernel in kernels]
+    return race_functions(op, shape, functions, reader, baseline, chained=not stage(op, shape).is_long)
 
 
-def race_functions(op: str, shape: Shape, functions: Sequence[Function], reader: Path) -> Race:
-    size = problem(op).streamed(_rotation(op, tuple(shape.items()))[0]).nbytes
-    serial = [*functions, problem(op).baseline, floor.reader(problem(op), reader, size)]
-    replays = [_replay(op, shape, function, RACE_CALLS) for function in serial]
-    replays += [_replay(op, shape, function, RACE_CALLS, chained=True) for function in functions]
-    samples = timer.interleave(replays, RACE_TURNS)
+def race_functions(
+    op: str,
+    shape: Shape,
+    functions: Sequence[Function],
+    reader: Path,
+    baseline: Path | None = None,
+    *,
+    chained: bool = True,
+    rivals: Sequence[timer.Replay] = (),
+) -> Race:
+    """`baseline` is the kernel that stands in for a library. The times of `rivals` follow those of `functions`."""
+    here, case = stage(op, shape), problem(op)
+    sources = [{"source": case.streamed(tensors)} for tensors in here.sets]
+    serial = [
+        *(here.replay(function, RACE_CALLS) for function in functions),
+        *rivals,
+        here.replay(_served(op, baseline) if baseline else case.baseline, RACE_CALLS),
+        here.replay(floor.reader(reader), RACE_CALLS, sets=sources),
+    ]
+    overlapping = [here.replay(function, RACE_CALLS, chained=True) for function in functions if chained]
+    samples = timer.interleave([*serial, *overlapping], LONG_RACE_TURNS if here.is_long else RACE_TURNS)
     timings = [Timing(statistics.median(times), timer.spread(times)) for times in samples]
-    *ours, baseline, read = timings[: len(serial)]
+    *kernels, library, read = timings[: len(serial)]
     for i, overlapped in enumerate(timings[len(serial) :]):
-        ours[i] = ours[i]._replace(chained_us=overlapped.time_us)
-    return Race(ours, baseline, max(read.time_us, floor.compute_floor_us(operation(op).flops(shape))))
+        kernels[i] = kernels[i]._replace(chained_us=overlapped.time_us)
+    return Race(kernels, library, max(read.time_us, floor.compute_floor_us(operation(op).flops(shape))))

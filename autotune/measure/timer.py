@@ -10,23 +10,40 @@ from typing import Any
 
 import torch
 
-from ..ops.problem import Function, Problem, Tensors
+from ..ops.problem import Function, Problem, Tensors, timing_inputs, turns
 from ..runtime.signature import Shape
 
 L2_MULTIPLE = 4  # the inputs of one rotation total at least this many L2 sizes
 MAX_SETS = 256
 
 
+def touched_bytes(problem: Problem, tensors: Tensors) -> int:
+    """What one call moves. Of a cache, which other sets may share, only the streamed part counts."""
+    streamed = problem.streamed(tensors)
+    others = (value for value in tensors.values() if isinstance(value, torch.Tensor))
+    storage = streamed.untyped_storage().data_ptr()
+    return streamed.nbytes + sum(other.nbytes for other in others if other.untyped_storage().data_ptr() != storage)
+
+
 def rotation(problem: Problem, shape: Shape) -> list[Tensors]:
     """Sets of tensors that push each other out of L2. Only below 1/64 of L2 a set does MAX_SETS leave some in."""
+    sets: list[Tensors] = []
+    lacking = L2_MULTIPLE * torch.cuda.get_device_properties().L2_cache_size
+    while len(sets) < 2 or len(sets) % turns(problem) or (lacking > 0 and len(sets) < MAX_SETS):
+        sets.append({**timing_inputs(problem, shape, "cuda", len(sets)), **problem.outputs(shape, "cuda")})
+        lacking -= touched_bytes(problem, sets[-1])
+    return sets
 
-    def fresh() -> Tensors:
-        return {**problem.inputs(shape, "cuda"), **problem.outputs(shape, "cuda")}
 
-    first = fresh()
-    cold_bytes = L2_MULTIPLE * torch.cuda.get_device_properties().L2_cache_size
-    more = cold_bytes // sum(tensor.nbytes for tensor in first.values())
-    return [first, *(fresh() for _ in range(min(max(more, 1), MAX_SETS - 1)))]
+def glance(function: Function, tensors: Tensors) -> float:
+    """Microseconds for one eager call. It is mostly the host's time, unless the kernel is slow."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    function(**tensors)
+    start.record()
+    function(**tensors)
+    end.record()
+    end.synchronize()
+    return 1e3 * float(start.elapsed_time(end))
 
 
 @functools.cache
@@ -44,6 +61,27 @@ def _capture_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
+@functools.cache
+def _pool_owner() -> torch.cuda.CUDAGraph:
+    """Replays run one at a time, so they share this graph's memory. A pool for each would fill the GPU."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(_capture_stream()):
+        graph.capture_begin()
+        torch.zeros(1, device="cuda")
+        graph.capture_end()
+    return graph
+
+
+def _last_nodes(stream: torch.cuda.Stream) -> list[int]:
+    """What the next work that is captured on `stream` will depend on."""
+    status, nodes, count = ctypes.c_int(), ctypes.POINTER(ctypes.c_uint64)(), ctypes.c_size_t()
+    answers = map(ctypes.byref, (nodes, ctypes.c_void_p(), count))  # the second is for the edges' data
+    _driver(
+        "cuStreamGetCaptureInfo_v3", ctypes.c_void_p(stream.cuda_stream), ctypes.byref(status), None, None, *answers
+    )
+    return [nodes[i] for i in range(count.value)]
+
+
 class Replay:
     """`rounds` rotations of one function as a graph.
 
@@ -54,36 +92,31 @@ class Replay:
     def __init__(self, function: Function, sets: Sequence[Tensors], rounds: int, *, chained: bool = False) -> None:
         self.calls = len(sets) * rounds
         self._graph = torch.cuda.CUDAGraph(keep_graph=True)
-        stream = _capture_stream()
+        stream, pool, ends = _capture_stream(), _pool_owner().pool(), set[int]()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             function(**sets[0])  # loads modules and makes library workspaces outside the capture
             stream.synchronize()
-            self._graph.capture_begin()
+            self._graph.capture_begin(pool=pool)
             try:
                 for tensors in list(sets) * rounds:
+                    ends.update(() if chained else _last_nodes(stream))
                     function(**tensors)
             finally:
                 self._graph.capture_end()
-        if not chained:
-            self._separate_calls()
+        if ends:
+            self._separate_calls(ends)
         self._graph.instantiate()
 
-    def _separate_calls(self) -> None:
+    def _separate_calls(self, ends: set[int]) -> None:
+        """`ends` are the last nodes of every call that another follows."""
         graph, count = ctypes.c_void_p(self._graph.raw_cuda_graph()), ctypes.c_size_t()
         _driver("cuGraphGetEdges_v2", graph, None, None, None, ctypes.byref(count))
         sources, targets, kinds = ((ctypes.c_uint64 * count.value)() for _ in range(3))  # an edge's data is 8 bytes
         _driver("cuGraphGetEdges_v2", graph, sources, targets, kinds, ctypes.byref(count))
-        if not any(kinds):
-            return
-        leaving = {edge[0]: edge for edge in zip(sources, targets, kinds, strict=True)}
-        line = [leaving[min(set(sources) - set(targets))]]
-        while line[-1][1] in leaving:
-            line.append(leaving[line[-1][1]])
-        per_call, uneven = divmod(len(line) + 1, self.calls)
-        if uneven or len(line) != count.value:
-            raise RuntimeError("the calls did not capture as one line of equal parts")
-        if between := [edge for edge in line[per_call - 1 :: per_call] if edge[2]]:
+        if not ends <= set(sources):
+            raise RuntimeError("the calls did not capture one after another")
+        if between := [edge for edge in zip(sources, targets, kinds, strict=True) if edge[2] and edge[0] in ends]:
             sources, targets, kinds = ((ctypes.c_uint64 * len(between))(*part) for part in zip(*between, strict=True))
             _driver("cuGraphRemoveDependencies_v2", graph, sources, targets, kinds, ctypes.c_size_t(len(between)))
             _driver("cuGraphAddDependencies_v2", graph, sources, targets, None, ctypes.c_size_t(len(between)))
@@ -92,14 +125,14 @@ class Replay:
         self._graph.replay()
 
 
-def interleave(replays: Sequence[Replay], turns: int) -> list[list[float]]:
-    """Microseconds a call, for each replay in each turn.
+def interleave(replays: Sequence[Replay], times: int) -> list[list[float]]:
+    """Microseconds a call, for each replay each of `times` times.
 
     Taking turns shares any drift of the clock among them. The order changes, because under the power limit a replay's
     clock depends on what ran just before it.
     """
     shuffler = random.Random(0)
-    order = [i for _ in range(turns) for i in shuffler.sample(range(len(replays)), len(replays))]
+    order = [i for _ in range(times) for i in shuffler.sample(range(len(replays)), len(replays))]
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(order) + 1)]
     for replay in replays:  # uploads each graph, and keeps the GPU busy so that no launch delay is timed
         replay.run()

@@ -1,5 +1,6 @@
 """The parent's handle on the GPU process. A kernel that faults or hangs ends that process, and costs one answer."""
 
+import functools
 import importlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,8 +11,10 @@ from ..codegen.builder import Builder
 from ..codegen.recipe import Entry, Recipe
 from ..codegen.render import referenced_files
 from ..errors import UserError
+from ..ops import operation
 from ..paths import TEMPLATES
 from ..runtime.signature import Shape, describe
+from ..spaces.space import Space, load_space
 from .reports import Failure, Host, Probe, Race, TooLarge
 
 START_LIMIT_S = 180
@@ -28,10 +31,15 @@ def _reader(arch: int) -> Recipe:
     return Recipe("cuda", arch, source, referenced_files(source), [Entry("read")])
 
 
+@functools.cache
+def _built_in_space(op: str) -> Space:
+    return load_space(operation(op))
+
+
 class Worker:
     def __init__(self, builder: Builder, limit_s: float = TRIAL_LIMIT_S, rig: str = f"{__package__}.rig") -> None:
         """`limit_s` is what one kernel may take. `rig` names the module that answers."""
-        self._child, self._limit_s, self._rig = Child(), limit_s, rig
+        self._builder, self._child, self._limit_s, self._rig = builder, Child(), limit_s, rig
         self._prepared: tuple[str, Shape] | None = None
         self.host = self._start()
         self._reader = builder.follow(_reader(self.host.gpu.arch))
@@ -51,6 +59,15 @@ class Worker:
     def reader(self) -> Path:
         """The kernel that only reads."""
         return self._reader.result().folder
+
+    def baseline(self, op: str, shape: Shape) -> Path | None:
+        """The built-in fallback that stands in for a library. None where the operation has one."""
+        if operation(op).has_library:
+            return None
+        space, gpu = _built_in_space(op), self.host.gpu
+        if not (fallback := space.first_fitting(space.fallbacks, shape, gpu)):
+            raise UserError(f"no fallback of {op} fits {describe(shape)} on {gpu.name}. Give a smaller shape.")
+        return self._builder.build(space, fallback, shape, gpu.arch).result().folder
 
     def trial(
         self, op: str, shape: Shape, kernel: Path, best_us: float, *, meanwhile: Callable[[], None] | None = None
@@ -72,7 +89,7 @@ class Worker:
 
     def race(self, op: str, shape: Shape, kernels: Sequence[Path]) -> Race | Failure:
         """Times kernels, the baseline and the floor, interleaved."""
-        arguments = op, shape, kernels, self.reader
+        arguments = op, shape, kernels, self.reader, self.baseline(op, shape)
         answer: Race | Failure = self.ask(op, shape, len(kernels) + 1, self._rig, "race", *arguments)
         return answer
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from .signature import Shape, Signature
+from .tensors import ALIGNMENT as ALIGNMENT
+from .tensors import require_tensor, rows_are_aligned
 
 DTYPES = {
     "bf16": torch.bfloat16,
@@ -18,7 +20,6 @@ DTYPES = {
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()} | {torch.uint8: "fp8"}  # engines keep e4m3 as bytes
 ACTIVATIONS = (torch.bfloat16, torch.float16)
-ALIGNMENT = 16  # bytes; what vector loads and TMA need
 
 
 def require_tensors(**arguments: object) -> None:
@@ -28,24 +29,7 @@ def require_tensors(**arguments: object) -> None:
 
 
 def require_matrix(name: str, tensor: torch.Tensor, dtypes: Collection[torch.dtype], device: torch.device) -> None:
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise TypeError(
-            f"{name} is of type {type(tensor).__name__}, which has no memory of its own. "
-            "Pass the tensor inside it, from .wait() or .to_local()."
-        )
-    if tensor.dtype not in dtypes:
-        raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
-    if tensor.device.type not in ("cpu", "cuda"):
-        raise ValueError(f"{name} must be on the CPU or a CUDA device, not on {tensor.device}")
-    if tensor.device != device:
-        raise ValueError(f"{name} is on {tensor.device}, but the first argument is on {device}")
-    if tensor.dim() != 2:
-        raise ValueError(f"{name} must have 2 dimensions, but its shape is {list(tensor.shape)}")
-    if tensor.numel() and tensor.shape[1] > 1 and tensor.stride(1) != 1:
-        raise ValueError(
-            f"the last dimension of {name} must be contiguous, but its strides are {tensor.stride()}. "
-            f"Pass {name}.contiguous()."
-        )
+    require_tensor(name, tensor, dtypes, device, ("rows", "columns"))
 
 
 def checked_shape(signature: Signature, given: Shape) -> Shape:
@@ -57,7 +41,8 @@ def checked_shape(signature: Signature, given: Shape) -> Shape:
         raise TypeError(f"{signature.name} has no size named {unknown[0]}. It takes {', '.join(names)}.")
     if missing := [name for name in names if name not in given and name in required]:
         raise TypeError(f"the shape lacks {' and '.join(missing)}. {signature.name} takes {', '.join(names)}.")
-    sizes = {name: _size(name, value) for name, value in given.items() if name not in (*dtypes, *signature.compiled)}
+    words = (*dtypes, *signature.compiled)
+    sizes = {name: checked_size(name, value) for name, value in given.items() if name not in words}
     return {**given, **sizes, **{name: _dtype_name(name, value) for name, value in given.items() if name in dtypes}}
 
 
@@ -70,7 +55,7 @@ def _dtype_name(name: str, value: Any) -> str:
     return str(spelling)
 
 
-def _size(name: str, value: Any) -> int:
+def checked_size(name: str, value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an int, not {type(value).__name__}")
     if value < 0:
@@ -85,9 +70,7 @@ def row_stride(matrix: torch.Tensor) -> int:
 
 def is_aligned(matrix: torch.Tensor) -> bool:
     """Whether every row starts and ends on a 16-byte boundary, clear of the next."""
-    width, stride = matrix.shape[1], row_stride(matrix)
-    offsets = matrix.data_ptr() | width * matrix.itemsize | stride * matrix.itemsize
-    return offsets % ALIGNMENT == 0 and stride >= width
+    return rows_are_aligned(matrix) and row_stride(matrix) >= matrix.shape[1]
 
 
 def require_apart(out: torch.Tensor, name: str, source: torch.Tensor) -> None:

@@ -1,5 +1,6 @@
 """Binds calls to kernels, and remembers the result for each layout."""
 
+import itertools
 import threading
 import warnings
 from collections.abc import Callable, Hashable
@@ -75,12 +76,13 @@ class Dispatcher:
         call = self.signature.dense_call(**checked_shape(self.signature, shape))
         key = {name: getattr(call, name) for name in self.signature.keys}
         sizes = {name: getattr(call, name) for name in self.signature.axes}
-        needs = [0]
+        uses: list[tuple[str, Gpu]] = []
         for gpu, groups in self.catalog.tables.items():
             if group := rows_for(groups, self.signature, key):
-                plan = load_plan(self.kernels / round_up(group.rows, sizes, self.signature.axes).kernel)
-                needs += [] if plan.broken_constraint(call, gpu) else [plan.scratch_bytes(call, gpu)]
+                uses.append((round_up(group.rows, sizes, self.signature.axes).kernel, gpu))
         for arch, kernels in self.catalog.fallbacks.items():
-            gpu = Gpu("any", arch, MOST_SMS, MOST_SHARED_BYTES)
-            needs += [load_plan(self.kernels / kernel).scratch_bytes(call, gpu) for kernel in kernels]
-        return max(needs)
+            cards = [Gpu("any", arch, sms, MOST_SHARED_BYTES) for sms in range(1, MOST_SMS + 1)]
+            uses += itertools.product(kernels, cards)
+        plans = {kernel: load_plan(self.kernels / kernel) for kernel in dict(uses)}
+        fitting = ((plans[kernel], gpu) for kernel, gpu in uses if not plans[kernel].broken_constraint(call, gpu))
+        return max((plan.scratch_bytes(call, gpu) for plan, gpu in fitting), default=0)

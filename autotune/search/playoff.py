@@ -13,7 +13,7 @@ from ..runtime.signature import Shape, describe
 from ..spaces.space import Candidate, Space
 from ..tables.format import Result
 from ..tables.rows import build_forms, measured, probes
-from ..tables.served import served_probes
+from ..tables.served import further_probes, served_probes
 
 LEAST_MARGIN = 0.004  # of the best time: closer than this is a tie even where the spread is smaller
 CHAINED_SHARE = 0.2  # of a score
@@ -68,9 +68,13 @@ class Judge:
         if not isinstance(race, Race):
             return None
         timings = dict(zip(field, race.kernels, strict=True))
+
+        def whole_range(kernels: list[Kernel]) -> list[Probe]:
+            return [*probes(op, kernels, shape, lowest), *further_probes(op, kernels[0], shape, gpu)]
+
         while timings:
             winner = pick(timings, incumbents, margin)
-            error = self._gate(winner, shape, builds[winner], lambda kernels: probes(op, kernels, shape, lowest))
+            error = self._gate(winner, shape, builds[winner], whole_range)
             if error is not None:
                 backend, kernels = self.space.variants[winner.variant].backend, [b.result() for b in builds[winner]]
                 row = Result(dict(shape), winner.variant, backend, winner.config, 0, 0, 0)

@@ -80,13 +80,13 @@ def run_trials(
 
 
 def _require_working_gpu(space: Space, shape: Shape, builder: Builder, worker: Worker) -> None:
-    """A crash is held against a candidate for good, so first see that the vendor's kernel survives the same trial."""
+    """A crash is held against a candidate for good, so first see that the baseline survives the same trial."""
     gpu = worker.host.gpu
     vendors = (Candidate(name, ()) for name, variant in space.variants.items() if variant.backend == "vendor")
-    if vendor := next((c for c in vendors if not space.broken_constraint(c, shape, gpu)), None):
-        answer = worker.trial(
-            space.op.name, shape, builder.build(space, vendor, shape, gpu.arch).result().folder, math.inf
-        )
+    vendor = space.first_fitting(vendors, shape, gpu)
+    library = builder.build(space, vendor, shape, gpu.arch).result().folder if vendor else None
+    if kernel := library or worker.baseline(space.op.name, shape):
+        answer = worker.trial(space.op.name, shape, kernel, math.inf)
         if worker.crashed and isinstance(answer, Failure):
             if answer.reason.startswith("OutOfMemoryError"):
                 raise TooLarge(f"{space.op.name} at {describe(shape)} does not fit in the GPU's free memory")

@@ -3,8 +3,9 @@
 import itertools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ..errors import UserError
 from ..measure.reports import Failure, TooLarge
@@ -16,6 +17,7 @@ from ..tables.store import Results
 from .edge_rows import measure_edges, with_searched_row
 from .playoff import Judge
 from .sampler import Sampler
+from .schedule import tops_first
 from .study import Study, study_name
 from .trials import FINALISTS, check_time, run_trials
 
@@ -46,7 +48,7 @@ class Tuner:
     def tune(self, shapes: Sequence[Shape], summary: Summary) -> None:
         """Raises OutOfTime at the deadline.
 
-        A key's top row comes first, and the others follow from the bottom up, each with its edges. So in a table that
+        An axis's top row comes first, and the others follow from the bottom up, each with its edges. So in a table that
         was cut off, every size above the last finished row goes to the top row.
         """
         decided: list[Shape] = []
@@ -62,7 +64,7 @@ class Tuner:
         feasible = {describe(shape): self._space.feasible(shape, self._host.gpu) for shape in shapes}
         done, began = 0, time.monotonic()
         for key in dict.fromkeys(describe(op.key(shape)) for shape in shapes):
-            *others, top = sorted((shape for shape in shapes if describe(op.key(shape)) == key), key=op.order)
+            top, *others = tops_first(op, [s for s in shapes if describe(op.key(s)) == key], op.signature.axes)
             for shape in (top, *others):
                 check_time(self._budget.deadline)
                 start, done = time.monotonic(), done + 1
@@ -89,7 +91,7 @@ class Tuner:
         judge, op, budget = self._judge, self._op, self._budget
         study = Study(self._space, study_name(self._space, shape, *self._host))
         rows = self._results.table(op, self._host.gpu).rows
-        stored = next((row for row in rows if row.shape == shape), None)
+        stored = next((row for row in rows if op.order(row.shape) == op.order(shape)), None)
         if stored and stored.study == study.state and len(study.outcomes) >= min(budget.trials, len(feasible)):
             self._last_finalists = study.ranking()[:FINALISTS]
             return stored, False
@@ -115,7 +117,11 @@ class Tuner:
                 "Correct the template, or leave out --space to search the built-in variants."
             )
         row = replace(row, study=study.state, extra=stored.extra if stored else {})
-        self._results.update(op, *self._host, lambda rows: with_searched_row(op, rows, row))
+
+        def put(rows: list[Result]) -> list[Result]:
+            return with_searched_row(op, [other for other in rows if op.order(other.shape) != op.order(shape)], row)
+
+        self._results.update(op, *self._host, put)
         return row, True
 
     def _play_off(
@@ -143,8 +149,10 @@ class Tuner:
     def _nearest(self, rows: Sequence[Result], shape: Shape) -> list[Candidate]:
         """The rows' kernels that are still searched, those of the most similar shapes first."""
 
+        place = self._op.order(shape)
+
         def distance(row: Result) -> float:
-            pairs = ((row.shape[name], size) for name, size in shape.items())
+            pairs: Iterable[tuple[Any, Any]] = zip(self._op.order(row.shape), place, strict=True)
             return sum(abs(math.log2(a / b)) if isinstance(a, int) else 0.1 * (a != b) for a, b in pairs)
 
         found = (self._space.searchable(row.variant, row.config) for row in sorted(rows, key=distance))

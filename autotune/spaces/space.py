@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -61,6 +61,9 @@ class Space:
     def broken_constraint(self, candidate: Candidate, shape: Shape, gpu: Gpu) -> str | None:
         values = {**self._facts(shape, gpu), **candidate.config}
         return _first_broken(self.variants[candidate.variant].constraints, values)
+
+    def first_fitting(self, candidates: Iterable[Candidate], shape: Shape, gpu: Gpu) -> Candidate | None:
+        return next((c for c in candidates if not self.broken_constraint(c, shape, gpu)), None)
 
     def feasible(self, shape: Shape, gpu: Gpu) -> list[Candidate]:
         """The generated kernels that are valid for `shape` and worth a trial. Raises if not even a vendor's is left."""

@@ -143,7 +143,7 @@ class Variant:
         }
 
     def _cluster_limits(self) -> dict[str, Expression]:
-        limits = {}
+        limits: dict[str, Expression] = {}
         for i, launch in enumerate(self.entry.launches):
             if launch.cluster != 1:
                 skipped, size = f"not ({launch.when})", f"({launch.cluster})"

@@ -1,10 +1,11 @@
 """Turns tables into what dispatch reads. Nothing is compiled here, so `show` can use it too."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ..errors import UserError
-from ..runtime.selection import Catalog, Choice, Gpu, Group, Row, select
+from ..ops import Operation
+from ..runtime.selection import Catalog, Choice, Gpu, Group, Row, rows_for, select
 from ..runtime.signature import Shape, describe
 from ..spaces.space import Candidate, Space
 from .format import Result, Table
@@ -16,6 +17,16 @@ class Order(NamedTuple):
     candidate: Candidate
     form: Shape
     arch: int
+
+
+def _donors(op: Operation, tuned: Sequence[Shape]) -> dict[str, Shape]:
+    """For each key that has rows, the one tuned key that gives them: itself, or else the most similar form."""
+    donors: dict[str, Shape] = {}
+    for key in {describe(key): key for key in tuned}.values():
+        for heir in (key, *op.heirs(key)):
+            rivals = donors.get(describe(heir), key), key
+            donors[describe(heir)] = max(rivals, key=lambda donor: len(donor.items() & heir.items()))
+    return donors
 
 
 class Listing:
@@ -47,13 +58,16 @@ class Listing:
         return select(self.catalog, op.signature, op.signature.dense_call(**shape), gpu, broken_constraint)
 
     def result(self, gpu: Gpu, key: Shape, row: Row) -> Result:
-        return self._results[gpu, describe(key), describe(row.up_to)]
+        """`key` may be one that borrows its rows."""
+        group = rows_for(self.catalog.tables[gpu], self.space.op.signature, key)
+        assert group
+        return self._results[gpu, describe(group.key), describe(row.up_to)]
 
     def _groups(self, slug: str, table: Table) -> list[Group]:
         op, gpu = self.space.op, table.gpu.as_gpu()
         groups: dict[str, Group] = {}
         rows: dict[str, list[Row]] = {}
-        tuned = {describe(op.key(result.shape)) for result in table.rows}
+        donors = _donors(op, [op.key(result.shape) for result in table.rows])
         for result in table.rows:
             try:
                 candidate = self.space.candidate(result.variant, result.config)
@@ -61,7 +75,7 @@ class Listing:
                 raise UserError(
                     f"{slug}/{op.name}.json, {describe(result.shape)}: {error}. Or tune it again."
                 ) from None
-            heirs = [heir for heir in op.heirs(result.shape) if describe(op.key(heir)) not in tuned]
+            heirs = [heir for heir in op.heirs(result.shape) if donors[describe(op.key(heir))] == op.key(result.shape)]
             for shape in (result.shape, *heirs):
                 key, row = op.key(shape), Row(op.sizes(shape), self._name(candidate, op.form(shape), gpu.arch))
                 groups.setdefault(describe(key), Group(key, rows.setdefault(describe(key), [])))
@@ -73,3 +87,9 @@ class Listing:
         name = f"sm_{arch}/{self.space.op.name}/" + ".".join(map(str, [candidate, *form.values()]))
         self.orders[name] = Order(candidate, form, arch)
         return name
+
+
+def package_listings(parts: Sequence[tuple[Space, Mapping[str, Table]]], archs: Iterable[int]) -> list[Listing]:
+    """Every operation gets fallbacks for any card that one of them has a table for."""
+    archs = {*archs, *(table.gpu.arch for _, tables in parts for table in tables.values())}
+    return [Listing(space, tables, archs) for space, tables in parts]

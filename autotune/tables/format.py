@@ -75,7 +75,7 @@ def read_table(path: Path, op: Operation) -> Table:
         raise UserError(f"{path}: op is {table.op!r}, which is not the file's name. Rename or restore the file.")
     if min(table.gpu.sms, table.gpu.shared_bytes_per_block) < 1 or table.gpu.arch < 80:
         raise UserError(f"{path}: gpu needs an arch of at least 80, and positive sizes. Restore the file.")
-    rows: dict[str, Result] = {}
+    rows: dict[tuple[int | str, ...], Result] = {}
     for i, row in enumerate(table.rows):
         place = f"{path}: rows[{i}]"
         shape = dict(op.checked_shape(row.shape, f"{place}.shape"))
@@ -83,10 +83,10 @@ def read_table(path: Path, op: Operation) -> Table:
             raise UserError(f"{place}: unknown backend {row.backend!r}. {choices(row.backend, BACKENDS)}")
         if min(row.time_us, row.baseline_us) <= 0:
             raise UserError(f"{place}: its times must be positive. Restore the file, or delete that row.")
-        if describe(shape) in rows:
+        if op.order(shape) in rows:
             raise UserError(f"{place}: {describe(shape)} has a row already. Delete one of the two.")
-        rows[describe(shape)] = replace(row, shape=shape)
-    return replace(table, rows=sorted(rows.values(), key=lambda row: op.order(row.shape)))
+        rows[op.order(shape)] = replace(row, shape=shape)
+    return replace(table, rows=[rows[place] for place in sorted(rows)])
 
 
 def as_json(record: Result | Card | Table) -> dict[str, Any]:

@@ -33,11 +33,11 @@ def freshness(row: Result, kernels: Sequence[Kernel]) -> Literal["ok", "unverifi
 
 def lowest_served(op: Operation, shape: Shape, others: Iterable[Shape]) -> Shape:
     """The smallest call that rounds up to `shape`, in a table that also has rows at `others`."""
-    rivals, lowest = [other for other in others if op.key(other) == op.key(shape)], dict(shape)
-    for axis in op.signature.axes:
-        lowest[axis] = 1 + max((other[axis] for other in rivals if other[axis] < shape[axis]), default=0)
-        rivals = [other for other in rivals if other[axis] == shape[axis]]
-    return lowest
+    rivals, lowest = [op.sizes(other) for other in others if op.key(other) == op.key(shape)], {}
+    for axis, size in op.sizes(shape).items():
+        lowest[axis] = 1 + max((other[axis] for other in rivals if other[axis] < size), default=0)
+        rivals = [other for other in rivals if other[axis] == size]
+    return op.at_axes(shape, lowest)
 
 
 def probes(op: Operation, kernels: Sequence[Kernel], shape: Shape, lowest: Shape) -> list[Probe]:

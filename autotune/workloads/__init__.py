@@ -1,1 +1,1 @@
-"""Where shapes come from: model presets and config.json files."""
+"""Where shapes come from: model presets, config.json files and CSV tables."""

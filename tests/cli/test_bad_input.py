@@ -9,7 +9,7 @@ import pytest
 from autotune.paths import PACKAGE
 from tests.samples import assert_refused, contents, row, table_path, write_results, write_space
 
-EMIT, CHECK, SHOW = "emit --out out", "check --static", "show --shape m=8,n=8,k=8"
+EMIT, CHECK, SHOW = "emit qkv_a_gemm --out out", "check --static", "show --shape m=8,n=8,k=8"
 CASES = [
     ([EMIT, CHECK, "bench"], "--model deepseek-v33", ["unknown model 'deepseek-v33'", "Did you mean deepseek-v3?"]),
     ([EMIT, CHECK, "bench"], "--model gone/config.json", ["cannot read gone/config.json: No such file"]),

@@ -4,6 +4,8 @@ import pytest
 
 from tests.fake_gpu.card import REAL_WORKER, TOP, Card
 
+MODEL = "--model=deepseek-v3", "--tp=8", "--page-size=32"
+
 
 @pytest.fixture
 def card(tmp_path, monkeypatch, cli):
@@ -75,3 +77,44 @@ def test_no_gpu_is_status_2(card, monkeypatch):
 
     assert (outcome.status, outcome.stdout) == (2, "")
     assert "needs a CUDA GPU" in outcome.stderr
+
+
+def test_a_workload_is_timed_and_no_other_row(card, tmp_path):
+    card.tune(sizes=[16])
+    (tmp_path / "shapes.csv").write_text("op,m,n,k\nqkv_a_gemm,5,64,128\nqkv_a_gemm,5,64,128\nqkv_a_gemm,99,64,128\n")
+
+    rows = card.run("bench", "--json", "--workload", tmp_path / "shapes.csv").json()["rows"]
+
+    assert [(row["shape"]["m"], row["kernel"]) for row in rows] == [(5, "toy.id1"), (99, "cublas")]
+
+
+def test_peers_are_compared_and_one_that_crashes_loses_no_other(card):
+    card.tune(sizes=[16])
+    card.script({1: {"us": 10.0}}, peers={"DeepGEMM": 40.0, "dsv3_fused_a_gemm": "crash"})
+
+    outcome = card.run("bench", "--peers")
+
+    assert outcome.status == 0
+    assert "m=16,n=64,k=128,dtype=bf16 10.00 1.0e-03 40.00 2.0e-03 DeepGEMM 4.00" in " ".join(outcome.stdout.split())
+    assert "2.83x over the best peer on 2 shapes (geometric mean; the least is 2.00x)" in outcome.stdout
+    assert "FlashInfer tinygemm is left out at 2 of 2 shapes: not installed" in outcome.stdout
+    assert "dsv3_fused_a_gemm is left out at 2 of 2 shapes: the process died" in outcome.stdout
+
+
+def test_the_best_peer_is_the_fastest(card):
+    card.tune(sizes=[16])
+    card.script({1: {"us": 10.0}}, peers={"DeepGEMM": 15.0, "dsv3_fused_a_gemm": 18.0})
+
+    [row] = card.run("bench", "--peers", "--json", sizes=[16]).json()["rows"]
+
+    assert (row["best_peer"], row["peer_speedup"]) == ("DeepGEMM", 1.5)
+
+
+def test_a_model_is_timed_at_the_rows_of_its_own_heads(card):
+    card.write_space([1], vendor=False, op="mla_decode")
+    card.tune("--shape=heads=16,batch=256,kv_len=131072", "--shape=heads=64,batch=256,kv_len=131072", sizes=())
+
+    every, own = (card.run("bench", "mla_decode", "--json", *more).json()["rows"] for more in ([], MODEL))
+
+    assert [row["shape"]["heads"] for row in every] == [16, 64]
+    assert [(row["shape"]["heads"], row["shape"]["page_size"], row["kernel"]) for row in own] == [(16, 32, "toy.id1")]

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from autotune.emit.cached import import_package
-from tests.samples import A100, H100, HEADER, contents, fresh, row, write_results, write_space
+from tests.samples import A100, H100, HEADER, OP, contents, fresh, row, write_results, write_space
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +24,7 @@ def emit(cli, tmp_path):
     space, results = write_space(tmp_path / "space"), tmp_path / "results"
     write_results(results, fresh([row(8, "tiny", {"tile": 8}), row(64), row(64, n=576, k=2048)], space))
     write_results(results, fresh([row(64)], gpu=A100), A100)
-    return functools.partial(cli, "emit", "--space", space, "--results", results, "--out", tmp_path / "out")
+    return functools.partial(cli, "emit", OP.name, "--space", space, "--results", results, "--out", tmp_path / "out")
 
 
 def test_emitting_twice_gives_the_same_bytes_from_any_cache(emit, tmp_path, monkeypatch):
@@ -50,6 +50,17 @@ def test_emitting_twice_gives_the_same_bytes_from_any_cache(emit, tmp_path, monk
 def test_options_narrow_the_rows_and_add_architectures(emit, options, rows, archs):
     summary = emit("--json", *options.split()).json()
     assert (summary["rows"], summary["archs"]) == (rows, archs)
+
+
+def test_an_operation_with_no_table_gets_fallbacks_for_the_cards_of_the_others(cli, tmp_path):
+    results = write_results(tmp_path / "results", fresh([row(64)]))
+
+    outcome = cli(
+        "emit", OP.name, "mla_gen_pre", "--model=deepseek-v3", "--results", results, "--out", tmp_path / "out"
+    )
+
+    assert outcome.status == 0 and "mla_gen_pre has no rows for k=128,n=512" in outcome.stderr
+    assert [path for path in contents(tmp_path / "out") if "kernels/sm_90/mla_gen_pre/" in path]
 
 
 def test_a_visible_gpus_architecture_is_added(emit, visible_gpu):

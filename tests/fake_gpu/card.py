@@ -53,7 +53,7 @@ class Card:
         named = {key if key == "cublas" else f"toy.id{key}": entry for key, entry in kernels.items()}
         (self._tmp / "script.json").write_text(json.dumps({"kernels": {"cublas": {"us": 20.0}} | named, **facts}))
 
-    def write_space(self, ids=(1, 2, 3), *, vendor=True, template=TEMPLATE, value=0, **keys):
+    def write_space(self, ids=(1, 2, 3), *, vendor=True, template=TEMPLATE, value=0, op=OP.name, **keys):
         """Each goes in a new folder, because one process reads a folder's templates only once."""
         self._spaces += 1
         self.space = self._tmp / f"space{self._spaces}" / "space.yaml"
@@ -61,7 +61,8 @@ class Card:
         launch = {"entry": "multiply", "grid": [1], "args": ["out"]}
         variants = {"toy": {"template": "toy.cu.j2", "knobs": {"id": list(ids)}, "launches": [launch], **keys}}
         variants |= {"cublas": {"vendor": True}} if vendor else {}
-        file = {"op": OP.name, "only": True, "variants": variants, "fallbacks": [{"variant": "cublas"}]}
+        fallbacks = [{"variant": "cublas"}] if op == OP.name else []
+        file = {"op": op, "only": True, "variants": variants, "fallbacks": fallbacks}
         self.space.write_text(yaml.safe_dump(file))
         self.space.with_name("toy.cu.j2").write_text(template)
         self.space.with_name("value.cuh").write_text(f"constexpr int kValue = {value};\n")

@@ -1,12 +1,15 @@
 """Stands in for `autotune.measure.rig` in the real worker process. A script says how each kernel behaves.
 
 A kernel's entry in the script may have:
-  us, per_m    its time is us + per_m * m
+  us, per_m    its time is us + per_m * m, where a batch stands in for m
   us_at        other times, by m
   in_a_duel    what its time is multiplied by in the quick duel
   fault        "crash", "raise", "memory" or "hang" in its trial, or "race" to crash only in a play-off
   wrong_at     the values of m at which it is wrong
   wrong_in     the dtype in which it is wrong
+  wrong_with   some entries of the shapes at which it is wrong
+
+The script's `peers` has each installed peer's time, or "crash". Its `fault` is that of every kernel.
 """
 
 import importlib
@@ -19,7 +22,7 @@ import time
 import types
 from pathlib import Path
 
-from autotune.bench import Benchmark
+from autotune.bench import Benchmark, PeerResult
 from autotune.measure.reports import Failure, Host, Race, Timing
 from autotune.ops import operation
 from autotune.runtime.selection import Gpu, select
@@ -49,9 +52,10 @@ def behaviour(name):
 
 
 def time_us(name, shape):
-    if str(shape["m"]) in behaviour(name).get("us_at", {}):
-        return behaviour(name)["us_at"][str(shape["m"])]
-    return behaviour(name).get("us", 50.0) + behaviour(name).get("per_m", 0) * shape["m"]
+    m = shape.get("m", shape.get("batch", 0))
+    if str(m) in behaviour(name).get("us_at", {}):
+        return behaviour(name)["us_at"][str(m)]
+    return behaviour(name).get("us", 50.0) + behaviour(name).get("per_m", 0) * m
 
 
 def crash():
@@ -64,27 +68,29 @@ def describe_host():
 
 
 def prepare(op, shape):
-    return shape["m"] <= script().get("most_m", shape["m"])
+    return "most_m" not in script() or shape["m"] <= script()["most_m"]
 
 
 def is_wrong(kernel, shape):
     name, dtype = identify(kernel)
     assert dtype == shape["dtype"]
-    return shape["m"] in behaviour(name).get("wrong_at", ()) or dtype == behaviour(name).get("wrong_in")
+    if "wrong_with" in behaviour(name):
+        return behaviour(name)["wrong_with"].items() <= shape.items()
+    return shape.get("m") in behaviour(name).get("wrong_at", ()) or dtype == behaviour(name).get("wrong_in")
 
 
 def verify(op, probes):
     for kernel, shape, _ in probes:
         note("verify", kernel=identify(kernel)[0], **shape)
         if is_wrong(kernel, shape):
-            return Failure(f"wrong at m={shape['m']} in {shape['dtype']}")
+            return Failure(f"wrong at m={shape.get('m')} in {shape['dtype']}")
     return ERROR
 
 
 def trial(op, shape, kernel, best_us):
     name, _ = identify(kernel)
     note("trial", kernel=name, **shape)
-    match behaviour(name).get("fault"):
+    match behaviour(name).get("fault", script().get("fault")):
         case "crash":
             crash()
         case "raise":
@@ -102,16 +108,16 @@ def lag(op, shape, kernel):
     return Failure("wrong") if is_wrong(kernel, shape) else ours / baseline - 1
 
 
-def race(op, shape, kernels, reader):
+def race(op, shape, kernels, reader, baseline=None):
     names = [identify(kernel)[0] for kernel in kernels]
     note("race", kernels=names, **shape)
     if any(behaviour(name).get("fault") == "race" for name in names):
         crash()
-    *ours, baseline = (time_us(name, shape) for name in (*names, "cublas"))
+    *ours, baseline = (time_us(name, shape) for name in (*names, identify(baseline)[0] if baseline else "cublas"))
     return Race([Timing(us, SPREAD_US, us) for us in ours], Timing(baseline, SPREAD_US), 1.0)
 
 
-def benchmark(op, shape, package, reader):
+def benchmark(op, shape, package, reader, baseline, peers):
     """Takes the kernel from the package's own table. Its __init__ is skipped, as that imports torch."""
     sys.modules[package.name] = types.ModuleType(package.name)
     sys.modules[package.name].__path__ = [str(package)]
@@ -119,4 +125,11 @@ def benchmark(op, shape, package, reader):
     kernel = package / "kernels" / select(catalog, signature, signature.dense_call(**shape), GPU, lambda _: None).kernel
     if is_wrong(kernel, shape):
         return Failure("wrong")
-    return Benchmark(race(op, shape, [kernel], reader), ERROR, 7.0, 8.0)
+    return Benchmark(race(op, shape, [kernel], reader, baseline), ERROR, 7.0, 8.0, list(map(peer_result, peers)))
+
+
+def peer_result(name):
+    us = script().get("peers", {}).get(name)
+    if us == "crash":
+        crash()
+    return PeerResult(name, "timed", "", us, 2 * ERROR, ERROR) if us else PeerResult(name, "missing", "not installed")

@@ -1,8 +1,10 @@
 import pytest
 
 from autotune.errors import UserError
+from autotune.ops import operation
 from autotune.spaces.space import load_space
 from autotune.tables.catalog import Listing
+from autotune.tables.format import FORMAT, Card, Result, Table
 from autotune.tables.store import Results
 from tests.samples import H100, OP, row, shape, write_results, write_space
 
@@ -29,3 +31,19 @@ def test_two_tables_for_one_card_are_refused(tmp_path):
     table = Results(write_results(tmp_path, [row(8)])).table(OP, H100)
     with pytest.raises(UserError, match="Choose with --gpu"):
         Listing(load_space(OP), {"h100-sxm": table, "h100-old": table})
+
+
+def test_a_form_inherits_from_the_most_similar_tuned_one_and_never_from_two():
+    space = load_space(operation("mla_gen_pre"))
+    [vendor] = space.vendors()
+    sizes = {"heads": 8, "k": 128, "n": 512, "dtype": "bf16"}
+    tuned = {"n_major": 4, "k_major": 16}
+    rows = [
+        Result({**sizes, "tokens": tokens, "layout": layout}, vendor.variant, "vendor", {}, 1, 1, 1)
+        for layout, tokens in tuned.items()
+    ]
+
+    groups = Listing(space, {"h100": Table(FORMAT, space.op.name, Card(*H100), rows)}).catalog.tables[H100]
+
+    served = {(group.key["layout"], group.key["dtype"]): [r.up_to["tokens"] for r in group.rows] for group in groups}
+    assert served == {(layout, dtype): [tokens] for layout, tokens in tuned.items() for dtype in ("bf16", "fp16")}

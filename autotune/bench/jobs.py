@@ -1,0 +1,57 @@
+"""The parent's side of `tilefit bench`: which shapes to time, and what to do when a peer brings the GPU down."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..measure.reports import Failure
+from ..measure.worker import Worker
+from ..ops import Scope
+from ..runtime.selection import Gpu, rows_for, table_for
+from ..runtime.signature import Shape
+from ..tables.catalog import Listing
+from . import Benchmark, PeerResult
+
+OWN_LIMITS, PEER_LIMITS = 3, 15  # in kernels' time limits. A peer may compile at its first call.
+
+
+def tabled_shapes(listing: Listing, gpu: Gpu, deployed: Sequence[Shape], settings: Shape) -> list[Shape]:
+    """The rows that agree with what a deployment fixes, or a quick grid where none does.
+
+    With no deployment, the rows of every key that agrees with `settings`.
+    """
+    op, card = listing.space.op, table_for(listing.catalog, gpu) or gpu
+    groups = listing.catalog.tables.get(card, ())
+
+    def rows(fixed: Shape) -> list[Shape]:
+        group = rows_for(groups, op.signature, op.key(fixed))
+        stored = [listing.result(card, group.key, row).shape for row in group.rows] if group else []
+        return [{**shape, **fixed} for shape in stored if op.sizes({**shape, **fixed}) == op.sizes(shape)]
+
+    if deployed:
+        found = [
+            rows({**fixed, **settings}) or op.usual_shapes({**fixed, **settings}, Scope(True)) for fixed in deployed
+        ]
+    else:
+        wanted = {"dtype": "bf16", **{name: settings[name] for name in op.signature.compiled if name in settings}}
+        # One form of each family: the others would repeat its rows.
+        forms = {op.family(form): form for form in reversed(op.forms) if wanted.items() <= form.items()}
+        found = [rows({**group.key, **settings}) for group in groups if op.form(group.key) in forms.values()]
+    return [shape for shapes in found for shape in shapes]
+
+
+def run_benchmark(worker: Worker, op: str, shape: Shape, package: Path, peers: Sequence[str]) -> Benchmark | Failure:
+    """Raises TooLarge if the shape does not fit."""
+
+    def ask(names: Sequence[str]) -> Benchmark | Failure:
+        arguments = op, shape, package, worker.reader, worker.baseline(op, shape), names
+        limits = OWN_LIMITS + PEER_LIMITS * len(names)
+        answer: Benchmark | Failure = worker.ask(op, shape, limits, f"{__package__}.package", "benchmark", *arguments)
+        return answer
+
+    answer = ask(peers)
+    if not (peers and worker.crashed) or isinstance(answer := ask([]), Failure):
+        return answer
+    alone = {name: ask([name]) for name in peers}
+    failed = [PeerResult(name, "failed", own.reason) for name, own in alone.items() if isinstance(own, Failure)]
+    answer = ask([name for name, own in alone.items() if not isinstance(own, Failure)])
+    return answer if isinstance(answer, Failure) else answer._replace(peers=[*answer.peers, *failed])

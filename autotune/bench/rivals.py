@@ -1,0 +1,30 @@
+"""Gets a peer ready to race, in the GPU process."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ..child import in_one_line
+from ..measure.gate import relative_error
+from ..ops.problem import Tensors
+from . import MOST_PEER_ERROR, PeerResult
+from .peers import Peer, PeerCall
+
+
+def enter(peer: Peer, sets: Sequence[Tensors], answer: Tensor) -> tuple[PeerResult, list[PeerCall]]:
+    """Its planned call for each set, or none if it cannot be timed. `answer` is the first set's main output."""
+    if reason := peer.missing():
+        return PeerResult(peer.name, "missing", f"{reason}; pip installs it as {peer.package}"), []
+    calls = []
+    try:
+        for tensors in sets:
+            if (call := peer.prepare(**tensors)) is None:
+                return PeerResult(peer.name, "declined", "it does not serve this call"), []
+            call()  # may still plan or compile, which a capture must not see
+            calls.append(call)
+        error = relative_error(calls[0]().reshape(answer.shape), answer)
+    except Exception as failure:  # another library's code can raise anything
+        return PeerResult(peer.name, "failed", in_one_line(failure)), []
+    if not error <= MOST_PEER_ERROR:
+        return PeerResult(peer.name, "wrong", f"its relative error is {error:.2g}"), []
+    return PeerResult(peer.name, "timed", error=error), calls

@@ -1,0 +1,67 @@
+"""Turns --model, --shape and --workload into the shapes of each operation."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from ..errors import UserError
+from ..ops import Operation
+from ..runtime.signature import Shape
+from ..workloads.models import PAGE_SIZE, Deployment, deploy, kv_dtype_name
+from ..workloads.shapes import read_workload
+from .options import Given, parse_shape, read_sizes, spelled, tuned_operations
+from .output import say
+
+
+class Settings(NamedTuple):
+    """The flags that fit a deployment. They also fill in what a shape leaves out."""
+
+    dtype: str | None = None
+    kv_dtype: str | None = None
+    page_size: int | None = None
+    q_len: int | None = None
+
+    def of(self, op: Operation) -> Given:
+        given = spelled({name: value for name, value in self._asdict().items() if value is not None})
+        return {name: value for name, value in given.items() if name in op.signature.names}
+
+    def deploy(self, model: str, tp: int, max_batch: int | None = None, max_len: int | None = None) -> Deployment:
+        plain = deploy(model, tp, self.dtype)
+        cache = kv_dtype_name(self.kv_dtype or plain.dtype)
+        if cache not in ("fp8", plain.dtype):
+            raise UserError(f"--kv-dtype {cache} does not go with {plain.dtype} queries. Add --dtype {cache}.")
+        fitted = replace(plain, fp8_cache=cache == "fp8", page_size=self.page_size or PAGE_SIZE, q_len=self.q_len or 1)
+        return replace(fitted, max_batch=max_batch, max_len=max_len)
+
+
+def _fitting(ops: Sequence[Operation], given: Given) -> list[Operation]:
+    """Those that have all of these names, and rather those that need one of them. Or else the nearest, to refuse it."""
+    fitting = [op for op in ops if given.keys() <= set(op.signature.names)]
+    needing = [op for op in fitting if given.keys() - {*op.defaults, *op.signature.compiled}]
+    return needing or fitting or [max(ops, key=lambda op: len(given.keys() & set(op.signature.names)))]
+
+
+def asked_shapes(
+    ops: Sequence[Operation],
+    texts: Sequence[str] | None,
+    workload: Path | None,
+    settings: Settings,
+    *,
+    needs_axes: bool = True,
+) -> dict[str, list[Shape]]:
+    """By operation. A --shape goes to each of `ops` that its names fit. A workload's rows always need their axes."""
+    shapes: dict[str, list[Shape]] = {op.name: [] for op in ops}
+    for text in texts or ():
+        for op in _fitting(ops, read_sizes(text)):
+            shapes[op.name].append(parse_shape(op, text, needs_axes=needs_axes, defaults=settings.of(op)))
+    if workload:
+        requests = read_workload(workload, {op.name: op.signature.names for op in tuned_operations(None)}, say)
+        if not any(request.op in shapes for request in requests):
+            raise UserError(f"{workload} has no row of {' or '.join(shapes)}. Name no operation, to take its own.")
+        for op in ops:
+            own = (request for request in requests if request.op == op.name)
+            shapes[op.name] += [
+                op.checked_shape({**settings.of(op), **spelled(r.given, r.place)}, r.place) for r in own
+            ]
+    return shapes

@@ -1,0 +1,33 @@
+"""Which shapes a run tunes, and in what order."""
+
+from collections.abc import Sequence
+
+from ..ops import Operation, Scope
+from ..runtime.signature import Shape, describe
+
+
+def planned_shapes(op: Operation, wanted: Sequence[Shape], scope: Scope) -> list[Shape]:
+    """Fills in the sizes that were not given, and adds the rows that larger calls clamp to.
+
+    Of several axes the first gets no top: a call above it does better on the nearest rows that suit its other sizes.
+    """
+    shapes: list[Shape] = []
+    for given in wanted:
+        shapes += [given] if len(given) == len(op.signature.names) else op.usual_shapes(given, scope)
+    axes = op.signature.axes
+    stems = (
+        {name: value for name, value in shape.items() if name not in axes[first:]}
+        for shape in shapes
+        for first in range(len(axes) > 1, len(axes))
+    )
+    tops = [op.usual_shapes(stem, scope)[-1] for stem in {describe(stem): stem for stem in stems}.values()]
+    return op.distinct([*shapes, *tops])
+
+
+def tops_first(op: Operation, shapes: Sequence[Shape], axes: Sequence[str]) -> list[Shape]:
+    """On each axis in turn: the top, then the others from the bottom up."""
+    if not axes:
+        return list(shapes)
+    *others, top = sorted({op.sizes(shape)[axes[0]] for shape in shapes})
+    groups = ([shape for shape in shapes if op.sizes(shape)[axes[0]] == size] for size in (top, *others))
+    return [shape for group in groups for shape in tops_first(op, group, axes[1:])]

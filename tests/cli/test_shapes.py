@@ -1,0 +1,128 @@
+"""Which operations and shapes the flags and a workload select."""
+
+import pytest
+
+from tests.samples import assert_refused
+
+BMM = """framework,version,device,op_name,kernel_source,bmm_dtype,num_tokens,num_heads,latency
+SGLang,0.5.8,NVIDIA A100-SXM4-80GB,mla_gen_pre,default,float16,1,128,0.01228799968957901
+SGLang,0.5.8,NVIDIA A100-SXM4-80GB,mla_gen_post,default,float16,48,8,0.00727040022611618
+"""
+ATTENTION = "op_name,mla_dtype,kv_cache_dtype,num_heads,batch_size,isl,step\n"
+
+
+@pytest.fixture
+def listed(cli):
+    def run(*arguments):
+        outcome = cli("tune", "--dry-run", "--json", *arguments)
+        assert outcome.status == 0, outcome.stderr
+        return [{"op": entry["op"], **entry["shape"]} for entry in outcome.json()]
+
+    return run
+
+
+@pytest.fixture
+def table(tmp_path):
+    def write(text, encoding="utf-8"):
+        (tmp_path / "shapes.csv").write_bytes(text.encode(encoding))
+        return f"--workload={tmp_path / 'shapes.csv'}"
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("arguments", "ops"),
+    [
+        ("--shape n=3072,k=1536", {"qkv_a_gemm"}),
+        ("--shape heads=16,tokens=4", {"mla_gen_pre", "mla_gen_post"}),
+        ("--shape heads=16", {"mla_decode", "mla_gen_pre", "mla_gen_post"}),
+        ("--shape batch=4 --shape m=1,n=8,k=8", {"mla_decode", "qkv_a_gemm"}),
+        ("mla_gen_pre --shape k=192,n=512", {"mla_gen_pre"}),
+        ("--model deepseek-v3", {"mla_decode", "mla_gen_pre", "mla_gen_post", "qkv_a_gemm"}),
+    ],
+)
+def test_a_shape_goes_to_the_operations_that_its_names_fit(listed, arguments, ops):
+    assert {entry["op"] for entry in listed(*arguments.split())} == ops
+
+
+@pytest.mark.parametrize("source", ["--model deepseek-v3 --tp 8", "--shape heads=16"])
+def test_flags_fit_a_deployment(listed, source):
+    flags = "--dtype half --kv-dtype fp8_e4m3 --page-size 16 --q-len 3 --max-len 1000"
+
+    shapes = listed("mla_decode", *source.split(), *flags.split())
+
+    assert {(s["heads"], s["page_size"], s["dtype"], s["kv_dtype"]) for s in shapes} == {(16, 16, "fp16", "fp8")}
+    assert {s["kv_len"] for s in shapes if s["q_len"] == 3} == {1024, 131072}
+
+
+def test_every_query_token_of_a_batch_goes_through_the_projection(listed):
+    shapes = listed("qkv_a_gemm", "--model", "deepseek-v3", "--max-batch", 8, "--q-len", 4)
+    assert [shape["m"] for shape in shapes][-2:] == [32, 16384]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "phrase"),
+    [
+        ("--model deepseek-v3 --kv-dtype fp16", "Add --dtype fp16"),
+        ("--model deepseek-v3 --kv-dtype int8", "unknown cache dtype 'int8'"),
+        ("--shape heads=16,dtype=bf16,kv_dtype=fp16", "no kernels for dtype=bf16,kv_dtype=fp16"),
+        ("--shape heads=16,batch=1,kvlen=8", "Did you mean kv_len?"),
+        ("append_mla --model deepseek-v3", "append_mla: there is nothing to tune"),
+    ],
+)
+def test_a_bad_choice_is_refused(cli, arguments, phrase):
+    assert_refused(cli("tune", "--dry-run", *arguments.split()), phrase)
+
+
+def test_a_table_of_aiconfigurators_gives_its_shapes(listed, table):
+    shapes = [(s["op"], s["heads"], s["tokens"], s["k"], s["n"], s["dtype"]) for s in listed(table(BMM))]
+
+    assert shapes[::2] == [("mla_gen_post", 8, 48, 512, 128, "bf16"), ("mla_gen_pre", 128, 1, 128, 512, "bf16")]
+    assert {entry["op"] for entry in listed("mla_gen_pre", table(BMM))} == {"mla_gen_pre"}
+
+
+def test_what_tilefit_lacks_is_counted_and_left_out(cli, table):
+    rows = "mla_generation,bfloat16,fp8,16,4,1,1023\nmla_generation,fp8,fp8,16,4,1,7\n" + "mla_context,,,16,1,8,0\n" * 2
+
+    outcome = cli("tune", "--dry-run", table(ATTENTION + rows))
+
+    assert "heads=16,q_len=1,batch=4,kv_len=1024,page_size=64,dtype=bf16,kv_dtype=fp8" in outcome.stdout
+    assert "no kernels for 1 rows of mla_generation in fp8, 2 rows of mla_context" in outcome.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("op,m,n,k,heads,batch,kv_len\nqkv_a_gemm,8,2112,7168,,,\nmla_decode,,,,16,4,1024\n", "utf-8"),
+        (
+            "Shapes\r\n\r\nOp;M;N;K;Heads;Batch;KV len\r\nqkv_a_gemm;8,0;2.112;7 168\r\n;;\r\nMLA_decode;;;;16;4;1024",
+            "utf-16",
+        ),
+        (
+            'op, m, n, k, heads, batch, kv_len\n# ours\nqkv_a_gemm, 8.0, "2,112", 7168\nmla_decode,,,,16,4,1024',
+            "utf-8-sig",
+        ),
+    ],
+)
+def test_our_table_is_read_as_people_save_it(listed, table, text, encoding):
+    assert listed(table(text, encoding)) == listed("--shape=m=8,n=2112,k=7168", "--shape=heads=16,batch=4,kv_len=1024")
+
+
+@pytest.mark.parametrize(
+    ("text", "phrase"),
+    [
+        ("", "no column named op or op_name"),
+        ("op,m,n,k\n", "no row below its header"),
+        ("op,m,m,k\nqkv_a_gemm,1,2,3", "shapes.csv:1: the column m appears twice"),
+        ("op,m,n,k\n\nqkv_gemm,1,2,3", "shapes.csv:3: tilefit tunes no operation 'qkv_gemm'. Did you mean qkv_a_gemm?"),
+        ("op,m,n,k\nqkv_a_gemm,,2,3", "shapes.csv:2: the shape lacks m"),
+        ("op,m,n,k\nqkv_a_gemm,1.000,2,3", "shapes.csv:2: m is '1.000'"),
+        ("op,m,n,k\nqkv_a_gemm,1,2,112,7168", "shapes.csv:2: the row has more cells"),
+        ("op,m,n,k,dtype\nqkv_a_gemm,1,2,3,int4", "shapes.csv:2: unknown dtype 'int4'"),
+        (BMM.replace(",48,", ",many,"), "shapes.csv:3: num_tokens is 'many'"),
+        (ATTENTION + "mla_context,fp8,fp8,128,1,1,0", "no kernels for 1 rows of mla_context"),
+    ],
+)
+@pytest.mark.parametrize("command", ["tune", "bench"])
+def test_a_bad_table_is_refused(cli, table, command, text, phrase):
+    assert_refused(cli(command, table(text)), phrase)
