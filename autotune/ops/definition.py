@@ -96,7 +96,7 @@ class Operation:
                 if value not in allowed:
                     raise UserError(f"{place}: {name} cannot be {value!r}. {choices(value, map(str, allowed))}")
             elif not (isinstance(value, int) and 0 < value <= MAX_SIZE):
-                raise UserError(f"{place}: {name} is {value!r}. Give a whole number from 1 to {MAX_SIZE}.")
+                raise UserError(f"{place}: {name} is {value!r}. Give a whole number from 1 to {MAX_SIZE}, in digits.")
         chosen = {name: given[name] for name in compiled if name in given}
         form = next((form for form in self.forms if chosen.items() <= form.items()), None)
         if form is None:

@@ -1,5 +1,6 @@
 """Which shapes a run tunes, and in what order."""
 
+import itertools
 from collections.abc import Sequence
 
 from ..ops import Operation, Scope
@@ -7,21 +8,18 @@ from ..runtime.signature import Shape, describe
 
 
 def planned_shapes(op: Operation, wanted: Sequence[Shape], scope: Scope) -> list[Shape]:
-    """Fills in the sizes that were not given, and adds the rows that larger calls clamp to.
+    """Fills in the sizes that were not given. An axis that was given also gets its top, which larger calls clamp to.
 
-    Of several axes the first gets no top: a call above it does better on the nearest rows that suit its other sizes.
+    Of several axes the first gets none: a call above it does better on the nearest rows that suit its other sizes.
     """
-    shapes: list[Shape] = []
+    axes, shapes, stems = op.signature.axes, list[Shape](), dict[str, Shape]()
     for given in wanted:
-        shapes += [given] if len(given) == len(op.signature.names) else op.usual_shapes(given, scope)
-    axes = op.signature.axes
-    stems = (
-        {name: value for name, value in shape.items() if name not in axes[first:]}
-        for shape in shapes
-        for first in range(len(axes) > 1, len(axes))
-    )
-    tops = [op.usual_shapes(stem, scope)[-1] for stem in {describe(stem): stem for stem in stems}.values()]
-    return op.distinct([*shapes, *tops])
+        whole = [given] if len(given) == len(op.signature.names) else op.usual_shapes(given, scope)
+        shapes += whole
+        for shape, axis in itertools.product(whole, given.keys() & (axes[1:] or axes)):
+            stem = {name: value for name, value in shape.items() if name not in axes[axes.index(axis) :]}
+            stems[describe(stem)] = stem
+    return op.distinct([*shapes, *(op.usual_shapes(stem, scope)[-1] for stem in stems.values())])
 
 
 def tops_first(op: Operation, shapes: Sequence[Shape], axes: Sequence[str]) -> list[Shape]:

@@ -52,7 +52,8 @@ def _ours(
         say(f"warning: {path}: these columns name no size, and are left out: {', '.join(unused)}.")
     for place, row in rows.items():
         if (op := row.get("op", "").lower()) not in sizes:
-            raise UserError(f"{place}: tilefit tunes no operation {row.get('op', '')!r}. {choices(op, sizes)}")
+            problem = f"tilefit tunes no operation {row['op']!r}" if op else "the row names no operation"
+            raise UserError(f"{place}: {problem}. {choices(op, sizes)}")
         requests.append(Request(op, {name: cell_value(row[name].lower()) for name in row if name in known}, place))
     return requests
 

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Collection
+from decimal import Decimal
 from pathlib import Path
 
 from ..errors import UserError
@@ -38,6 +39,11 @@ def _row(header: list[str], cells: list[str], place: str) -> dict[str, str]:
 
 
 def cell_value(text: str) -> int | str:
-    """The whole number that `text` can only be, as in 8.0 or 7,168. Otherwise the text: 1.000 may be 1 or 1000."""
+    """The whole number that `text` can only be, as in 8.0, 7,168 or 2.112e+03.
+
+    Otherwise the text: 1.000 may be 1 or 1000, and 1.31e+05 has lost digits.
+    """
+    if scientific := re.fullmatch(r"\d\.?(\d{0,20})[eE]\+?(\d\d?)", text):
+        return int(Decimal(text)) if int(scientific[2]) <= len(scientific[1]) and Decimal(text) % 1 == 0 else text
     found = re.fullmatch(r"\+?(\d{1,19}|\d{1,3}(?:[,.'\s]\d{3}){1,5})(?:[.,]00?)?", text)
     return int(re.sub(r"\D", "", found[1])) if found and not re.fullmatch(r"\d+[.,]000", text) else text

@@ -99,7 +99,7 @@ def test_what_tilefit_lacks_is_counted_and_left_out(cli, table):
             "utf-16",
         ),
         (
-            'op, m, n, k, heads, batch, kv_len\n# ours\nqkv_a_gemm, 8.0, "2,112", 7168\nmla_decode,,,,16,4,1024',
+            'op, m, n, k, heads, batch, kv_len\n# ours\nqkv_a_gemm, 8.0, "2,112", 7.168E+03\nmla_decode,,,,16,4,1024',
             "utf-8-sig",
         ),
     ],
@@ -117,6 +117,7 @@ def test_our_table_is_read_as_people_save_it(listed, table, text, encoding):
         ("op,m,n,k\n\nqkv_gemm,1,2,3", "shapes.csv:3: tilefit tunes no operation 'qkv_gemm'. Did you mean qkv_a_gemm?"),
         ("op,m,n,k\nqkv_a_gemm,,2,3", "shapes.csv:2: the shape lacks m"),
         ("op,m,n,k\nqkv_a_gemm,1.000,2,3", "shapes.csv:2: m is '1.000'"),
+        ("op,m,n,k\nqkv_a_gemm,1.31E+05,2,3", "shapes.csv:2: m is '1.31e+05'"),
         ("op,m,n,k\nqkv_a_gemm,1,2,112,7168", "shapes.csv:2: the row has more cells"),
         ("op,m,n,k,dtype\nqkv_a_gemm,1,2,3,int4", "shapes.csv:2: unknown dtype 'int4'"),
         (BMM.replace(",48,", ",many,"), "shapes.csv:3: num_tokens is 'many'"),

@@ -1,0 +1,76 @@
+"""What the rig runs and how it reads the times, on CPU tensors. Only the clock and the CUDA graphs are scripted."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from autotune.bench import package
+from autotune.bench.peers import Peer
+from autotune.measure import floor, rig, timer
+from autotune.measure.pinned import pinned
+from autotune.ops.mla_decode import problem as decode
+
+OP, KERNEL = "mla_decode", Path("never-opened")  # a call on the CPU runs the reference
+SHAPE = {"heads": 2, "q_len": 1, "batch": 2, "kv_len": 70, "page_size": 64, "dtype": "bf16", "kv_dtype": "bf16"}
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Every replay that is made. The first takes 1 us a call, the second 2, and so on."""
+    made = []
+
+    def replay(function, sets, rounds, chained=False):
+        function(**sets[0])
+        made.append(SimpleNamespace(us=len(made) + 1.0, calls=len(sets) * rounds, chained=chained))
+        return made[-1]
+
+    for name in ("inputs", "outputs", "timing_inputs"):
+        real = getattr(decode, name)
+        monkeypatch.setattr(decode, name, lambda shape, _, *turn, real=real: real(shape, "cpu", *turn))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: SimpleNamespace(L2_cache_size=1))
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(timer, "Replay", replay)
+    monkeypatch.setattr(timer, "interleave", lambda replays, turns: [[replay.us] * turns for replay in replays])
+    monkeypatch.setattr(floor, "compute_floor_us", lambda flops: 1e-3)
+    monkeypatch.setattr(floor, "reader", lambda folder: lambda source: None)
+    monkeypatch.setattr(rig, "_staged", [])
+    return made
+
+
+@pytest.mark.parametrize(("glance_us", "best_us", "answer"), [(9e4, 100, 3e4), (9e4, 2e4, 1), (900, 10, 1)])
+def test_only_a_kernel_that_is_slow_and_far_behind_gets_no_replay(replays, monkeypatch, glance_us, best_us, answer):
+    monkeypatch.setattr(timer, "glance", lambda *_: glance_us)
+
+    assert (rig.trial(OP, SHAPE, KERNEL, best_us), len(replays)) == (answer, answer == 1)
+
+
+@pytest.mark.parametrize(("bytes_per_us", "calls", "chained_us"), [(3e6, 201, 4), (100, 3, None)])
+def test_a_race_of_calls_that_read_much_is_short(replays, monkeypatch, bytes_per_us, calls, chained_us):
+    monkeypatch.setattr(rig, "BYTES_PER_US", bytes_per_us)
+
+    race = rig.race(OP, SHAPE, [KERNEL], KERNEL, KERNEL)
+
+    assert race == ([(1, 0, chained_us)], (2, 0, None), 3)
+    assert {replay.calls for replay in replays} == {calls}
+
+
+def test_each_peer_gets_its_own_time_whatever_became_of_the_others(replays, monkeypatch):
+    function = pinned(OP, KERNEL)
+    adapters = {
+        "declines": lambda **_: None,
+        "right": lambda **tensors: lambda: function(**tensors)[0],
+        "raises": lambda **_: 1 / 0,
+        "rough": lambda **tensors: lambda: 1.05 * function(**tensors)[0],
+    }
+    monkeypatch.setattr(package, "import_package", lambda _: SimpleNamespace(mla_decode=function))
+    monkeypatch.setattr(package, "peers_for", lambda _: [Peer(name, "", a, "torch") for name, a in adapters.items()])
+    monkeypatch.setattr(package, "BURSTS", 1)
+
+    result = package.benchmark(OP, SHAPE, KERNEL, KERNEL, KERNEL, list(adapters))
+
+    _, right, _, rough = result.peers
+    assert [peer.time_us for peer in result.peers] == [None, 1, None, 2]
+    assert (right.error, rough.error) == (right.our_error, pytest.approx(0.05, 0.1))
+    assert result.race == ([(3, 0, 6)], (4, 0, None), 5)
