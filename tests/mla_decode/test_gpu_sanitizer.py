@@ -1,0 +1,58 @@
+"""The fallbacks and this card's shipped winners under compute-sanitizer. Select it with `-m sanitizer`."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from autotune.paths import SHIPPED_RESULTS
+from autotune.runtime.launcher import describe_gpu
+from autotune.tables.store import Results
+from tests.mla_decode.sample import OP, SPACE, shape
+from tests.mla_decode.winners import LENGTHS
+
+SANITIZER = shutil.which("compute-sanitizer") or shutil.which("/usr/local/cuda/bin/compute-sanitizer")
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.sanitizer,
+    pytest.mark.skipif(not SANITIZER, reason="compute-sanitizer is not installed"),
+]
+
+
+def small_shapes(tuned):
+    """With the tuned page size and with 1, which a kernel may load in another way."""
+    small = {"q_len": min(tuned["q_len"], 4), "batch": min(tuned["batch"], len(LENGTHS)), "kv_len": 512}
+    return [{**tuned, **small, "page_size": size} for size in (tuned["page_size"], 1)]
+
+
+@pytest.fixture(scope="module")
+def jobs(builder):
+    gpu = describe_gpu(0)
+    rows = Results(SHIPPED_RESULTS).table(OP, gpu).rows
+    kernels = {(c, cache): shape(40, 1, 3, kv_dtype=cache) for c in SPACE.fallbacks for cache in ("bf16", "fp8")}
+    kernels |= {(SPACE.candidate(row.variant, row.config), row.shape["kv_dtype"]): row.shape for row in rows}
+    builds = []
+    for (candidate, _), tuned in kernels.items():
+        taken = [one for one in small_shapes(tuned) if not SPACE.broken_constraint(candidate, one, gpu)]
+        assert taken or candidate in SPACE.fallbacks, f"{candidate} takes no small call"
+        builds += [(builder.build(SPACE, candidate, one, gpu.arch), one) for one in taken]
+    return [(str(build.result().folder), one) for build, one in builds]
+
+
+@pytest.mark.parametrize(("tool", "summary"), [("memcheck", "SUMMARY: 0 errors"), ("racecheck", "(0 errors")])
+def test_no_kernel_strays_or_races(jobs, tool, summary):
+    command = [SANITIZER, "--tool", tool, "--report-api-errors", "no", "--error-exitcode", "1"]
+    result = subprocess.run(
+        [*command, sys.executable, "-m", "tests.mla_decode.winners", json.dumps(jobs)],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},  # so that each tensor is an allocation of its own
+        capture_output=True,
+        text=True,
+        timeout=540,
+    )
+    assert result.returncode == 0 and summary in result.stdout, result.stdout[:4000] + result.stderr[-2000:]
