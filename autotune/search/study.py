@@ -55,7 +55,8 @@ class JournalLock:
 
 def space_digest(space: Space) -> str:
     """Changes with anything that could change a trial's outcome."""
-    parts = [path.read_text(encoding="utf-8") for path in _APPARATUS]
+    inputs = sorted((PACKAGE / "ops" / space.op.name).glob("[!_]*.py"))  # its __init__ only lists shapes
+    parts = [path.read_text(encoding="utf-8") for path in (*_APPARATUS, *inputs)]
     for variant in space.searched:
         parts += [variant.name, repr(variant.entry), template_digest(variant), compiler_identity(variant.backend)]
     return digest(*parts)

@@ -116,6 +116,17 @@ def test_scratch_bytes_names_an_unknown_operation(kernels):
         kernels.scratch_bytes("gemm", m=1)
 
 
+def test_scratch_bytes_takes_sizes_in_place_of_a_derived_axis_and_any_spelling_of_a_cache(kernels):
+    sizes = {"batch": 4, "kv_len": 131072}
+    needs = {
+        kernels.scratch_bytes("mla_decode", heads=16, q_len=2, kv_dtype="fp8", **sizes),
+        kernels.scratch_bytes("mla_decode", heads=32, page_size=16, kv_dtype=torch.uint8, **sizes),
+    }
+    assert len(needs) == 1 and 0 < needs.pop() <= 64 << 20
+    with pytest.raises(TypeError, match="lacks heads"):
+        kernels.scratch_bytes("mla_decode", **sizes)
+
+
 def test_one_compiled_graph_serves_every_batch(kernels):
     def layer(x, weight, buffer):
         kernels.qkv_a_gemm(x, weight, out=buffer[:, 1:5])

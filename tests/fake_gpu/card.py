@@ -61,7 +61,7 @@ class Card:
         launch = {"entry": "multiply", "grid": [1], "args": ["out"]}
         variants = {"toy": {"template": "toy.cu.j2", "knobs": {"id": list(ids)}, "launches": [launch], **keys}}
         variants |= {"cublas": {"vendor": True}} if vendor else {}
-        fallbacks = [{"variant": "cublas"}] if op == OP.name else []
+        fallbacks = [{"variant": "cublas"} if op == OP.name else {"variant": "toy", "config": {"id": ids[0]}}]
         file = {"op": op, "only": True, "variants": variants, "fallbacks": fallbacks}
         self.space.write_text(yaml.safe_dump(file))
         self.space.with_name("toy.cu.j2").write_text(template)
