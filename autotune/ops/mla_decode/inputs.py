@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.arguments import DTYPES
-from ...runtime.mla_decode.signature import WIDTH
+from ...runtime.cache.layout import WIDTH
 from ...runtime.signature import Shape
 from ..problem import Tensors
 from .lengths import mean_keys, timed_lengths
@@ -32,11 +32,12 @@ def shuffled_pages(lengths: Tensor, page_size: int, bound: int, least_pages: int
     left = lengths[:, None] - torch.arange(0, int(lengths.max()), page_size, device=device)
     used = left > 0
     left = left[used]
-    pages = torch.randperm(max(len(left) + 2, least_pages), device=device)
+    count = max(len(left) + 2, least_pages)
+    pages = 1 + torch.randperm(count - 1, device=device)[: len(left)]  # a masked load of the table gives page 0
     junk = torch.tensor(JUNK_PAGES, dtype=torch.int32, device=device)
     table = junk[torch.randint(len(junk), (width,), device=device)].repeat(len(lengths), 1)
-    table[:, : used.shape[1]][used] = pages[: len(left)].int()
-    at_first_slot = torch.zeros_like(pages).index_copy_(0, pages[: len(left)], left)
+    table[:, : used.shape[1]][used] = pages.int()
+    at_first_slot = left.new_zeros(count).index_copy_(0, pages, left)
     return table, at_first_slot[:, None] - torch.arange(page_size, device=device)
 
 
