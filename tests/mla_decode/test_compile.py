@@ -18,6 +18,13 @@ def shared_bytes(kernel):
     return [int(size) for size in re.findall(r"shared=(\d+),", (kernel.folder / "plan.py").read_text())]
 
 
+def least_shared_bytes(candidate, form, gpu):
+    """Of the cards that may get this kernel. Triton chooses its own amount, which the space can only estimate."""
+    if "fits_shared_memory" in SPACE.variants[candidate.variant].constraints:
+        return SPACE.traits(candidate, shape(**form), gpu)["shared_bytes"]
+    return L4.shared_bytes_per_block
+
+
 @pytest.mark.parametrize("gpu", [A100, H100], ids=["sm_80", "sm_90a"])
 @pytest.mark.parametrize("name", SPACE.variants)
 def test_every_knob_value_compiles_within_its_shared_memory_and_scratch(builder, name, gpu):
@@ -25,9 +32,8 @@ def test_every_knob_value_compiles_within_its_shared_memory_and_scratch(builder,
     assert builds or (gpu is A100 and SPACE.variants[name].backend == "cuda")
     for (candidate, dtype, kv_dtype), build in builds.items():
         kernel, form = build.result(), {"dtype": dtype, "kv_dtype": kv_dtype}
-        declared = SPACE.traits(candidate, shape(**form), gpu).get("shared_bytes", gpu.shared_bytes_per_block)
         if SPACE.variants[name].backend == "triton":
-            assert max(shared_bytes(kernel)) <= declared, candidate
+            assert max(shared_bytes(kernel)) <= least_shared_bytes(candidate, form, gpu), candidate
         plan = load_plan(kernel.folder)
         for heads, q_len, batch in [(16, 1, 1), (128, 1, 256), (20, 4, 1000), (128, 512, 2), (1, 1, 70000), (16, 1, 0)]:
             call = dense_call(**shape(heads, q_len, batch, 1 << 20, **form))

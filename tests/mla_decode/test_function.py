@@ -33,7 +33,7 @@ def small(form=BF16):
         ({"q": (zeros(2, 3, 4, 512), zeros(2, 3, 1, 64))}, ValueError, r"q\[1\] must be \[2, 3, 4, 64\]"),
         ({"kv_cache": [1]}, TypeError, "kv_cache must be a torch.Tensor"),
         ({"kv_cache": zeros(5, 64, 576).half()}, TypeError, "kv_cache must be torch.bfloat16 or"),
-        ({"kv_cache": zeros(5, 64, 656)}, ValueError, r"kv_cache must be \[pages, page_size, 576\]"),
+        ({"kv_cache": zeros(5, 64, 512)}, ValueError, r"kv_cache must be \[pages, page_size, 576\]"),
         ({"kv_cache": zeros(5, 64, 576, device="meta")}, ValueError, "kv_cache must be on the CPU or"),
         ({"block_table": zeros(2, 3, dtype=torch.int64)}, TypeError, "block_table must be torch.int32"),
         ({"block_table": zeros(1, 3, dtype=torch.int32)}, ValueError, r"block_table must be \[2, max_pages\]"),

@@ -3,7 +3,8 @@
 import itertools
 from collections.abc import Mapping, Sequence
 
-from ...runtime.mla_decode.signature import LATENT, PAGE_SIZE, ROPE, SIGNATURE, WIDTH
+from ...runtime.cache.layout import FORMS, LATENT, PAGE_SIZE, ROPE, WIDTH
+from ...runtime.mla_decode.signature import SIGNATURE
 from ...runtime.signature import Shape
 from ...workloads.models import Deployment
 from ..definition import Operation, Scope
@@ -74,12 +75,7 @@ def also_serves(shape: Shape) -> list[Shape]:
 OPERATION = Operation(
     signature=SIGNATURE,
     keys_for=keys_for,
-    forms=(
-        {"dtype": "bf16", "kv_dtype": "bf16"},
-        {"dtype": "fp16", "kv_dtype": "fp16"},
-        {"dtype": "bf16", "kv_dtype": "fp8"},
-        {"dtype": "fp16", "kv_dtype": "fp8"},
-    ),
+    forms=FORMS,
     flops=flops,
     baseline="portable",
     grid=grid,

@@ -1,6 +1,6 @@
 """The sequence lengths that a shape is timed with."""
 
-from ...runtime.mla_decode.signature import LATENT, WIDTH
+from ...runtime.cache.layout import LATENT, WIDTH
 from ...runtime.signature import Shape
 
 UNBOUNDED = 131072  # engines pass a bound like this whatever the lengths are, so it says nothing about them

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from ...runtime.arguments import DTYPES
+from ...runtime.cache.layout import LATENT
 from ...runtime.mla_decode.checks import length_bound
 from ...runtime.mla_decode.reference import Piece, pieces
-from ...runtime.mla_decode.signature import LATENT, SIGNATURE
+from ...runtime.mla_decode.signature import SIGNATURE
 from ...runtime.signature import Shape
 from ..problem import Expected, Function, Tensors
 from .inputs import inputs, timing_inputs

@@ -1,18 +1,17 @@
 """The argument checks of mla_decode, and the description of a call that passes them."""
 
-import numbers
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..arguments import ACTIVATIONS, DTYPE_NAMES, require_tensors
+from ..cache.checks import check_cache
+from ..cache.layout import LATENT, ROPE, WIDTH
 from ..tensors import require_no_self_overlap, require_tensor, rows_are_aligned, strides
-from .signature import LATENT, ROPE, WIDTH, Call
+from .signature import Call
 
-FP8_CACHES = (torch.float8_e4m3fn, torch.uint8)
 MAX_LENGTH = 2**31 - 1
-LEAST_SCALE, MOST_SCALE = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 
 
 def query_parts(q: Any) -> tuple[Tensor, Tensor | None]:
@@ -37,14 +36,6 @@ def require_types(kv_cache: Any, block_table: Any, seq_lens: Any, out: Any, lse:
         require_tensors(kv_cache=kv_cache, block_table=block_table, seq_lens=seq_lens, **outputs)
 
 
-def checked_scale(name: str, value: Any) -> float:
-    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
-        raise TypeError(f"{name} must be a float, not {type(value).__name__}")
-    if value < LEAST_SCALE or not value <= MOST_SCALE:
-        raise ValueError(f"{name} must be positive and finite as a float32, but it is {value}")
-    return float(value)
-
-
 def check_inputs(q: Tensor, q_rope: Tensor | None, kv_cache: Tensor, block_table: Tensor, seq_lens: Tensor) -> None:
     device, rows = q.device, ("batch", "q_len", "heads")
     if q_rope is None:
@@ -52,20 +43,9 @@ def check_inputs(q: Tensor, q_rope: Tensor | None, kv_cache: Tensor, block_table
     else:
         require_tensor("q[0]", q, ACTIVATIONS, device, (*rows, LATENT))
         require_tensor("q[1]", q_rope, [q.dtype], device, (*q.shape[:3], ROPE))
-    require_tensor("kv_cache", kv_cache, (q.dtype, *FP8_CACHES), device, ("pages", "page_size", WIDTH))
+    check_cache(kv_cache, q)
     require_tensor("block_table", block_table, [torch.int32], device, (len(q), "max_pages"))
     require_tensor("seq_lens", seq_lens, [torch.int32], device, (len(q),))
-
-
-def check_kv_scale(kv_cache: Tensor, kv_scale: float | Tensor | None) -> None:
-    if kv_cache.dtype in FP8_CACHES and kv_scale is None:
-        raise ValueError(f"kv_cache is e4m3 ({kv_cache.dtype}), so it needs kv_scale. Pass 1.0 if it is not scaled.")
-    if kv_cache.dtype not in FP8_CACHES and kv_scale is not None:
-        raise ValueError(f"kv_scale is only for an e4m3 cache, but kv_cache is {kv_cache.dtype}. Leave it out.")
-    if isinstance(kv_scale, Tensor):
-        if kv_scale.numel() != 1:
-            raise ValueError(f"kv_scale must hold one number, but its shape is {list(kv_scale.shape)}")
-        require_tensor("kv_scale", kv_scale, [torch.float32], kv_cache.device, kv_scale.shape)
 
 
 def check_outputs(q: Tensor, out: Tensor, lse: Tensor) -> None:
@@ -93,11 +73,11 @@ def describe_call(
 ) -> Call:
     """`q_rope` is `q` again for a joined query."""
     (batch, q_len, heads, _), (pages, page_size, _) = q.shape, kv_cache.shape
-    dtype, cache_strides = DTYPE_NAMES[q.dtype], strides(kv_cache)[:2]
+    cache_strides = strides(kv_cache)[:2]
     aligned = all(map(rows_are_aligned, (q, q_rope, kv_cache, out))) and all(cache_strides)
     return Call._make((
         heads, q_len, heads * q_len, batch, kv_len, page_size, pages,
-        dtype, "fp8" if kv_cache.dtype in FP8_CACHES else dtype, kv_cache.itemsize,
+        DTYPE_NAMES[q.dtype], DTYPE_NAMES[kv_cache.dtype], kv_cache.itemsize,
         bool(causal), aligned, kv_scale is not None, q_rope.shape[3] - ROPE,
         *strides(q)[:3], *strides(q_rope)[:3], *cache_strides, strides(block_table)[0],
         *strides(out)[:3], *strides(lse),

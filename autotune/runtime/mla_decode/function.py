@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from ..arguments import checked_size
+from ..cache.checks import check_kv_scale, checked_scale, cpu_scale, scale_parts
+from ..cache.layout import LATENT, ROPE
 from ..dispatch import Dispatcher, Memo
 from ..library import register
 from ..plans import Run
 from ..tensors import layout, overlap_check
 from . import checks
 from .reference import pieces
-from .signature import LATENT, ROPE, SIGNATURE
+from .signature import SIGNATURE
 
 __all__ = ["SIGNATURE", "define", "launcher"]
 
@@ -39,7 +41,7 @@ def reference(
         if not (kv_len and out.numel()):
             return
         joined, lengths = torch.cat([q[..., :LATENT], q_rope[..., -ROPE:]], -1), seq_lens.clamp(0, kv_len)
-        scale = kv_factor if kv_scale is None else checks.checked_scale("kv_scale", kv_scale.item())
+        scale = float(cpu_scale(kv_scale, kv_factor))
         for piece in pieces(joined, kv_cache, block_table, lengths, softmax_scale, scale, causal):
             piece.put(out, piece.out)
             piece.put(lse, piece.lse)
@@ -62,11 +64,11 @@ def launcher(dispatcher: Dispatcher) -> Attend:
         kv_scale: float | Tensor | None, max_seq_len: int | None, out: Tensor | None, lse: Tensor | None,
     ) -> Run:  # fmt: skip
         checks.check_inputs(q, q_rope, kv_cache, block_table, seq_lens)
-        checks.check_kv_scale(kv_cache, kv_scale)
+        check_kv_scale(kv_cache, kv_scale)
         given = [name for name, tensor in (("out", out), ("lse", lse)) if tensor is not None]
         out, lse = outputs_for(q, out, lse)
         checks.check_outputs(q, out, lse)
-        scale = kv_scale if isinstance(kv_scale, Tensor) else None
+        scale, _ = scale_parts(kv_scale)
         tensors = q, q_rope, kv_cache, block_table, seq_lens, scale, out, lse
         require_apart = overlap_check(dict(zip(SIGNATURE.tensors, tensors, strict=True)), given)
         kv_len = checks.length_bound(kv_cache, block_table, max_seq_len)
@@ -88,9 +90,8 @@ def launcher(dispatcher: Dispatcher) -> Attend:
         out: Tensor | None = None, lse: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         q, q_rope = checks.query_parts(q)
-        softmax_scale = checks.checked_scale("softmax_scale", softmax_scale)
-        scale = kv_scale if isinstance(kv_scale, Tensor) else None
-        factor = 1.0 if kv_scale is scale else checks.checked_scale("kv_scale", kv_scale)
+        softmax_scale = checked_scale("softmax_scale", softmax_scale)
+        scale, factor = scale_parts(kv_scale)
         bound = None if max_seq_len is None else checked_size("max_seq_len", max_seq_len)
         key = (
             layout(q), q_rope is None or layout(q_rope), layout(kv_cache), layout(block_table), layout(seq_lens),

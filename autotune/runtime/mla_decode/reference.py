@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .signature import LATENT
+from ..cache.layout import LATENT
 
 MAX_SCORES = 1 << 26  # in one piece
 FREE_PADDING = 8192  # keys: a piece may be padded to this many, or else to twice its own

@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
-from ..signature import Shape, Signature
+from ..cache.layout import LATENT, PAGE_SIZE, ROPE, WIDTH, form_facts
+from ..signature import Signature
 
-LATENT, ROPE = 512, 64  # a key is both; a value is the latent part alone
-WIDTH = LATENT + ROPE
-PAGE_SIZE = 64  # the one whose rows serve page sizes that have none
+__all__ = ["LATENT", "ROPE", "SIGNATURE", "Call", "dense_call"]
 
 
 class Call(NamedTuple):
@@ -39,10 +38,6 @@ class Call(NamedTuple):
     lse_batch_stride: int
     lse_token_stride: int
     lse_head_stride: int
-
-
-def form_facts(form: Shape) -> dict[str, int]:
-    return {"kv_bytes": 1 if form["kv_dtype"] == "fp8" else 2}
 
 
 def dense_call(
