@@ -3,6 +3,160 @@ format: 1
 op: mla_decode
 
 variants:
+  few_rows:
+    template: mla_decode/few_rows.cu.j2
+    knobs:
+      tile_rows: [16, 24, 32]
+      tile_keys: [32, 64]
+      stages: [2, 3, 4]
+      balanced: [0, 1]
+      blocks: [64, 128, 132]
+      merge: [0, 1, 2]
+      merge_blocks: [1, 2]
+      early_merge: [0, 1]
+      evict_first: [0, 1]
+    derived:
+      ring_bytes: 1024 * cdiv(stages * tile_keys * (592 if kv_bytes == 1 else 1152), 1024)
+      other_bytes: tile_rows * (2212 + 148 * stages) + stages * (8 + 16 * kv_bytes) + 44
+      shared_bytes: ring_bytes + 1024 * cdiv(other_bytes, 1024)
+      row_tiles: &row_tiles max(cdiv(rows, tile_rows), 1)
+      steps: &steps cdiv(kv_len, tile_keys)
+      most_blocks: &most_blocks min(blocks, gpu.sms)
+      team: row_tiles if not balanced or row_tiles <= 4 else 1
+      job_rows: &job_rows min(rows, team * tile_rows)
+      groups: &groups cdiv(row_tiles, team) if balanced else 1
+      jobs: &jobs max(batch * groups, 1)
+      splits: min(most_blocks // (jobs * team), min(steps, 16 if merge == 2 else blocks))
+      workers: &workers max(most_blocks // team if balanced else splits, 1)
+      # 2^62 over a divisor, so that the kernel only multiplies.
+      per_head: &per_head cdiv(4611686018427387904, max(heads, 1))
+      per_page: &per_page cdiv(4611686018427387904, max(page_size, 1))
+      per_group: &per_group cdiv(4611686018427387904, groups)
+      slots: 0 if merge == 2 else 2 * workers if balanced else batch * workers * (workers > 1)
+      cluster: workers if merge == 2 else 1
+    constraints:
+      hopper: gpu.arch == 90
+      aligned: aligned
+      fits_shared_memory: &fits_shared_memory shared_bytes <= gpu.shared_bytes_per_block
+      a_cluster_shares_one_job: not balanced or merge != 2
+      parts_fit_the_merge: blocks <= (128 if merge == 1 else 136)
+      sizes_fit_30_bits: &sizes_fit_30_bits max(kv_len, batch * rows) < 1000000000
+      positions_fit_32_bits: &positions_fit_32_bits not balanced or jobs * (steps + 2) * workers < 4294967296
+    heuristics:
+      tile_suits_rows: >-
+        tile_rows == max(16, 8 * cdiv(rows, 8))
+        or rows > 32 and batch * row_tiles * steps <= gpu.sms and tile_rows != 24
+      # Dealing is quicker to start, but one long sequence among short ones would set its time.
+      dealt_where_even: &dealt_where_even >-
+        balanced and (batch > 1 or row_tiles > 4)
+        or not balanced and (batch == 1 and row_tiles <= 16 or kv_len <= 1024 and 4 * batch * row_tiles <= gpu.sms)
+      short_steps_for_one_wave: tile_keys == 64 or batch * row_tiles * steps <= gpu.sms
+      ring_suits_steps: stages == (4 if tile_keys == 32 else 4 - kv_bytes)
+      blocks_have_work: >-
+        blocks == (128 if merge == 1 or not balanced else 132) or merge == 0 and blocks == 64 and batch * kv_len <= 8192
+        or merge == 0 and blocks == 132 and kv_len > 8192
+      merge_suits_batch: merge == 0 or (batch >= 128 if merge == 1 else kv_len <= 1024)
+      knobs_of_the_second_kernel: merge == 0 or merge_blocks + early_merge == 1
+      evicts_what_one_block_reads: evict_first == (row_tiles == 1)
+    scratch: &scratch
+      scratch: {dtype: int32, shape: [4 + slots * (4 + 259 * job_rows)]}
+    launches:
+      - entry: clear_counters
+        when: merge == 1
+        grid: [1]
+        chained: true
+        args: &args
+          [block_table, seq_lens, table_stride, per_page, kv_len, page_size, workers, batch,
+           kv_cache, page_stride, slot_stride, per_group, per_head, groups, job_rows, heads, rows, rope_offset,
+           cluster, q, q_batch_stride, q_token_stride, q_head_stride,
+           q_rope, rope_batch_stride, rope_token_stride, rope_head_stride,
+           kv_scale, softmax_scale, kv_factor, q_len, causal, scratch,
+           out, out_batch_stride, out_token_stride, out_head_stride,
+           lse, lse_batch_stride, lse_token_stride, lse_head_stride, slots]
+      - entry: attend
+        grid: [workers, team, 1 if balanced else batch]
+        cluster: cluster
+        threads: 384
+        shared: shared_bytes
+        chained: true
+        args: *args
+      - &merge_parts
+        entry: merge_parts
+        when: merge == 0
+        grid: ["max(slots if balanced else workers, 1)", merge_blocks * team if slots else 1,
+               batch if slots and not balanced else 1]
+        threads: 256
+        chained: true
+        args: *args
+
+  many_rows:
+    template: mla_decode/many_rows.cu.j2
+    knobs:
+      balanced: [0, 1]
+      blocks: [64, 80, 128, 132]
+      multicast: [1, 2]
+      merge_blocks: [2, 4]
+      evict_first: [0, 1]
+    derived:
+      tile_rows: 64
+      tile_keys: 64
+      shared_bytes: 227 * 1024
+      row_tiles: *row_tiles
+      steps: *steps
+      most_blocks: *most_blocks
+      team: row_tiles if not balanced or row_tiles <= 7 else 1 if row_tiles % 2 else 2 if row_tiles % 4 else 4
+      job_rows: *job_rows
+      groups: *groups
+      jobs: *jobs
+      splits: min(most_blocks // (jobs * team), steps)
+      workers: *workers
+      per_head: *per_head
+      per_page: *per_page
+      per_group: *per_group
+      slots: 2 * workers if balanced else batch * workers * (workers > 1)
+      cluster: multicast if team % multicast == 0 and page_size % 64 == 0 else 1
+    constraints:
+      hopper: gpu.arch == 90
+      aligned: aligned
+      fits_shared_memory: *fits_shared_memory
+      parts_fit_the_merge: blocks <= 136
+      pairs_at_most: multicast <= 2
+      sizes_fit_30_bits: *sizes_fit_30_bits
+      positions_fit_32_bits: *positions_fit_32_bits
+    heuristics:
+      tile_suits_rows: rows > 32
+      dealt_where_even: *dealt_where_even
+      # Fewer blocks leave less to merge, and half the card can keep memory busy.
+      blocks_have_work: >-
+        blocks == 132 or blocks == 128 and not balanced
+        or blocks < 128 and (row_tiles == 1 or batch * row_tiles * kv_len <= 32768)
+      pairs_share_keys: (multicast == 2) == (row_tiles > 1) or multicast == 1 and batch == 1 and row_tiles <= 4
+      evicts_what_few_blocks_read: row_tiles <= 4 if evict_first else row_tiles > 1
+    scratch: *scratch
+    tensor_maps:
+      cache_map:
+        of: kv_cache
+        shape: [pages, page_size, 576]
+        strides: [page_stride, slot_stride]
+        box: [1, "min(page_size, 64)", 128 // kv_bytes]
+        swizzle: 128
+    launches:
+      - entry: attend
+        grid: [team, workers, 1 if balanced else batch]
+        cluster: cluster
+        threads: 384
+        shared: shared_bytes
+        chained: true
+        args:
+          [block_table, seq_lens, table_stride, per_page, kv_len, page_size, workers, batch,
+           kv_cache, page_stride, slot_stride, per_group, per_head, groups, job_rows, heads, rows, rope_offset,
+           cluster, q, q_batch_stride, q_token_stride, q_head_stride,
+           q_rope, rope_batch_stride, rope_token_stride, rope_head_stride,
+           kv_scale, softmax_scale, kv_factor, q_len, causal, scratch,
+           out, out_batch_stride, out_token_stride, out_head_stride,
+           lse, lse_batch_stride, lse_token_stride, lse_head_stride, slots, cache_map]
+      - {<<: *merge_parts, when: true}
+
   portable:
     template: mla_decode/portable.py.j2
     knobs:

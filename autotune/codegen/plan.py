@@ -11,6 +11,7 @@ from ..spaces.variant import Variant
 from .render import environment
 
 TRITON_HIDDEN_ARGUMENTS = ["0", "0"]  # two scratch pointers that our kernels never use
+LONG_EXPRESSION = 40  # characters. A longer one is worked out when a layout is bound, and not at each call.
 
 
 class Resolved:
@@ -21,6 +22,7 @@ class Resolved:
         self.constants = {**variant.signature.form_facts(form), **candidate.config, "gpu.arch": arch}
         self.launches = [launch for launch in variant.entry.launches if self.value(launch.when)]
         self.scratch = {name: scratch for name, scratch in variant.entry.scratch.items() if self.value(scratch.when)}
+        self._bound: dict[str, str] = {}  # the name of each long expression
         entries = [launch.entry for launch in self.launches]
         unmade = {a for launch in self.launches for a in launch.args} & (variant.entry.scratch.keys() - self.scratch)
         if len(set(entries)) < len(entries) or unmade or (variant.entry.launches and not entries):
@@ -56,7 +58,10 @@ class Resolved:
                 vendor=self.variant.backend == "vendor",
                 rules=[(repr(name), test) for name, test in rules if test != "True"],
                 parameters=", ".join([*self.variant.signature.tensors, *self.variant.signature.scalars]),
-                scratch={name: f"{self._list(s.shape)}, {self.dtype(s.dtype)!r}" for name, s in self.scratch.items()},
+                scratch={
+                    name: f"{self._once(self._list(s.shape), f'{name}_shape')}, {self.dtype(s.dtype)!r}"
+                    for name, s in self.scratch.items()
+                },
                 scratch_bytes=" + ".join(map(" * ".join, sizes)) or "0",
                 tensor_maps={
                     name: f"shape={self._list(m.shape)}, strides={self._list(m.strides)}, box={self._list(m.box)}, "
@@ -64,6 +69,7 @@ class Resolved:
                     for name, m in self.variant.entry.tensor_maps.items()
                 },
                 launches={launch.entry: self._launch(launch) for launch in self.launches},
+                bound=self._bound,
             )
         )
 
@@ -87,7 +93,12 @@ class Resolved:
             return f"0 if {source} is None else {source}.data_ptr()"
         if source in self.scratch or source in self.variant.signature.tensors:
             return f"{source}.data_ptr()"
-        return self._python(source)
+        return self._once(self._python(source), str(source))
+
+    def _once(self, python: str, label: str) -> str:
+        if len(python) <= LONG_EXPRESSION:
+            return python
+        return self._bound.setdefault(python, f"_{label if label.isidentifier() else 'size'}_{len(self._bound)}")
 
     def _python(self, source: Source) -> str:
         return self.variant.expression(source).python(self.constants)

@@ -58,3 +58,14 @@ __device__ inline int load_now(const int* global) {
   asm volatile("ld.relaxed.cta.global.s32 %0, [%1];" : "=r"(value) : "l"(global) : "memory");
   return value;
 }
+
+__device__ inline uint4 load_shared(u32 address) {
+  uint4 v;
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(address) : "memory");
+  return v;
+}
+__device__ inline void store_shared(u32 address, uint4 v) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};"
+               ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
+}

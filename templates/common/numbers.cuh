@@ -21,6 +21,10 @@ __device__ inline uint2 widen(u32 bytes) {
       : "=r"(pairs.x), "=r"(pairs.y) : "r"(bytes));
   return pairs;
 }
+__device__ inline uint4 widen(u32 first, u32 second) {
+  const uint2 low = widen(first), high = widen(second);
+  return {low.x, low.y, high.x, high.y};
+}
 
 __device__ inline float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -47,4 +51,10 @@ __device__ inline float sum_of_lanes(float value) {
 #pragma unroll
   for (int bit = kFirst; bit < kEnd; bit *= 2) value += __shfl_xor_sync(kAllLanes, value, bit);
   return value;
+}
+
+// In one step, on integers that sort as the floats do.
+__device__ inline float max_of_warp(float value) {
+  const auto flip = [](int bits) { return bits ^ bits >> 31 & 0x7fffffff; };
+  return __int_as_float(flip(__reduce_max_sync(kAllLanes, flip(__float_as_int(value)))));
 }

@@ -41,5 +41,10 @@ __device__ inline void tma_load(void* tile, const TensorMap& map, int matrix, in
 #undef TILEFIT_TMA
 }
 
+__device__ inline void tma_prefetch(const TensorMap& map, int matrix, int row, int column) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+               ::"l"(&map), "r"(column), "r"(row), "r"(matrix) : "memory");
+}
+
 // Orders ordinary stores to shared memory, cp.async's too, before what wgmma or TMA does with it.
 __device__ inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

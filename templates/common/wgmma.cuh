@@ -38,7 +38,9 @@ __device__ inline u64 describe(const Strip<kRows>& strip) {
 
 // For an operand whose sum runs down the rows, and whose further columns lie in the next tiles of an array.
 template <int kRows>
-__device__ inline u64 describe_across(const Tile<kRows>& tile) { return describe(tile, 0, 0) | sizeof(tile) / 16 << 16; }
+__device__ inline u64 describe_across(const Tile<kRows>& tile) {
+  return describe(tile, 0, 0) | sizeof(tile) / 16 << 16;
+}
 
 // The same layout, `bytes` further on. Only the low word changes, which spares the compiler a carry.
 __device__ inline u64 advance(u64 descriptor, u32 bytes) {

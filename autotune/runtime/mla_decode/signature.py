@@ -2,10 +2,8 @@
 
 from typing import NamedTuple
 
-from ..cache.layout import LATENT, PAGE_SIZE, ROPE, WIDTH, form_facts
+from ..cache.layout import LATENT, PAGE_SIZE, WIDTH, form_facts
 from ..signature import Signature
-
-__all__ = ["LATENT", "ROPE", "SIGNATURE", "Call", "dense_call"]
 
 
 class Call(NamedTuple):

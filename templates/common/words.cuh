@@ -22,8 +22,23 @@ struct alignas(4 * kCount) Words {
 #undef TILEFIT_LOAD
   }
 
+  // From L2, where other blocks' stores are. ptxas keeps these loads in order, so none waits behind the use of another.
+  static __device__ Words load_in_order(const void* global) {
+    Words words;
+    u32* at = words.at;
+    if constexpr (kCount == 1) {
+      asm volatile("ld.volatile.global.u32 %0, [%1];" : "=r"(at[0]) : "l"(global) : "memory");
+    } else if constexpr (kCount == 2) {
+      asm volatile("ld.volatile.global.v2.u32 {%0, %1}, [%2];" : "=r"(at[0]), "=r"(at[1]) : "l"(global) : "memory");
+    } else {
+      asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(at[0]), "=r"(at[1]), "=r"(at[2]), "=r"(at[3]) : "l"(global) : "memory");
+    }
+    return words;
+  }
+
   // With no branch round it, the work for several stores can overlap.
-  __device__ void store(char* global, bool inside) const {
+  __device__ void store(void* global, bool inside) const {
 #define TILEFIT_STORE "{.reg .pred p; setp.ne.u32 p, %1, 0; @p st.global"
     if constexpr (kCount == 1) {
       asm volatile(TILEFIT_STORE ".u32 [%0], %2;}" ::"l"(global), "r"(u32(inside)), "r"(at[0]));
@@ -36,13 +51,6 @@ struct alignas(4 * kCount) Words {
 #undef TILEFIT_STORE
   }
 };
-
-__device__ inline uint4 load_shared(u32 address) {
-  uint4 v;
-  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(address) : "memory");
-  return v;
-}
 
 constexpr u32 kLowerHalves = 0x5410, kUpperHalves = 0x7632;
 
