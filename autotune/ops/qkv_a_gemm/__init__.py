@@ -7,7 +7,8 @@ from ..definition import Operation
 
 # Dense where tiles change and we can beat cuBLAS. The top one is always tuned, because larger calls clamp to it.
 TOKENS = (
-    1, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 448, 512, 560, 640, 768, 896, 1024, 16384,
+    1, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 288, 320, 384, 448, 512, 560, 640, 768, 896,
+    1024, 16384,
 )  # fmt: skip
 QUICK_TOKENS = (8, 16, 64, 128, 16384)
 
