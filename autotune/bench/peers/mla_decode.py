@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime.mla_decode.signature import LATENT, ROPE
+from ...runtime.cache.layout import LATENT, ROPE
 from . import PeerCall
 
 FLASH_MLA_PAGE = 64

@@ -42,9 +42,14 @@ def shuffled_pages(lengths: Tensor, page_size: int, bound: int, least_pages: int
 
 
 def timing_inputs(shape: Shape, device: str, turn: int) -> Tensors:
-    """Every cache can hold the mean one, which the floor reads. The table has no junk, as peers may read ahead."""
-    lengths, page_size = torch.tensor(timed_lengths(shape, turn), device=device), shape["page_size"]
-    table, left = shuffled_pages(lengths, page_size, shape["kv_len"], -(-mean_keys(shape) // page_size))
+    """Every cache can hold the mean one, which the floor reads."""
+    return plain_inputs(shape, device, timed_lengths(shape, turn), mean_keys(shape))
+
+
+def plain_inputs(shape: Shape, device: str, seq_lens: Sequence[int], least_keys: int = 0) -> Tensors:
+    """Normal values on shuffled pages. The table has no junk, as peers may read ahead."""
+    lengths, page_size = torch.tensor(seq_lens, device=device), shape["page_size"]
+    table, left = shuffled_pages(lengths, page_size, shape["kv_len"], -(-least_keys // page_size))
     q, keys = _normal(shape, device, *_rows(shape)), _normal(shape, device, *left.shape)
     return _arguments(shape, q, keys, table.clamp_(0, len(keys) - 1), lengths, scale_on_device=True)
 
