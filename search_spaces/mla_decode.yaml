@@ -26,7 +26,8 @@ variants:
       job_rows: &job_rows min(rows, team * tile_rows)
       groups: &groups cdiv(row_tiles, team) if balanced else 1
       jobs: &jobs max(batch * groups, 1)
-      splits: min(most_blocks // (jobs * team), min(steps, 16 if merge == 2 else blocks))
+      largest_cluster: 16 if gpu.sms >= 132 else 8
+      splits: min(most_blocks // (jobs * team), min(steps, largest_cluster if merge == 2 else blocks))
       workers: &workers max(most_blocks // team if balanced else splits, 1)
       # 2^62 over a divisor, so that the kernel only multiplies.
       per_head: &per_head cdiv(4611686018427387904, max(heads, 1))
@@ -58,6 +59,7 @@ variants:
       merge_suits_batch: merge == 0 or (batch >= 128 if merge == 1 else kv_len <= 1024)
       knobs_of_the_second_kernel: merge == 0 or merge_blocks + early_merge == 1
       evicts_what_one_block_reads: evict_first == (row_tiles == 1)
+    # A slot has 4 words that say whose it is. Each of its rows has 256 of output, 2 of tally and 1 for a counter.
     scratch: &scratch
       scratch: {dtype: int32, shape: [4 + slots * (4 + 259 * job_rows)]}
     launches:

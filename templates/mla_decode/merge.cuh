@@ -82,7 +82,7 @@ struct Merger {
       const auto column = parts.column(row, word, first);
       u32* out = &call.out_row(task.sequence, task.first_row + row)->x + word;
       float* lse = call.lse_of(task.sequence, task.first_row + row);
-      if (column.overlaps(out, lse)) __trap();  // never; it keeps ptxas from putting off the addresses
+      if (column.overlaps(out, lse)) __nanosleep(0);  // a use, or ptxas puts the addresses off until after the wait
       wait_for_previous_kernel();
 
       Words<kWords> loaded[kLoads][kTurns] = {};

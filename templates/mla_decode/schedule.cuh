@@ -71,8 +71,8 @@ struct Stretch {
       if (lane >= distance) running += before;
     }
     const u32 total = __reduce_add_sync(kAllLanes, own) * call.groups;
-    const bool is_even = __all_sync(kAllLanes, own == (to - from) * first_cost);
-    const u32 busy = min(is_even ? if_even : u32(call.workers), max(total - jobs * kStartCost, jobs));
+    const bool looks_even = __all_sync(kAllLanes, own == (to - from) * first_cost);
+    const u32 busy = min(looks_even ? if_even : u32(call.workers), max(total - jobs * kStartCost, jobs));
     const u32 position = total * (worker + is_last), inside = position - is_last, unit = call.groups * busy;
     Sharing& end = is_last ? last : first;
     u32 start = (running - own) * unit;
@@ -92,7 +92,8 @@ struct Stretch {
     }
   }
 
-  // Tells the merge kernel what a worker's two slots hold. Only after this may that kernel start.
+  // Tells the merge kernel what a worker's two slots hold. That kernel reads it from L2 without the dependency
+  // wait, so it may be let start only after this fence.
   __device__ void publish(const Call& call, int worker) const {
     Sharing* sharings = Scratch{call}.sharings() + kSlotStride * worker;
     sharings[0] = first.first_worker != worker ? first : Sharing{};

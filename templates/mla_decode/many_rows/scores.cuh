@@ -20,9 +20,9 @@ __device__ inline void mask(const Call& call, int length, int step, int row, flo
 struct Softmax {
   float scales[2];
   float top[2] = {kMinusInfinity, kMinusInfinity}, sum[2] = {};
-  bool has_tops = false;  // every row of this warp has seen a key, and its top may be rounded
+  bool has_tops = false;  // every row of this warp has seen a key, and top * scale is small enough to round
 
-  // Against the tops so far. Gives false if a weight is then too large, and the step must be weighed again.
+  // Against the tops so far. Gives false if its weights are then too large, and the step must be weighed again.
   // `meanwhile` runs near the end, where its latency is hidden.
   template <class Meanwhile>
   __device__ bool weigh_quickly(Shared& shared, int stage, const float (&s)[32], Meanwhile meanwhile) {
