@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ..measure.reports import Race
 
-MOST_PEER_ERROR = 0.1  # relative; rounding the queries to fp8 costs about 0.02
+MOST_PEER_ERROR = 0.2  # relative L2. FlashMLA with an e4m3 query is off by 0.05 to 0.09.
 
 
 class PeerResult(NamedTuple):

@@ -34,6 +34,8 @@ def small_shapes(tuned):
 def jobs(builder):
     gpu = describe_gpu(0)
     rows = Results(SHIPPED_RESULTS).table(OP, gpu).rows
+    if not rows:
+        pytest.skip(f"no decode table ships for {gpu.name}")
     kernels = {(c, cache): shape(40, 1, 3, kv_dtype=cache) for c in SPACE.fallbacks for cache in ("bf16", "fp8")}
     kernels |= {(SPACE.candidate(row.variant, row.config), row.shape["kv_dtype"]): row.shape for row in rows}
     builds = []
