@@ -11,7 +11,7 @@ import torch
 MODEL = ["--model", "deepseek-v3", "--tp", "8"]
 RESULTS, PACKAGE = "build/results", "build/package"
 TUNED = ["qkv_a_gemm", "mla_decode", "mla_gen_pre", "mla_gen_post"]
-TIME_LIMIT_S = "50"  # on a host with few cores, fallbacks serve what is not tuned by then
+TIME_LIMIT_S = "50"  # on a host with few cores, the rows that are done by then serve every call
 
 
 def tilefit(*arguments: str) -> None:

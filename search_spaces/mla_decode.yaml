@@ -47,18 +47,19 @@ variants:
       tile_suits_rows: >-
         tile_rows == max(16, 8 * cdiv(rows, 8))
         or rows > 32 and batch * row_tiles * steps <= gpu.sms and tile_rows != 24
+        or batch == 1 and rows <= 48 and tile_rows == 8 * cdiv(rows, 16)
       # Dealing is quicker to start, but one long sequence among short ones would set its time.
       dealt_where_even: &dealt_where_even >-
         balanced and (batch > 1 or row_tiles > 4)
-        or not balanced and (batch == 1 and row_tiles <= 16 or kv_len <= 1024 and 4 * batch * row_tiles <= gpu.sms)
+        or not balanced and (batch == 1 and row_tiles <= 20 or kv_len <= 1024 and 4 * batch * row_tiles <= gpu.sms)
       short_steps_for_one_wave: tile_keys == 64 or batch * row_tiles * steps <= gpu.sms
       ring_suits_steps: stages == (4 if tile_keys == 32 else 4 - kv_bytes)
       blocks_have_work: >-
         blocks == (128 if merge == 1 or not balanced else 132) or merge == 0 and blocks == 64 and batch * kv_len <= 8192
-        or merge == 0 and blocks == 132 and kv_len > 8192
+        or merge == 0 and blocks == 132 and (kv_len > 8192 or batch == 1)
       merge_suits_batch: merge == 0 or (batch >= 128 if merge == 1 else kv_len <= 1024)
       knobs_of_the_second_kernel: merge == 0 or merge_blocks + early_merge == 1
-      evicts_what_one_block_reads: evict_first == (row_tiles == 1)
+      evicts_what_one_block_reads: evict_first or row_tiles > 1
     # A slot has 4 words that say whose it is. Each of its rows has 256 of output, 2 of tally and 1 for a counter.
     scratch: &scratch
       scratch: {dtype: int32, shape: [4 + slots * (4 + 259 * job_rows)]}
@@ -133,7 +134,7 @@ variants:
         blocks == 132 or blocks == 128 and not balanced
         or blocks < 128 and (row_tiles == 1 or batch * row_tiles * kv_len <= 32768)
       pairs_share_keys: (multicast == 2) == (row_tiles > 1) or multicast == 1 and batch == 1 and row_tiles <= 4
-      evicts_what_few_blocks_read: row_tiles <= 4 if evict_first else row_tiles > 1
+      evicts_what_few_blocks_read: row_tiles <= 20 if evict_first else row_tiles > 1
     scratch: *scratch
     tensor_maps:
       cache_map:

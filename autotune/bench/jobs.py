@@ -5,13 +5,20 @@ from pathlib import Path
 
 from ..measure.reports import Failure
 from ..measure.worker import Worker
-from ..ops import Scope
+from ..ops import Operation, Scope
 from ..runtime.selection import Gpu, rows_for, table_for
 from ..runtime.signature import Shape
 from ..tables.catalog import Listing
 from . import Benchmark, PeerResult
 
 OWN_LIMITS, PEER_LIMITS = 3, 15  # in kernels' time limits. A peer may compile at its first call.
+
+
+def _refitted(op: Operation, shape: Shape, fixed: Shape) -> Shape:
+    """`shape` with what is fixed. A free factor of a derived first axis makes up for that, as far as it can."""
+    new, (axis, *axes) = {**shape, **fixed}, op.signature.axes
+    free = next((name for name in op.signature.sizes if name not in (axis, *axes, *fixed)), None)
+    return {**new, free: max(1, new[free] * op.sizes(shape)[axis] // op.sizes(new)[axis])} if free else new
 
 
 def tabled_shapes(listing: Listing, gpu: Gpu, deployed: Sequence[Shape], settings: Shape) -> list[Shape]:
@@ -25,7 +32,8 @@ def tabled_shapes(listing: Listing, gpu: Gpu, deployed: Sequence[Shape], setting
     def rows(fixed: Shape) -> list[Shape]:
         group = rows_for(groups, op.signature, op.key(fixed))
         stored = [listing.result(card, group.key, row).shape for row in group.rows] if group else []
-        return [{**shape, **fixed} for shape in stored if op.sizes({**shape, **fixed}) == op.sizes(shape)]
+        refitted = ((_refitted(op, shape, fixed), shape) for shape in stored)
+        return [new for new, shape in refitted if op.sizes(new) == op.sizes(shape)]
 
     if deployed:
         found = [

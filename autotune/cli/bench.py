@@ -77,6 +77,7 @@ def bench(
                 candidate = listing.orders[listing.choose(shape, gpu).kernel].candidate
                 kernel = {"kernel": str(candidate), "backend": space.variants[candidate.variant].backend}
                 figures = answer.figures() | (answer.peer_figures() if peers else {})
+                say(f"  {figures['time_us']} us, and {op.baseline} {figures['baseline_us']}")
                 rows.append({"op": op.name, "shape": shape, **kernel, **figures})
     if not rows and not failed:
         raise UserError(f"nothing was timed on {gpu.name}. Run `tilefit tune` first, or give --model or --shape.")

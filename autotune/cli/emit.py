@@ -43,6 +43,8 @@ def emit(
     listings = package_listings(parts, untuned)
     rows = sum(len(table.rows) for listing in listings for table in listing.tables.values())
     if not rows and not archs:
+        if not any(space.op.signature.tuned for space, _ in parts):
+            raise UserError("these operations have no tables to name a card. Pass --arch, or emit a tuned one too.")
         raise UserError(
             f"{results.folder} has no rows{' for that model' if models else ''}. "
             "Run `tilefit tune` first, or pass --arch for a package of untuned kernels."

@@ -103,6 +103,8 @@ class Operation:
             forms = " or ".join(map(describe, self.forms))
             raise UserError(f"{place}: {self.name} has no kernels for {describe(chosen)}. Give {forms}.")
         shape = {**self.defaults, **form, **given}
+        if not needs_axes and any(name not in shape for name in names):  # a grid follows, which a default would narrow
+            shape = {name: value for name, value in shape.items() if name in given or name in self.signature.keys}
         if missing := [name for name in (names if needs_axes else self.signature.keys) if name not in shape]:
             raise UserError(f"{place}: the shape lacks {' and '.join(missing)}. Give {', '.join(names)}.")
         return {name: shape[name] for name in names if name in shape}

@@ -56,7 +56,7 @@ def _dtype_name(name: str, value: Any) -> str:
 
 
 def checked_size(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if isinstance(value, bool | torch.Tensor) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an int, not {type(value).__name__}")
     if value < 0:
         raise ValueError(f"{name} must not be negative, but it is {value}")

@@ -55,8 +55,12 @@ def round_up(rows: Sequence[Row], sizes: Shape, axes: Sequence[str]) -> Row:
 
 
 def rows_for(groups: Sequence[Group], signature: Signature, key: Shape) -> Group | None:
-    """The key's own group, or else its lender's."""
-    return next((group for serving in signature.serving_keys(key) for group in groups if group.key == serving), None)
+    """The key's own rows, and its lender's wherever it has none. The group bears the first key that has any."""
+    found = [group for serving in signature.serving_keys(key) for group in groups if group.key == serving]
+    rows: dict[str, Row] = {}
+    for row in (row for group in found for row in group.rows):
+        rows.setdefault(describe(row.up_to), row)
+    return Group(found[0].key, list(rows.values())) if found else None
 
 
 def table_for(catalog: Catalog, gpu: Gpu) -> Gpu | None:

@@ -107,7 +107,9 @@ class Tuner:
 
         self._last_finalists = study.ranking()[:FINALISTS]
         neighbours = self._nearest([row for row in rows if op.key(row.shape) == op.key(shape)], shape)
-        incumbents = [c for c in neighbours[:3] if not isinstance(study.outcomes.get(c), Failure)]
+        # With no edges to measure, only the heuristics say that a kernel suits the whole range of a row.
+        suitable = [c for c in neighbours[:3] if op.edge_step or c in traits]
+        incumbents = [c for c in suitable if not isinstance(study.outcomes.get(c), Failure)]
         present = [row.shape for row in rows if not row.edge]
         lowest, lowest_now = lowest_served(op, shape, [*planned, *present]), lowest_served(op, shape, present)
         row = self._play_off(shape, lowest, lowest_now, [*incumbents, *self._space.vendors()], study.ranking())

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..errors import UserError
 from ..ops import Operation
-from ..runtime.selection import Catalog, Choice, Gpu, Group, Row, rows_for, select
+from ..runtime.selection import Catalog, Choice, Gpu, Group, Row, select
 from ..runtime.signature import Shape, describe
 from ..spaces.space import Candidate, Space
 from .format import Result, Table
@@ -59,9 +59,10 @@ class Listing:
 
     def result(self, gpu: Gpu, key: Shape, row: Row) -> Result:
         """`key` may be one that borrows its rows."""
-        group = rows_for(self.catalog.tables[gpu], self.space.op.signature, key)
-        assert group
-        return self._results[gpu, describe(group.key), describe(row.up_to)]
+        places = (
+            (gpu, describe(serving), describe(row.up_to)) for serving in self.space.op.signature.serving_keys(key)
+        )
+        return next(self._results[place] for place in places if place in self._results)
 
     def _groups(self, slug: str, table: Table) -> list[Group]:
         op, gpu = self.space.op, table.gpu.as_gpu()

@@ -118,3 +118,12 @@ def test_a_model_is_timed_at_the_rows_of_its_own_heads(card):
 
     assert [row["shape"]["heads"] for row in every] == [16, 64]
     assert [(row["shape"]["heads"], row["shape"]["page_size"], row["kernel"]) for row in own] == [(16, 32, "toy.id1")]
+
+
+def test_a_model_is_timed_at_rows_that_other_heads_were_tuned_for(card):
+    card.write_space([1], vendor=False, op="mla_decode")
+    card.tune("--shape=heads=128,batch=256,kv_len=131072", sizes=())
+
+    [row] = card.run("bench", "mla_decode", "--json", *MODEL).json()["rows"]
+
+    assert (row["shape"]["heads"], row["shape"]["q_len"]) == (16, 8)

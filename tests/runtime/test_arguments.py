@@ -3,7 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autotune.runtime.arguments import is_aligned, require_apart
+from autotune.runtime.arguments import checked_size, is_aligned, require_apart
 
 BUFFER = torch.empty(1024, dtype=torch.bfloat16)
 
@@ -45,3 +45,8 @@ def test_neighbouring_columns_of_one_buffer_are_apart_until_they_meet(rows):
     require_apart(matrix[:, 6:], "x", matrix[:, :6])
     with pytest.raises(ValueError, match="shares memory"):
         require_apart(matrix[:, :7], "x", matrix[:, 6:])
+
+
+def test_a_tensor_is_no_size_since_reading_it_would_wait_for_the_device():
+    with pytest.raises(TypeError, match="max_seq_len must be an int, not Tensor"):
+        checked_size("max_seq_len", torch.tensor(5))

@@ -94,3 +94,30 @@ def test_with_no_library_the_fallback_shows_that_the_gpu_is_at_fault(card):
 
     assert (outcome.status, card.results.exists()) == (2, False)
     assert "even portable fails" in outcome.stderr
+
+
+def test_a_page_size_with_a_few_rows_of_its_own_still_borrows_the_rest(card):
+    tune(card, "heads=16,batch=1,kv_len=131072", "heads=128,batch=1,kv_len=131072")
+    tune(card, "heads=16,batch=1,kv_len=131072,page_size=1")
+
+    few, many = (
+        card.run("show", "--json", f"--shape=heads={heads},batch=1,kv_len=512,page_size=1").json()[0]["row"]["shape"]
+        for heads in (16, 128)
+    )
+
+    assert [(row["heads"], row["page_size"]) for row in (few, many)] == [(16, 1), (128, 64)]
+
+
+def test_a_neighbours_kernel_takes_no_row_that_the_heuristics_keep_it_from(card):
+    card.write_space([1, 2], vendor=False, op=DECODE.name, heuristics={"short": "id == 2 or kv_len <= 1024"})
+    card.script({1: {"us": 10.0}, 2: {"us": 30.0}})
+
+    tune(card, "heads=16,batch=256,kv_len=1024", "heads=16,batch=256,kv_len=8192")
+
+    assert winners(card) == {(16, 1, 256, 1024): 1, (16, 1, 256, 8192): 2, (16, 1, 256, 131072): 2}
+
+
+def test_naming_only_the_heads_plans_several_query_tokens_too(cli):
+    planned = cli("tune", "mla_decode", "--shape=heads=16", "--dry-run", "--json").json()
+
+    assert {row["shape"]["q_len"] for row in planned} >= {1, 2, 512}
