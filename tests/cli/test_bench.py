@@ -112,11 +112,11 @@ def test_the_best_peer_is_the_fastest(card):
 
 def test_a_model_is_timed_at_the_rows_of_its_own_heads(card):
     card.write_space([1], vendor=False, op="mla_decode")
-    card.tune("--shape=heads=16,batch=256,kv_len=131072", "--shape=heads=64,batch=256,kv_len=131072", sizes=())
+    card.tune("--shape=heads=16,batch=256,kv_len=131072", "--shape=heads=20,batch=256,kv_len=131072", sizes=())
 
     every, own = (card.run("bench", "mla_decode", "--json", *more).json()["rows"] for more in ([], MODEL))
 
-    assert [row["shape"]["heads"] for row in every] == [16, 64]
+    assert [row["shape"]["heads"] for row in every] == [16, 20]
     assert [(row["shape"]["heads"], row["shape"]["page_size"], row["kernel"]) for row in own] == [(16, 32, "toy.id1")]
 
 
