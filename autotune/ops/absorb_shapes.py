@@ -9,7 +9,7 @@ from .definition import Operation, Scope
 
 # A kernel that was tuned for many heads leaves SMs idle with few, so each power of two has rows.
 HEADS = (1, 2, 4, 8, 16, 32, 64, 128)
-TOKENS = (1, 8, 16, 32, 48, 64, 96, 128, 256)
+TOKENS = (1, 8, 16, 32, 48, 64, 96, 128, 160, 192, 256)
 QUICK_HEADS, QUICK_TOKENS = (16, 128), (8, 64)
 # Larger calls clamp to the top row, so it lies at this many tokens times heads, where the search leaves only cuBLAS.
 TOP_ROWS = 32768
