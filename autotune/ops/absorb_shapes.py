@@ -20,7 +20,7 @@ def grid(fixed: Shape, scope: Scope) -> list[Shape]:
     last = next((tokens for tokens in usual_tokens if tokens >= (scope.most_tokens or TOP_ROWS)), TOP_ROWS)
     shapes: list[Shape] = []
     for heads in [fixed["heads"]] if "heads" in fixed else usual_heads:
-        below = [tokens for tokens in usual_tokens if tokens <= last and heads * tokens < TOP_ROWS]
+        below = [tokens for tokens in usual_tokens if tokens <= last and 2 * heads * tokens <= TOP_ROWS]
         shapes += [{"heads": heads, "tokens": tokens} for tokens in (*below, -(-TOP_ROWS // heads))]
     return shapes
 
