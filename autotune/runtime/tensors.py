@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from .plans import Run
+
 ALIGNMENT = 16  # bytes; what vector loads and TMA need
 
 
@@ -88,6 +90,19 @@ def overlap_check(tensors: Mapping[str, Tensor | None], outputs: Collection[str]
                 raise ValueError(f"{names[i]} shares memory with {names[j]}. Pass a separate tensor.")
 
     return check if pairs else lambda *_: None
+
+
+def only_if_apart(run: Run, tensors: Mapping[str, Tensor | None], outputs: Collection[str]) -> Run:
+    """`run` behind `overlap_check`, or as it is where the caller gave no output."""
+    if all(tensors[name] is None for name in outputs):
+        return run
+    require_apart = overlap_check(tensors, outputs)
+
+    def run_if_apart(*arguments: object) -> None:
+        require_apart(*arguments)
+        run(*arguments)
+
+    return run_if_apart
 
 
 def _steps(tensor: Tensor) -> list[tuple[int, int]]:

@@ -9,7 +9,7 @@ from ..arguments import ACTIVATIONS, DTYPE_NAMES, require_tensors
 from ..dispatch import Dispatcher, Memo
 from ..library import register
 from ..plans import Run
-from ..tensors import layout, overlap_check, require_no_self_overlap, require_tensor, rows_are_aligned, strides
+from ..tensors import layout, only_if_apart, require_no_self_overlap, require_tensor, rows_are_aligned, strides
 from .signature import LAYOUTS, Call, Product
 
 Multiply = Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -63,13 +63,7 @@ def eager(product: Product, dispatcher: Dispatcher) -> Multiply:
         if x.is_cuda and x.numel() and weight.numel():  # with a size of 0 there is nothing to multiply
             call = describe_call(x, weight, output_for(x, weight) if out is None else out)
             run = dispatcher.bind(call, x.get_device(), vendor)
-        require_apart = overlap_check({product.x: x, product.weight: weight, "out": out}, ["out"])
-
-        def run_if_apart(x: Tensor, weight: Tensor, out: Tensor) -> None:
-            require_apart(x, weight, out)
-            run(x, weight, out)
-
-        return run if out is None else run_if_apart
+        return only_if_apart(run, {product.x: x, product.weight: weight, "out": out}, ["out"])
 
     def launch(x: Tensor, weight: Tensor, out: Tensor | None) -> Tensor:
         key = layout(x), layout(weight), out is None or layout(out)

@@ -12,7 +12,7 @@ from ..cache.layout import LATENT, ROPE
 from ..dispatch import Dispatcher, Memo
 from ..library import register
 from ..plans import Run
-from ..tensors import layout, overlap_check, require_no_self_overlap, require_tensor, rows_are_aligned, strides
+from ..tensors import layout, only_if_apart, require_no_self_overlap, require_tensor, rows_are_aligned, strides
 from .signature import SIGNATURE, Call
 
 __all__ = ["SIGNATURE", "define", "launcher"]
@@ -60,14 +60,9 @@ def launcher(dispatcher: Dispatcher) -> Callable[..., None]:
             return lambda *_: None
         scale, _ = scale_parts(kv_scale)
         tensors = dict(zip(SIGNATURE.tensors, (latent, k_rope, kv_cache, slots, scale), strict=True))
-        require_apart, call = overlap_check(tensors, ["kv_cache"]), describe_call(latent, k_rope, kv_cache, scale)
+        call = describe_call(latent, k_rope, kv_cache, scale)
         run = dispatcher.bind(call, latent.get_device()) if latent.is_cuda else reference
-
-        def run_if_apart(*arguments: Any) -> None:
-            require_apart(*arguments)
-            run(*arguments)
-
-        return run_if_apart
+        return only_if_apart(run, tensors, ["kv_cache"])
 
     def launch(
         latent: Tensor, k_rope: Tensor, kv_cache: Tensor, slots: Tensor, kv_scale: float | Tensor | None = None

@@ -12,7 +12,7 @@ from ..cache.layout import WIDTH
 from ..dispatch import Dispatcher, Memo
 from ..library import register
 from ..plans import Run
-from ..tensors import layout, overlap_check, require_no_self_overlap, require_tensor, rows_are_aligned, strides
+from ..tensors import layout, only_if_apart, require_no_self_overlap, require_tensor, rows_are_aligned, strides
 from .signature import SIGNATURE, Call
 
 __all__ = ["SIGNATURE", "define", "launcher"]
@@ -85,14 +85,9 @@ def launcher(dispatcher: Dispatcher) -> Callable[..., Tensor]:
             return lambda *_: None
         scale, _ = scale_parts(kv_scale)
         tensors = dict(zip(SIGNATURE.tensors, (kv_cache, block_table, cu_seqlens, starts, scale, out), strict=True))
-        require_apart, call = overlap_check(tensors, ["out"]), describe_call(kv_cache, block_table, starts, scale, out)
+        call = describe_call(kv_cache, block_table, starts, scale, out)
         run = dispatcher.bind(call, out.get_device()) if out.is_cuda else reference
-
-        def run_if_apart(*arguments: Any) -> None:
-            require_apart(*arguments)
-            run(*arguments)
-
-        return run_if_apart
+        return only_if_apart(run, tensors, ["out"])
 
     def launch(
         kv_cache: Tensor, block_table: Tensor, cu_seqlens: Tensor, starts: Tensor | None = None,

@@ -13,7 +13,7 @@ from ..cache.layout import LATENT, ROPE
 from ..dispatch import Dispatcher, Memo
 from ..library import register
 from ..plans import Run
-from ..tensors import layout, overlap_check
+from ..tensors import layout, only_if_apart
 from . import checks
 from .reference import pieces
 from .signature import SIGNATURE
@@ -70,19 +70,13 @@ def launcher(dispatcher: Dispatcher) -> Attend:
         checks.check_outputs(q, out, lse)
         scale, _ = scale_parts(kv_scale)
         tensors = q, q_rope, kv_cache, block_table, seq_lens, scale, out, lse
-        require_apart = overlap_check(dict(zip(SIGNATURE.tensors, tensors, strict=True)), given)
         kv_len = checks.length_bound(kv_cache, block_table, max_seq_len)
         run: Run = functools.partial(reference, bool(causal), kv_len)
         if q.is_cuda and q.numel() and kv_len:
             rope = q if q_rope is None else q_rope
             call = checks.describe_call(q, rope, kv_cache, block_table, scale, out, lse, causal, kv_len)
             run = dispatcher.bind(call, q.get_device())
-
-        def run_if_apart(*arguments: Any) -> None:
-            require_apart(*arguments)
-            run(*arguments)
-
-        return run_if_apart if given else run
+        return only_if_apart(run, dict(zip(SIGNATURE.tensors, tensors, strict=True)), given)
 
     def launch(
         q: Query, kv_cache: Tensor, block_table: Tensor, seq_lens: Tensor, softmax_scale: float, causal: bool = True,
