@@ -24,6 +24,12 @@ class Scope(NamedTuple):
         return self.max_batch and self.max_batch * self.q_len
 
 
+def up_to(usual: Sequence[int], most: int | None) -> list[int]:
+    """Those that a size up to `most` rounds up to, and the top."""
+    last = next((value for value in usual if most and value >= most), usual[-1])
+    return [value for value in usual if value <= last or value == usual[-1]]
+
+
 @dataclass(frozen=True)
 class Operation:
     """One that is not tuned needs only `signature` and `forms`."""

@@ -7,7 +7,7 @@ from ...runtime.cache.layout import FORMS, LATENT, PAGE_SIZE, ROPE, WIDTH
 from ...runtime.mla_decode.signature import SIGNATURE
 from ...runtime.signature import Shape
 from ...workloads.models import Deployment
-from ..definition import Operation, Scope
+from ..definition import Operation, Scope, up_to
 from .lengths import UNBOUNDED, flops, key_us, mean_keys
 
 HEADS = (16, 20, 64, 128)
@@ -33,8 +33,8 @@ def grid(fixed: Shape, scope: Scope) -> list[Shape]:
     def values(name: str, usual: Sequence[int]) -> Sequence[int]:
         return [fixed[name]] if name in fixed else usual
 
-    batches = values("batch", _up_to(QUICK_BATCHES if scope.quick else BATCHES, scope.max_batch))
-    bounds = values("kv_len", [UNBOUNDED] if scope.quick else _up_to(BOUNDS, scope.max_len))
+    batches = values("batch", up_to(QUICK_BATCHES if scope.quick else BATCHES, scope.max_batch))
+    bounds = values("kv_len", [UNBOUNDED] if scope.quick else up_to(BOUNDS, scope.max_len))
     all_heads, q_lens = values("heads", HEADS), values("q_len", sorted({1, scope.q_len}))
     sizes = list(itertools.product(all_heads, q_lens, batches, bounds))
     if "q_len" not in fixed:
@@ -45,12 +45,6 @@ def grid(fixed: Shape, scope: Scope) -> list[Shape]:
             ]
     shapes: list[Shape] = [dict(zip(SIGNATURE.sizes, size, strict=True)) for size in sizes]
     return [shape for shape in shapes if _is_affordable(shape)] or [shapes[len(bounds) - 1]]
-
-
-def _up_to(usual: Sequence[int], most: int | None) -> list[int]:
-    """Those that a size up to `most` rounds up to, and the top."""
-    last = next((value for value in usual if most and value >= most), usual[-1])
-    return [value for value in usual if value <= last or value == usual[-1]]
 
 
 def _is_affordable(shape: Shape) -> bool:

@@ -3,7 +3,7 @@
 from ...runtime.qkv_a_gemm.signature import SIGNATURE
 from ...runtime.signature import Shape
 from ...workloads.models import Deployment
-from ..definition import Operation
+from ..definition import Operation, up_to
 
 # Dense where tiles change and we can beat cuBLAS. The top one is always tuned, because larger calls clamp to it.
 TOKENS = (
@@ -21,9 +21,7 @@ def keys_for(deployment: Deployment) -> list[Shape]:
 
 
 def points(quick: bool, most_tokens: int | None) -> list[Shape]:
-    grid = QUICK_TOKENS if quick else TOKENS
-    last = next((m for m in grid if most_tokens and m >= most_tokens), grid[-1])
-    return [{"m": m} for m in grid if m <= last or m == grid[-1]]
+    return [{"m": m} for m in up_to(QUICK_TOKENS if quick else TOKENS, most_tokens)]
 
 
 OPERATION = Operation(
