@@ -9,7 +9,7 @@ from ..runtime.absorb.signature import K_MAJOR, Product
 from ..runtime.arguments import DTYPES
 from ..runtime.signature import Shape
 from .problem import Expected, Function, Tensors
-from .qkv_a_gemm.problem import SUMMING_NOISE
+from .qkv_a_gemm.problem import expected_product
 
 
 def inputs(product: Product, shape: Shape, device: str) -> Tensors:
@@ -25,11 +25,8 @@ def outputs(shape: Shape, device: str) -> Tensors:
 
 
 def expected(product: Product, inputs: Tensors) -> dict[str, Expected]:
-    """An output may be off by one rounding, plus what another order of summing costs."""
     x, weight = inputs[product.x], inputs[product.weight]
-    value = torch.einsum("thk,hkn->thn", x.float(), weight.float())
-    rounding = value.abs() * torch.finfo(x.dtype).eps / 2
-    return {"out": Expected(value, rounding + SUMMING_NOISE * value.square().mean().sqrt())}
+    return {"out": expected_product(torch.einsum("thk,hkn->thn", x.float(), weight.float()), x.dtype)}
 
 
 def streamed(product: Product, inputs: Tensors) -> Tensor:

@@ -21,12 +21,15 @@ def outputs(shape: Shape, device: str) -> Tensors:
     return {"out": torch.empty(shape["m"], shape["n"], dtype=DTYPES[shape["dtype"]], device=device)}
 
 
-def expected(inputs: Tensors) -> dict[str, Expected]:
+def expected_product(value: Tensor, dtype: torch.dtype) -> Expected:
     """An output may be off by one rounding, plus what another order of summing costs."""
+    rounding = value.abs() * torch.finfo(dtype).eps / 2
+    return Expected(value, rounding + SUMMING_NOISE * value.square().mean().sqrt())
+
+
+def expected(inputs: Tensors) -> dict[str, Expected]:
     x, weight = inputs["x"], inputs["weight"]
-    value = x.float() @ weight.float().T
-    rounding = value.abs() * torch.finfo(x.dtype).eps / 2
-    return {"out": Expected(value, rounding + SUMMING_NOISE * value.square().mean().sqrt())}
+    return {"out": expected_product(x.float() @ weight.float().T, x.dtype)}
 
 
 def streamed(inputs: Tensors) -> Tensor:
