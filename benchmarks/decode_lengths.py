@@ -21,13 +21,14 @@ from autotune.measure import timer
 from autotune.measure.pinned import pinned
 from autotune.ops import operation
 from autotune.ops.mla_decode.inputs import plain_inputs
+from autotune.ops.mla_decode.lengths import UNBOUNDED
 from autotune.ops.problem import Function, Tensors, problem
 from autotune.runtime.launcher import describe_gpu
 from autotune.runtime.signature import Shape
 from autotune.spaces.space import load_space
 
 OP = operation("mla_decode")
-UNBOUNDED, COLD_BYTES = 131072, 210e6
+COLD_BYTES = 210e6
 SKEWED, THUNDER = [65536] + [512] * 63, [4641, 45118, 1730, 1696]
 
 

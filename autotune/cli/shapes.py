@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from ..errors import UserError
 from ..ops import Operation
+from ..runtime.cache.layout import PAGE_SIZE
 from ..runtime.signature import Shape
-from ..workloads.models import PAGE_SIZE, Deployment, deploy, kv_dtype_name
+from ..workloads.models import Deployment, deploy, kv_dtype_name
 from ..workloads.shapes import read_workload
 from .options import Given, parse_shape, read_sizes, spelled, tuned_operations
 from .output import say
@@ -26,13 +27,12 @@ class Settings(NamedTuple):
         given = spelled({name: value for name, value in self._asdict().items() if value is not None})
         return {name: value for name, value in given.items() if name in op.signature.names}
 
-    def deploy(self, model: str, tp: int, max_batch: int | None = None, max_len: int | None = None) -> Deployment:
+    def deploy(self, model: str, tp: int) -> Deployment:
         plain = deploy(model, tp, self.dtype)
         cache = kv_dtype_name(self.kv_dtype or plain.dtype)
         if cache not in ("fp8", plain.dtype):
             raise UserError(f"--kv-dtype {cache} does not go with {plain.dtype} queries. Add --dtype {cache}.")
-        fitted = replace(plain, fp8_cache=cache == "fp8", page_size=self.page_size or PAGE_SIZE, q_len=self.q_len or 1)
-        return replace(fitted, max_batch=max_batch, max_len=max_len)
+        return replace(plain, fp8_cache=cache == "fp8", page_size=self.page_size or PAGE_SIZE)
 
 
 def _fitting(ops: Sequence[Operation], given: Given) -> list[Operation]:

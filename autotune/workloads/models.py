@@ -8,10 +8,10 @@ from ..errors import UserError, choices
 from ..files import read_json, read_yaml
 from ..paths import SEARCH_SPACES
 from ..records import parse
+from ..runtime.cache.layout import PAGE_SIZE
 
 DTYPE_SPELLINGS = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "float16": "fp16", "half": "fp16"}
 FP8_SPELLINGS = ("fp8", "e4m3", "fp8_e4m3", "float8_e4m3fn")
-PAGE_SIZE = 64
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,6 @@ class Deployment:
     dtype: str
     fp8_cache: bool = False
     page_size: int = PAGE_SIZE
-    q_len: int = 1  # query tokens a sequence in one decode step
-    max_batch: int | None = None
-    max_len: int | None = None
 
     @property
     def heads(self) -> int:
