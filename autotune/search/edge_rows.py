@@ -26,10 +26,10 @@ def _searched(op: Operation, rows: list[Result], key: Shape) -> list[Result]:
 
 def with_searched_row(op: Operation, rows: list[Result], new: Result) -> list[Result]:
     """Adds or replaces a searched row. The edges on both sides of it no longer hold."""
-    rows = [row for row in rows if row.shape != new.shape]
+    key, here = op.key(new.shape), op.order(new.shape)
+    rows = [row for row in rows if op.order(row.shape) != here]
     if not op.edge_step:
         return [*rows, new]
-    key, here = op.key(new.shape), op.order(new.shape)
     searched = _searched(op, rows, key)
     below = next((row for row in reversed(searched) if op.order(row.shape) < here), None)
     above = next((row for row in searched if op.order(row.shape) > here), None)

@@ -118,13 +118,9 @@ class Tuner:
                 f"no candidate for {op.name} at {describe(shape)} passed, for the reasons above. "
                 "Correct the template, or leave out --space to search the built-in variants."
             )
-        row = replace(row, study=study.state, extra=stored.extra if stored else {})
-
-        def put(rows: list[Result]) -> list[Result]:
-            return with_searched_row(op, [other for other in rows if op.order(other.shape) != op.order(shape)], row)
-
-        self._results.update(op, *self._host, put)
-        return row, True
+        new = replace(row, study=study.state, extra=stored.extra if stored else {})
+        self._results.update(op, *self._host, lambda rows: with_searched_row(op, rows, new))
+        return new, True
 
     def _play_off(
         self, shape: Shape, lowest: Shape, lowest_now: Shape, incumbents: list[Candidate], ranking: list[Candidate]
