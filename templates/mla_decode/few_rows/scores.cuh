@@ -70,8 +70,7 @@ struct Softmax {
         reinterpret_cast<float2&>(shared.rescales[stage][block_row(r)]) = {rescale[r], rescale[r + 1]};
     }
     fence_async_proxy();
-    __syncwarp();
-    if (lane_index() == 0) shared.scored[stage].arrive();
+    shared.scored[stage].arrive();
   }
 
   // Gives row threadIdx.x's tally, in the first kRows threads.
