@@ -1,6 +1,8 @@
 """One shape's trials, kept in an Optuna journal file so that a run can resume."""
 
+import ast
 import fcntl
+import functools
 import json
 import math
 import os
@@ -53,10 +55,22 @@ class JournalLock:
         self._file.close()
 
 
+@functools.cache
+def problem_sources(op: str) -> list[Path]:
+    """The module that makes an operation's inputs and answer, and the project's modules that it draws on."""
+    found = [PACKAGE / "ops" / op / "problem.py"]
+    for path in found:
+        for node in ast.parse(path.read_bytes()).body:
+            if isinstance(node, ast.ImportFrom) and node.level:
+                source = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+                files = (place.with_suffix(".py") for place in (source, *(source / name.name for name in node.names)))
+                found += [file for file in files if file.is_file() and file not in found]
+    return found
+
+
 def space_digest(space: Space) -> str:
     """Changes with anything that could change a trial's outcome."""
-    inputs = sorted((PACKAGE / "ops" / space.op.name).glob("[!_]*.py"))  # its __init__ only lists shapes
-    parts = [path.read_text(encoding="utf-8") for path in (*_APPARATUS, *inputs)]
+    parts = [path.read_text(encoding="utf-8") for path in (*_APPARATUS, *problem_sources(space.op.name))]
     for variant in space.searched:
         parts += [variant.name, repr(variant.entry), template_digest(variant), compiler_identity(variant.backend)]
     return digest(*parts)

@@ -165,3 +165,9 @@ def test_processes_that_tune_at_once_lose_no_row_and_leave_the_journals_readable
     assert card.winners() == {8: 2, 16: 2, 32: 2, TOP: 2}
     card.tune(sizes=[8, 16, 32])
     assert card.tried() == []
+
+
+def test_a_study_depends_on_the_modules_that_an_operation_borrows_its_answer_from():
+    names = {"/".join(path.parts[-2:]) for path in study.problem_sources("mla_gen_pre")}
+    assert {"mla_gen_pre/problem.py", "ops/absorb_problem.py", "qkv_a_gemm/problem.py"} <= names
+    assert not any("mla_decode" in name for name in names)
