@@ -1,4 +1,4 @@
-// Divides the work on the device, from the real lengths. It also uses kBalanced, kStartCost and kMerge.
+// Divides the work on the device, from the real lengths. It also uses kBalanced, kStartCost, kSplitCost and kMerge.
 //
 // A job is `job_rows` query rows of one sequence, which has `groups` of them. A worker is a team of blocks, one for
 // each kRows rows of a job, that read the same keys at the same time. A segment is a worker's part of one job.
@@ -44,9 +44,10 @@ __device__ inline Sharing dealt_sharing(const Call& call, int sequence) {
   return {sequence, sequence * call.workers, max(min(steps, call.workers), 1)};
 }
 
-// From a whole warp. Up to 4% fewer, if every stretch then ends where a job does, or every job where a stretch does.
+// From a whole warp. The most workers with which every stretch of equal jobs ends where a job does, or every job where
+// a stretch does. If there is no such number nearby, all of them.
 __device__ inline u32 workers_for_equal(u32 jobs, u32 workers) {
-  const u32 fewer = workers - min(u32(lane_index()), workers / 25);
+  const u32 fewer = workers - min(u32(lane_index()), workers - 1);
   const u32 fitting = __ballot_sync(kAllLanes, max(jobs, fewer) % min(jobs, fewer) == 0);
   return fitting ? workers + 1 - __ffs(fitting) : workers;
 }
@@ -59,11 +60,15 @@ struct Stretch {
   __device__ void find_end(const Call& call, u32 worker, bool is_last) {
     const int lane = lane_index(), each = cdiv(call.batch, 32);
     const int from = min(lane * each, call.batch), to = min(from + each, call.batch);
-    const auto cost_of = [&](int sequence) { return u32(cdiv(call.length(sequence), kKeys) + kStartCost); };
-    const u32 jobs = call.batch * call.groups, first_cost = cost_of(0), if_even = workers_for_equal(jobs, call.workers);
+    const auto cost_at = [&](int length) { return u32(cdiv(call.clamped(length), kKeys) + kStartCost); };
+    const auto cost_of = [&](int sequence) { return cost_at(call.lengths[sequence]); };
+    const int first_length = load_now(call.lengths + min(from, call.batch - 1));
+    const u32 jobs = call.batch * call.groups, if_even = held(workers_for_equal(jobs, call.workers));
     u32 own = 0;
 #pragma unroll 4
-    for (int sequence = from; sequence < to; ++sequence) own += cost_of(sequence);
+    for (int sequence = from + 1; sequence < to; ++sequence) own += cost_of(sequence);
+    const u32 first_cost = cost_at(first_length);
+    if (from < to) own += first_cost;
     u32 running = own;
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
@@ -71,8 +76,11 @@ struct Stretch {
       if (lane >= distance) running += before;
     }
     const u32 total = __reduce_add_sync(kAllLanes, own) * call.groups;
-    const bool looks_even = __all_sync(kAllLanes, own == (to - from) * first_cost);
-    const u32 busy = min(looks_even ? if_even : u32(call.workers), max(total - jobs * kStartCost, jobs));
+    const bool looks_even = __all_sync(kAllLanes, own * jobs == (to - from) * total);
+    // Idle workers are worth it if each stretch grows by at most 4%, or by the kSplitCost steps that a split job costs.
+    const u32 workers = call.workers, idle = workers - if_even;
+    const bool pays = 25 * idle <= workers || idle * total <= kSplitCost * workers * if_even;
+    const u32 busy = min(looks_even && pays ? if_even : workers, max(total - jobs * kStartCost, jobs));
     const u32 position = total * (worker + is_last), inside = position - is_last, unit = call.groups * busy;
     Sharing& end = is_last ? last : first;
     u32 start = (running - own) * unit;
@@ -80,9 +88,9 @@ struct Stretch {
       if (lane == 0) end = {is_last ? -1 : 0, int(worker)};
     } else if (inside - start < own * unit) {
       int sequence = from;
-      u32 cost = cost_of(sequence);
+      u32 cost = first_cost;
       for (; inside - start >= cost * unit; cost = cost_of(++sequence)) start += cost * unit;
-      const u32 span = cost * busy, group = (inside - start) / span;
+      const u32 span = cost * busy, group = call.groups > 1 ? (inside - start) / span : 0;
       start += group * span;
       const u32 first_worker = start / total, last_worker = (start + span - 1) / total;
       // Neighbours work this out from the same numbers, so they agree however it rounds.
@@ -147,8 +155,14 @@ struct Destination {
     rows = part < sharing.parts ? min(call.rows - first_row, kRows) : 0;
   }
 
-  __device__ uint4* output(int row) const {
-    return slot == kNoSlot ? call.out_row(sequence, first_row + row) : Scratch{call}.output(slot, first_slot_row + row);
+  // Of every `stride`-th row from `row` on.
+  template <int kCount>
+  __device__ void find_outputs(uint4* (&outputs)[kCount], int row, int stride) const {
+    if (slot == kNoSlot) {
+      for (int i = 0; i < kCount; ++i) outputs[i] = call.out_row(sequence, first_row + row + i * stride);
+    } else {
+      for (int i = 0; i < kCount; ++i) outputs[i] = Scratch{call}.output(slot, first_slot_row + row + i * stride);
+    }
   }
   __device__ void store(int row, Tally tally, float scale) const {
     if (row >= rows) return;
@@ -156,13 +170,3 @@ struct Destination {
     else Scratch{call}.tallies(first_slot_row + row)[slot] = tally;
   }
 };
-
-// From 8 neighbouring lanes: kCount tiles of one staged row, to where the first of them belongs.
-template <int kCount>
-__device__ inline void store_row(uint4* to, Tile<kRows>* staged, int row) {
-  uint4 vectors[kCount];
-#pragma unroll
-  for (int t = 0; t < kCount; ++t) vectors[t] = staged[t].at(row, threadIdx.x % 8);
-#pragma unroll
-  for (int t = 0; t < kCount; ++t) __builtin_bit_cast(Words<4>, vectors[t]).store(to + 8 * t + threadIdx.x % 8, true);
-}
