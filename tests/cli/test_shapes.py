@@ -52,7 +52,7 @@ def test_flags_fit_a_deployment(listed, source):
     shapes = listed("mla_decode", *source.split(), *flags.split())
 
     assert {(s["heads"], s["page_size"], s["dtype"], s["kv_dtype"]) for s in shapes} == {(16, 16, "fp16", "fp8")}
-    assert {s["kv_len"] for s in shapes if s["q_len"] == 3} == {1024, 131072}
+    assert {s["kv_len"] for s in shapes if s["q_len"] == 3} == {512, 1024, 131072}
 
 
 def test_every_query_token_of_a_batch_goes_through_the_projection(listed):

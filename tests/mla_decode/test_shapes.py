@@ -21,8 +21,14 @@ def test_a_deployment_fixes_its_heads_and_its_cache():
 
 
 def test_the_usual_heads_share_a_small_table_with_no_huge_shape():
-    assert 60 <= len(sizes({})) <= 80
+    assert 90 <= len(sizes({})) <= 110
     assert (16, 256, 1024) in sizes({}) and (16, 256, 8192) not in sizes({})
+
+
+def test_small_calls_have_rows_only_where_tall_tiles_would_take_them():
+    rows = sizes({})
+    assert {row[0] for row in rows if row[1:] == (4, 512)} == {40, 64, 80, 128, 256, 320, 512}
+    assert {(*row[:2], 131072) for row in rows} <= set(rows)
 
 
 def test_a_narrow_scope_keeps_the_top_of_each_axis():

@@ -15,6 +15,8 @@ BATCHES, QUICK_BATCHES = (1, 8, 32, 256), (1, 32, 256)
 BOUNDS = (1024, 8192, UNBOUNDED)
 MORE_TOKENS = (2, 4, 16, 64, 512)  # speculation and prefill chunks: one sequence, and one batch of them
 MORE_TOKENS_BATCH, MORE_TOKENS_ROWS = 32, 32768
+# With these numbers of query rows, a small call is too little work for tall tiles, and needs rows of its own.
+SMALL_ROWS, SMALL_BATCHES, SMALL_BOUNDS = range(33, 513), (1, 4), (512, 1024, UNBOUNDED)
 MAX_US, MAX_BYTES = 1500, 1.5e9  # of one timed call
 OTHER_PAGE_SIZES = (1, 48)
 RAGGED_BATCH = 12  # has room for every awkward length of the gate
@@ -43,6 +45,10 @@ def grid(fixed: Shape, scope: Scope) -> list[Shape]:
             sizes += [
                 (heads, q_len, batch, bounds[-1]) for batch in values("batch", [1] if scope.quick else [1, several])
             ]
+    if not scope.quick:
+        small = [values("batch", SMALL_BATCHES), values("kv_len", SMALL_BOUNDS)]
+        kinds = dict.fromkeys(size[:2] for size in sizes if size[0] * size[1] in SMALL_ROWS)
+        sizes += [(*kind, batch, bound) for kind, batch, bound in itertools.product(kinds, *small)]
     shapes: list[Shape] = [dict(zip(SIGNATURE.sizes, size, strict=True)) for size in sizes]
     return [shape for shape in shapes if _is_affordable(shape)] or [shapes[len(bounds) - 1]]
 
