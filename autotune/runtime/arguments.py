@@ -28,6 +28,10 @@ def require_tensors(**arguments: object) -> None:
             raise TypeError(f"{name} must be a torch.Tensor, not {type(value).__name__}")
 
 
+def require_optional_tensors(**arguments: object) -> None:
+    require_tensors(**{name: value for name, value in arguments.items() if value is not None})
+
+
 def require_matrix(name: str, tensor: torch.Tensor, dtypes: Collection[torch.dtype], device: torch.device) -> None:
     require_tensor(name, tensor, dtypes, device, ("rows", "columns"))
 

@@ -49,6 +49,10 @@ def layout(tensor: Tensor) -> Hashable:
     return type(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % ALIGNMENT
 
 
+def layouts(*tensors: Tensor | None) -> Hashable:
+    return tuple(tensor is None or layout(tensor) for tensor in tensors)
+
+
 def strides(tensor: Tensor) -> tuple[int, ...]:
     """torch leaves the stride of a dimension of size 1 arbitrary. Here it steps just over the next dimension."""
     found, dense = [], 1

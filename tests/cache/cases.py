@@ -1,14 +1,17 @@
 """Checks with known answers, which the CPU reference, the interpreted kernels and the GPU must all pass.
 
-Each takes the two functions as `kernels`, a device and the activations' dtype.
+Each takes the functions as `kernels`, a device and the activations' dtype.
 """
 
 import itertools
+import math
+import struct
 
 import torch
 
 E4M3 = torch.float8_e4m3fn
 BLANK = 7
+OPS = ("append_mla", "gather_mla", "quantize_fp8", "append_indexer_k")
 
 
 def ints(device, *values):
@@ -117,7 +120,82 @@ def offsets_beyond_32_bits_reach_the_far_page(kernels, device, dtype):
     assert torch.equal(out, rows)
 
 
+def quantize_scales_each_group_by_its_largest_value(kernels, device, dtype):
+    for width, shift, ue8m0 in [(384, 0, False), (300, 1, False), (384, 0, True), (1, 0, True)]:
+        x = window(device, dtype, (2, 5, width), shift)[0].normal_()
+        x[0, 0], x[0, 1, 0], x[0, 2, :128], x[1, 0, -1] = 0, 448, 1e-6, torch.nan
+        for given in (x, x[1], x[0, 1]):
+            codes, scales = (part.cpu() for part in kernels.quantize_fp8(given, ue8m0=ue8m0))
+
+            groups = given.float().cpu().split(128, -1)
+            answer = torch.stack([group.nan_to_num().abs().amax(-1) for group in groups], -1).clamp(min=1e-4) / 448
+            answer = answer.double().log2().ceil().exp2().float() if ue8m0 else answer
+            assert codes.dtype == E4M3 and torch.equal(scales, answer)
+            rounded = torch.cat([group / answer[..., i, None] for i, group in enumerate(groups)], -1).to(E4M3)
+            torch.testing.assert_close(codes.float(), rounded.float(), rtol=0, atol=0, equal_nan=True)
+
+
+def quantize_fills_given_outputs_and_nothing_else(kernels, device, dtype):
+    for shape in [(3, 256), (2, 3, 256)]:
+        x = torch.full(shape, -896, dtype=dtype, device=device)
+        out, all_codes = window(device, torch.uint8, shape, 0)
+        scales, all_scales = window(device, torch.float32, (*shape[:-1], 2), 0)
+
+        kernels.quantize_fp8(x, out=out, scales=scales)
+
+        assert (out.view(E4M3).float() == -448).all() and (scales == 2).all()
+        assert (all_codes != BLANK).sum() == out.numel() and (all_scales != BLANK).sum() == scales.numel()
+
+
+def an_indexer_page_has_its_codes_and_then_its_scales(kernels, device, dtype):
+    for page_size, shift, label in [(64, 0, (-1,)), (4, 0, (4, 1, 132)), (3, 4, (3, 132))]:
+        cache, whole = window(device, torch.uint8, (3, page_size * 132), shift)
+        k = torch.tensor([[336.0], [1], [-7], [1], [1]], dtype=dtype, device=device).repeat(1, 128)
+        slots = ints(device, 3 * page_size - 1, -1, 1, 3 * page_size, 2**31 - 1)
+        answer, whole_answer = window(device, torch.uint8, cache.shape, shift)
+        for page, offset, code, scale in [(2, page_size - 1, 0x7E, 0.75), (0, 1, 0xFE, 1 / 64)]:
+            answer[page, 128 * offset :][:128] = code
+            answer[page, 128 * page_size + 4 * offset :][:4] = torch.tensor(list(struct.pack("<f", scale)))
+
+        kernels.append_indexer_k(k, cache.unflatten(1, label), slots)
+        assert torch.equal(whole, whole_answer)
+
+        kernels.append_indexer_k(k, cache, slots, ue8m0=True)
+        assert struct.unpack("<f", bytes(cache[2, -4:].tolist())) == (1.0,)
+
+
+def a_656_byte_row_has_codes_scales_and_bf16(kernels, device, dtype):
+    cache, whole = window(device, torch.uint8, (2, 3, 656), 0)
+    latent = torch.tensor([[448.0, -3, 0, 480]], dtype=dtype, device=device).repeat_interleave(128, 1).repeat(2, 1)
+    rope = torch.full((2, 64), -1.5, dtype=dtype, device=device)
+    scales = struct.pack("<4f", 1, 2**-7, 2 ** math.ceil(math.log2(1e-4 / 448)), 2)
+
+    kernels.append_mla(latent, rope, cache, ints(device, -1, 4))
+
+    codes = b"".join(bytes([code]) * 128 for code in (0x7E, 0xFC, 0, 0x77))
+    assert bytes(cache[1, 1].tolist()) == codes + scales + b"\xc0\xbf" * 64
+    assert (whole != BLANK).sum() == 656
+
+
+def gather_multiplies_each_group_by_its_own_scale(kernels, device, dtype):
+    codes, scales = torch.randn(6, 512).mul(50).to(E4M3), torch.rand(6, 4) + 0.01
+    rope = torch.randn(6, 64).bfloat16()
+    rows = torch.cat([part.view(torch.uint8) for part in (codes, scales, rope)], 1)
+    cache = window(device, torch.uint8, (2, 3, 656), 0)[0].copy_(rows.view(2, 3, 656))
+    out = torch.ones(7, 576, dtype=dtype, device=device)
+
+    kernels.gather_mla(cache, ints(device, [0, 1]), ints(device, 0, 7), out=out)
+
+    answer = torch.cat([codes.float() * scales.repeat_interleave(128, 1), rope.float()], 1)
+    assert torch.equal(out[:6].cpu(), answer.to(dtype)) and not out[6].any()
+
+
 CASES = [
+    quantize_scales_each_group_by_its_largest_value,
+    quantize_fills_given_outputs_and_nothing_else,
+    an_indexer_page_has_its_codes_and_then_its_scales,
+    a_656_byte_row_has_codes_scales_and_bf16,
+    gather_multiplies_each_group_by_its_own_scale,
     append_fills_its_slots_and_nothing_else,
     append_rounds_every_16_bit_number_as_torch_does,
     append_rounds_ties_to_even_and_saturates,

@@ -9,17 +9,17 @@ from autotune.emit.package import visible_archs
 from autotune.ops import operation
 from autotune.spaces.space import load_space
 from autotune.tables.catalog import Listing
-from tests.cache.cases import CASES, E4M3, ints
+from tests.cache.cases import CASES, E4M3, OPS, ints
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
-pytestmark = pytest.mark.filterwarnings("error:(append|gather)_mla")
+pytestmark = pytest.mark.filterwarnings("error:append|gather|quantize")
 
 
 @pytest.fixture(scope="module")
 def kernels():
-    """A package of these two alone, with no table."""
-    listings = [Listing(load_space(operation(name)), {}, visible_archs()) for name in ("append_mla", "gather_mla")]
+    """A package of these alone, with no table."""
+    listings = [Listing(load_space(operation(name)), {}, visible_archs()) for name in OPS]
     with Builder() as builder:
         return import_package(cached_package(listings, builder, pytest.fail))
 
@@ -92,7 +92,9 @@ GOOD = {
     "gather_mla": {"block_table": ints("cpu", [0]), "cu_seqlens": ints("cpu", 0, 2), "out": zeros(2, 576)},
 }
 BAD_FOR_BOTH = [
-    ({"kv_cache": zeros(2, 4, 656, dtype=torch.uint8)}, "kv_cache is 656 wide"),
+    ({"kv_cache": zeros(2, 4, 656, dtype=torch.uint8), "kv_scale": 1.0}, "holds its own scales"),
+    ({"kv_cache": zeros(2, 4, 657, dtype=torch.uint8)[..., 1:]}, "each row of kv_cache must start on a 16-byte"),
+    ({"kv_cache": zeros(2, 4, 656)}, "kv_cache must be torch.float8_e4m3fn or torch.uint8"),
     ({"kv_cache": zeros(8, 576)}, "kv_cache must have 3 dimensions"),
     ({"kv_cache": zeros(2, 4, 576, dtype=torch.float32)}, "kv_cache must be torch.bfloat16 or"),
     ({"kv_cache": zeros(2, 4, 576, dtype=E4M3)}, "needs kv_scale"),
@@ -123,5 +125,39 @@ def test_a_bad_argument_is_named(kernels, op, change, message):
         getattr(kernels, op)(**{"kv_cache": CACHE} | GOOD[op] | change)
 
 
-def test_neither_takes_scratch(kernels):
+PAGES = zeros(2, 4 * 132, dtype=torch.uint8)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"k": zeros(2, 64)}, r"k must be \[tokens, 128\]"),
+        ({"k_cache": PAGES[:, :512]}, "a page of k_cache must have 132 bytes for each key"),
+        ({"k_cache": PAGES.view(2, 4, 132)[:, ::2]}, "each page of k_cache must be contiguous"),
+        ({"k_cache": PAGES[:, 1:133]}, "start on a 4-byte boundary"),
+        ({"k_cache": PAGES.float()}, "k_cache must be torch.float8_e4m3fn or torch.uint8"),
+        ({"slots": ints("cpu", 0)}, r"slots must be \[2\]"),
+    ],
+)
+def test_a_bad_argument_of_the_indexers_writer_is_named(kernels, change, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        kernels.append_indexer_k(**{"k": zeros(2, 128), "k_cache": PAGES, "slots": ints("cpu", 0, 1)} | change)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"x": zeros(2, 130).float()}, "x must be torch.bfloat16 or"),
+        ({"x": zeros()}, "x must have at least 1 dimension"),
+        ({"x": zeros(130, 2).T}, "the last dimension of x must be contiguous"),
+        ({"scales": zeros(2, 1).float()}, r"scales must be \[2, 2\]"),
+        ({"out": zeros(2, 130)}, "out must be torch.float8_e4m3fn or"),
+    ],
+)
+def test_a_bad_argument_of_quantize_is_named(kernels, change, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        kernels.quantize_fp8(**{"x": zeros(2, 130)} | change)
+
+
+def test_none_takes_scratch(kernels):
     assert [kernels.scratch_bytes(op, tokens=4096, kv_dtype="fp8") for op in GOOD] == [0, 0]

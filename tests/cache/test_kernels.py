@@ -6,7 +6,7 @@ from autotune.child import Child
 from autotune.codegen.builder import Builder
 from autotune.ops import operation
 from autotune.spaces.space import load_space
-from tests.cache.cases import CASES
+from tests.cache.cases import CASES, OPS
 from tests.cache.interpreted import run_case
 
 
@@ -23,7 +23,7 @@ def test_in_the_interpreter(process, tmp_path, case):
 
 
 def test_every_form_compiles_without_spills():
-    spaces = [load_space(operation(name)) for name in ("append_mla", "gather_mla")]
+    spaces = [load_space(operation(name)) for name in OPS]
     with Builder() as builder:
         builds = [
             builder.build(space, candidate, form, arch)
@@ -32,4 +32,4 @@ def test_every_form_compiles_without_spills():
             for form in space.op.forms
             for arch in (80, 90)
         ]
-        assert [build.result().spills for build in builds] == [0] * 32
+        assert [build.result().spills for build in builds] == [0] * 48

@@ -1,19 +1,26 @@
 """Runs a Triton kernel on the CPU, through its real launch plan and the accuracy gate."""
 
+import functools
 import os
 import runpy
 import string
+import tempfile
 from collections import defaultdict
+from importlib import import_module
+from pathlib import Path
+from unittest import mock
 
 import torch
 
 from autotune.codegen.plan import TRITON_HIDDEN_ARGUMENTS
 from autotune.codegen.recipe import recipe_for
 from autotune.measure import gate
+from autotune.ops import operation
 from autotune.ops.problem import problem
 from autotune.runtime.arguments import DTYPES
 from autotune.runtime.plans import load_plan
 from autotune.runtime.qkv_a_gemm.function import describe_call
+from autotune.spaces.space import load_space
 from tests.kernels.sample import SPACE
 from tests.samples import A100, OP
 
@@ -53,6 +60,31 @@ class Interpreter:
             self.kernels[entry][tuple(grid)](*(self.pointer(a, pointers[i]) if i in pointers else a for i, a in own))
 
         return run
+
+
+class Interpreted:
+    """Its attributes are the operations. They run `candidate`, or else the first Triton fallback that fits."""
+
+    def __init__(self, folder, candidate=None):
+        self.folder, self.candidate, self.space = folder, candidate, None
+
+    def __getattr__(self, op):
+        def run(*arguments, **keywords):
+            self.space = load_space(operation(op))
+            with mock.patch.object(torch.Tensor, "is_cuda", True):
+                return import_module(f"autotune.runtime.{op}.function").launcher(self)(*arguments, **keywords)
+
+        return run
+
+    def bind(self, call, _index):
+        call = call._make(int(value) if isinstance(value, bool) else value for value in call)  # as a launch packs them
+        space, form = self.space, self.space.op.form(call._asdict())
+        portable = (c for c in space.fallbacks if space.variants[c.variant].backend == "triton")
+        for candidate in [self.candidate] if self.candidate else portable:
+            interpreter = Interpreter(space, candidate, form, Path(tempfile.mkdtemp(dir=self.folder)))
+            if not interpreter.plan.broken_constraint(call, A100):
+                return functools.partial(interpreter.run, call)
+        raise gate.Wrong(f"no kernel takes {call}")
 
 
 def error_in_the_gate(candidate, shape, folder):

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ..arguments import ACTIVATIONS, DTYPE_NAMES, require_tensors
-from ..cache.checks import FP8_CACHES, check_cache, check_kv_scale, cpu_scale, scale_parts
+from ..cache.checks import FP8_CACHES, check_cache, check_kv_scale, cpu_scale, holds_scales, scale_parts
 from ..cache.layout import LATENT, ROPE
+from ..cache.scaled import E4M3_MAX, packed_rows
 from ..dispatch import Dispatcher, Memo
 from ..library import register
 from ..plans import Run
@@ -17,7 +18,6 @@ from .signature import SIGNATURE, Call
 
 __all__ = ["SIGNATURE", "define", "launcher"]
 
-E4M3_MAX = 448
 SCHEMA = "(Tensor latent, Tensor k_rope, Tensor(a!) kv_cache, Tensor slots, Tensor? device_scale, float? host_scale)"
 
 
@@ -27,7 +27,9 @@ def reference(
     pages, page_size, _ = kv_cache.shape
     kept = (slots >= 0) & (slots.long() < pages * page_size)
     rows, cache, slots = torch.cat([latent, k_rope], 1).detach()[kept], kv_cache.detach(), slots[kept]
-    if cache.dtype in FP8_CACHES:
+    if holds_scales(cache):
+        rows, cache = packed_rows(latent[kept], k_rope[kept]), cache.view(torch.uint8)
+    elif cache.dtype in FP8_CACHES:
         stored = (rows.float() / cpu_scale(kv_scale, kv_factor)).clamp_(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
         rows, cache = stored.view(torch.uint8), cache.view(torch.uint8)
     cache[slots // page_size, slots % page_size] = rows
@@ -46,6 +48,7 @@ def describe_call(latent: Tensor, k_rope: Tensor, kv_cache: Tensor, kv_scale: Te
     return Call(
         len(latent), page_size, pages, DTYPE_NAMES[latent.dtype], DTYPE_NAMES[kv_cache.dtype], kv_cache.itemsize,
         aligned, kv_scale is not None, strides(latent)[0], strides(k_rope)[0], *strides(kv_cache)[:2],
+        holds_scales(kv_cache),
     )  # fmt: skip
 
 
@@ -92,7 +95,7 @@ def define(dispatcher: Dispatcher) -> Callable[..., None]:
 
         Token t goes to slot `slots[t]`, which is page * page_size + offset. One whose slot is -1, or otherwise outside
         the cache, is skipped, and no two others may share a slot. An e4m3 cache needs `kv_scale`, and stores
-        clamp(x / kv_scale, -448, 448) rounded to nearest even.
+        clamp(x / kv_scale, -448, 448) rounded to nearest even. A uint8 cache that is 656 wide holds its own scales.
         """
         require_tensors(latent=latent, k_rope=k_rope, kv_cache=kv_cache, slots=slots)
         if not torch.compiler.is_compiling():

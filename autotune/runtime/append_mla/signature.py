@@ -19,6 +19,7 @@ class Call(NamedTuple):
     rope_stride: int
     page_stride: int
     slot_stride: int
+    holds_scales: bool = False  # the cache is 656 bytes wide
 
 
 def dense_call(*, tokens: int, page_size: int = PAGE_SIZE, dtype: str = "bf16", kv_dtype: str | None = None) -> Call:

@@ -6,22 +6,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..tensors import require_tensor
-from .layout import WIDTH
+from ..tensors import ALIGNMENT, require_tensor, rows_are_aligned, strides
+from .layout import INDEX_BYTES, SCALED_WIDTH, WIDTH
 
 FP8_CACHES = (torch.float8_e4m3fn, torch.uint8)
-SPARSE_WIDTH = 656  # bytes of a token in sparse attention's cache, which holds its own scales
 LEAST_SCALE, MOST_SCALE = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 
 
+def holds_scales(kv_cache: Tensor) -> bool:
+    return kv_cache.shape[-1:] == (SCALED_WIDTH,)
+
+
 def check_cache(kv_cache: Tensor, activations: Tensor) -> None:
-    if kv_cache.shape[-1:] == (SPARSE_WIDTH,):
-        raise ValueError(
-            f"kv_cache is {SPARSE_WIDTH} wide, the layout with a scale for every 128 channels, which is not supported. "
-            f"Use a cache that is {WIDTH} wide: 16-bit, or e4m3 with kv_scale."
-        )
-    dtypes = (activations.dtype, *FP8_CACHES)
-    require_tensor("kv_cache", kv_cache, dtypes, activations.device, ("pages", "page_size", WIDTH))
+    if holds_scales(kv_cache):
+        check_scaled_cache("kv_cache", kv_cache, activations.device, ("pages", "page_size"))
+    else:
+        dtypes = (activations.dtype, *FP8_CACHES)
+        require_tensor("kv_cache", kv_cache, dtypes, activations.device, ("pages", "page_size", WIDTH))
+
+
+def check_scaled_cache(name: str, cache: Tensor, device: torch.device, slots: tuple[str, ...]) -> None:
+    require_tensor(name, cache, FP8_CACHES, device, (*slots, SCALED_WIDTH))
+    if cache.numel() and not rows_are_aligned(cache):
+        raise ValueError(f"each row of {name} must start on a {ALIGNMENT}-byte boundary. Pass {name}.clone().")
+
+
+def check_indexer_cache(k_cache: Tensor, device: torch.device) -> int:
+    """Gives its page size. Engines label a page [page_size, 132] or [page_size, 1, 132], which is as good as flat."""
+    labelled = {3: ("page_size", INDEX_BYTES), 4: ("page_size", 1, INDEX_BYTES)}
+    page = labelled.get(k_cache.dim(), (f"page_size * {INDEX_BYTES}",))
+    require_tensor("k_cache", k_cache, FP8_CACHES, device, ("pages", *page))
+    page_size, rest = divmod(k_cache.shape[1:].numel(), INDEX_BYTES)
+    if rest:
+        raise ValueError(f"a page of k_cache must have {INDEX_BYTES} bytes for each key, but it has {k_cache.shape[1]}")
+    if k_cache.numel() and (not k_cache[0].is_contiguous() or (k_cache.data_ptr() | strides(k_cache)[0]) % 4):
+        raise ValueError("each page of k_cache must be contiguous and start on a 4-byte boundary. Pass a copy.")
+    return page_size
 
 
 def checked_scale(name: str, value: Any) -> float:
@@ -33,7 +53,9 @@ def checked_scale(name: str, value: Any) -> float:
 
 
 def check_kv_scale(kv_cache: Tensor, kv_scale: float | Tensor | None) -> None:
-    if kv_cache.dtype in FP8_CACHES and kv_scale is None:
+    if holds_scales(kv_cache) and kv_scale is not None:
+        raise ValueError(f"kv_cache is {SCALED_WIDTH} wide, so it holds its own scales. Leave kv_scale out.")
+    if kv_cache.dtype in FP8_CACHES and kv_scale is None and not holds_scales(kv_cache):
         raise ValueError(f"kv_cache is e4m3 ({kv_cache.dtype}), so it needs kv_scale. Pass 1.0 if it is not scaled.")
     if kv_cache.dtype not in FP8_CACHES and kv_scale is not None:
         raise ValueError(f"kv_scale is only for an e4m3 cache, but kv_cache is {kv_cache.dtype}. Leave it out.")

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ..arguments import ACTIVATIONS, DTYPE_NAMES, require_tensors
-from ..cache.checks import FP8_CACHES, check_cache, check_kv_scale, cpu_scale, scale_parts
+from ..cache.checks import FP8_CACHES, check_cache, check_kv_scale, cpu_scale, holds_scales, scale_parts
 from ..cache.layout import WIDTH
+from ..cache.scaled import unpacked_rows
 from ..dispatch import Dispatcher, Memo
 from ..library import register
 from ..plans import Run
@@ -38,7 +39,9 @@ def reference(
     page = block_table[sequence[listed], position // page_size]
     cached = (page >= 0) & (page < pages)
     index = page[cached], position[cached] % page_size
-    if kv_cache.dtype in FP8_CACHES:
+    if holds_scales(kv_cache):
+        out[row[cached]] = unpacked_rows(kv_cache.view(torch.uint8)[index], out.dtype)
+    elif kv_cache.dtype in FP8_CACHES:
         stored = kv_cache.view(torch.uint8)[index].view(torch.float8_e4m3fn)
         out[row[cached]] = (stored.float() * cpu_scale(kv_scale, kv_factor)).to(out.dtype)
     else:
@@ -67,7 +70,7 @@ def describe_call(
         len(out), batch, max(page_size, 1), pages if page_size else 0, table_width,
         DTYPE_NAMES[out.dtype], DTYPE_NAMES[kv_cache.dtype], kv_cache.itemsize,
         rows_are_aligned(kv_cache) and rows_are_aligned(out), starts is not None, kv_scale is not None,
-        page_stride, slot_stride, strides(block_table)[0], strides(out)[0],
+        page_stride, slot_stride, strides(block_table)[0], strides(out)[0], holds_scales(kv_cache),
     )  # fmt: skip
 
 
@@ -127,6 +130,7 @@ def define(dispatcher: Dispatcher) -> Callable[..., Tensor]:
 
         Rows `cu_seqlens[b]` up to `cu_seqlens[b + 1]` get sequence b from position `starts[b]` on, by default 0.
         Other rows are left as they are. A position that the table or the cache does not hold reads as zeros.
+        A uint8 cache that is 656 wide holds its own scales.
         """
         optional = {} if starts is None else {"starts": starts}
         require_tensors(kv_cache=kv_cache, block_table=block_table, cu_seqlens=cu_seqlens, out=out, **optional)

@@ -22,6 +22,7 @@ class Call(NamedTuple):
     slot_stride: int
     table_stride: int
     out_stride: int
+    holds_scales: bool = False  # the cache is 656 bytes wide
 
 
 def dense_call(

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..arguments import ACTIVATIONS, DTYPE_NAMES, require_tensors
-from ..cache.checks import check_cache
-from ..cache.layout import LATENT, ROPE, WIDTH
+from ..cache.checks import check_cache, holds_scales
+from ..cache.layout import LATENT, ROPE, SCALED_WIDTH, WIDTH
 from ..tensors import require_no_self_overlap, require_tensor, rows_are_aligned, strides
 from .signature import Call
 
@@ -43,6 +43,11 @@ def check_inputs(q: Tensor, q_rope: Tensor | None, kv_cache: Tensor, block_table
     else:
         require_tensor("q[0]", q, ACTIVATIONS, device, (*rows, LATENT))
         require_tensor("q[1]", q_rope, [q.dtype], device, (*q.shape[:3], ROPE))
+    if holds_scales(kv_cache):
+        raise ValueError(
+            f"kv_cache is {SCALED_WIDTH} wide, the layout with a scale for every 128 channels, which sparse_mla reads. "
+            f"Use a cache that is {WIDTH} wide: 16-bit, or e4m3 with kv_scale."
+        )
     check_cache(kv_cache, q)
     require_tensor("block_table", block_table, [torch.int32], device, (len(q), "max_pages"))
     require_tensor("seq_lens", seq_lens, [torch.int32], device, (len(q),))

@@ -1,0 +1,1 @@
+"""Quantises keys into their slots of the indexer's paged cache."""

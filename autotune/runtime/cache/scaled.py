@@ -1,0 +1,40 @@
+"""e4m3 with a scale for every 128 channels, in PyTorch: the rounding, and the bytes of the two caches that hold it."""
+
+import torch
+from torch import Tensor
+
+from .layout import GROUP, INDEX_BYTES, INDEX_WIDTH, LATENT, ROPE_BYTE
+
+E4M3, E4M3_MAX = torch.float8_e4m3fn, 448
+LEAST_AMAX = 1e-4
+
+
+def quantized(x: Tensor, ue8m0: bool) -> tuple[Tensor, Tensor]:
+    """The codes and the scales. NaN stays NaN, and has no say in a scale."""
+    width = x.shape[-1]
+    groups = torch.nn.functional.pad(x.detach().float(), (0, -width % GROUP)).unflatten(-1, (-(-width // GROUP), GROUP))
+    scales = groups.abs().masked_fill_(groups.isnan(), 0).amax(-1).clamp_(min=LEAST_AMAX) / E4M3_MAX
+    if ue8m0:
+        scales = ((scales.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
+    codes = (groups / scales[..., None]).clamp_(-E4M3_MAX, E4M3_MAX).to(E4M3)
+    return codes.flatten(-2)[..., :width], scales
+
+
+def packed_rows(latent: Tensor, k_rope: Tensor) -> Tensor:
+    """Scales are powers of two, so that a reader which rounds them to bf16 loses nothing."""
+    parts = *quantized(latent, ue8m0=True), k_rope.detach().bfloat16()
+    return torch.cat([part.contiguous().view(torch.uint8) for part in parts], -1)
+
+
+def unpacked_rows(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    codes, scales = rows[..., :LATENT].view(E4M3), rows[..., LATENT:ROPE_BYTE].view(torch.float32)
+    latent = (codes.float().unflatten(-1, (LATENT // GROUP, GROUP)) * scales[..., None]).flatten(-2)
+    return torch.cat([latent.to(dtype), rows[..., ROPE_BYTE:].view(torch.bfloat16).to(dtype)], -1)
+
+
+def indexer_parts(k_cache: Tensor) -> tuple[Tensor, Tensor]:
+    """Views of an indexer's cache as bytes: the codes [pages, page_size, 128] and the scales [pages, page_size, 4]."""
+    pages = k_cache.view(torch.uint8).flatten(1)
+    page_size = pages.shape[1] // INDEX_BYTES
+    codes, scales = pages.split([page_size * INDEX_WIDTH, page_size * 4], 1)
+    return codes.unflatten(1, (page_size, INDEX_WIDTH)), scales.unflatten(1, (page_size, 4))
