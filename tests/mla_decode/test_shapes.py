@@ -31,6 +31,11 @@ def test_small_calls_have_rows_only_where_tall_tiles_would_take_them():
     assert {(*row[:2], 131072) for row in rows} <= set(rows)
 
 
+def test_a_narrow_scope_leaves_out_small_calls_beyond_it():
+    rows = sizes({"heads": 64}, max_batch=1, max_len=256)
+    assert (128, 1, 512) in rows and not [row for row in rows if row[1] == 4 or row == (128, 1, 1024)]
+
+
 def test_a_narrow_scope_keeps_the_top_of_each_axis():
     rows = sizes({"heads": 16}, max_batch=2, max_len=500)
     assert [row[1:] for row in rows if row[0] == 16] == [(b, n) for b in (1, 8, 256) for n in (1024, 131072)]

@@ -46,7 +46,8 @@ def grid(fixed: Shape, scope: Scope) -> list[Shape]:
                 (heads, q_len, batch, bounds[-1]) for batch in values("batch", [1] if scope.quick else [1, several])
             ]
     if not scope.quick:
-        small = [values("batch", SMALL_BATCHES), values("kv_len", SMALL_BOUNDS)]
+        small_batches = SMALL_BATCHES[:1] if scope.max_batch == 1 else SMALL_BATCHES
+        small = [values("batch", small_batches), values("kv_len", up_to(SMALL_BOUNDS, scope.max_len))]
         kinds = dict.fromkeys(size[:2] for size in sizes if size[0] * size[1] in SMALL_ROWS)
         sizes += [(*kind, batch, bound) for kind, batch, bound in itertools.product(kinds, *small)]
     shapes: list[Shape] = [dict(zip(SIGNATURE.sizes, size, strict=True)) for size in sizes]
