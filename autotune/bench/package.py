@@ -15,7 +15,7 @@ from ..ops.problem import Function, problem
 from ..runtime.signature import Shape
 from . import Benchmark, PeerResult
 from .peers import PeerCall, peers_for
-from .rivals import enter
+from .rivals import enter, error_of
 
 BURSTS, BURST_CALLS = 9, 20  # too few to fill the launch queue
 
@@ -37,9 +37,9 @@ def _enter_peers(stage: rig.Stage, ours: Function, names: Collection[str]) -> li
     """Errors are taken on the first timed set, because peers need not survive the gate's poison."""
     case, first = problem(stage.op), stage.sets[0]
     main = next(iter(case.outputs(stage.shape, "cuda")))
-    answer = case.expected(first)[main].value
+    answer = case.expected(first)[main]
     ours(**first)
-    our_error = gate.relative_error(first[main], answer)
+    our_error = error_of(first[main], answer)
     entries = (enter(peer, stage.sets, answer) for peer in peers_for(stage.op) if peer.name in names)
     return [(result._replace(our_error=our_error), calls) for result, calls in entries]
 

@@ -36,8 +36,13 @@ class Settings(NamedTuple):
 
 
 def _fitting(ops: Sequence[Operation], given: Given) -> list[Operation]:
-    """Those that have all of these names, and rather those that need one of them. Or else the nearest, to refuse it."""
+    """Those that have all of these names, and rather those that need one of them. Or else the nearest, to refuse it.
+
+    Among all operations, the sparse ones get only a shape that no other takes.
+    """
     fitting = [op for op in ops if given.keys() <= set(op.signature.names)]
+    if len(ops) == len(tuned_operations(None)):
+        fitting = [op for op in fitting if not op.is_sparse] or fitting
     needing = [op for op in fitting if given.keys() - {*op.defaults, *op.signature.compiled}]
     return needing or fitting or [max(ops, key=lambda op: len(given.keys() & set(op.signature.names)))]
 

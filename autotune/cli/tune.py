@@ -62,6 +62,9 @@ def tune(
     for op in tunable:
         if wanted := [*asked[op.name], *(fixed for deployment in deployments for fixed in op.keys_for(deployment))]:
             jobs.append((load_space(op, spaces or ()), planned_shapes(op, wanted, scope)))
+        elif deployments and op.is_sparse and not any(one.model.index_topk for one in deployments):
+            if ops:
+                say(f"Skipped: {op.name} is for sparse attention, and that model has no index_topk.")
         elif deployments:
             say(f"Skipped: {op.name} has no kernels for that model's head dimensions.")
     if not jobs:

@@ -93,10 +93,10 @@ def verify(
         outputs = {name: Guarded(tensor, gaps) for name, tensor in problem.outputs(shape, device).items()}
         tensors = {name: output.tensor for name, output in outputs.items()}
         for tensor in tensors.values():
-            if tensor.is_floating_point():
+            if tensor.is_floating_point() or fill == 3:  # as poison, an integer is -1
                 tensor.fill_(fill)
         call(**{**originals, **copies}, **tensors)
-        runs.append({name: tensor.clone() for name, tensor in tensors.items()})
+        runs.append({name: answer.meant(tensors[name].clone()) for name, answer in expected.items()})
         for name, output in outputs.items():
             if not output.is_intact():
                 raise Wrong(f"it wrote outside {name}")
@@ -111,7 +111,7 @@ def verify(
 
 
 def _difference(result: Tensor, value: Tensor) -> Tensor:
-    return torch.where(result.float() == value, 0, result.float() - value)
+    return torch.where(result.to(value.dtype) == value, 0, result.to(value.dtype) - value)
 
 
 def relative_error(result: Tensor, value: Tensor) -> float:

@@ -53,6 +53,7 @@ class Operation:
     # Other shapes that a row's cubin serves, such as other page sizes. A winner passes the gate on those that it takes.
     also_serves: Callable[[Shape], list[Shape]] = lambda shape: []
     has_library: bool = True  # False where no library does the job: the first fallback that fits is then the baseline
+    is_sparse: bool = False  # dense models never call it, so it takes only what is plainly meant for it
 
     @property
     def name(self) -> str:

@@ -24,6 +24,10 @@ class Expected(NamedTuple):
 
     value: Tensor
     tolerance: Tensor
+    junk: Tensor | None = None  # where the output may hold anything. `value` is 0 there.
+
+    def meant(self, result: Tensor) -> Tensor:
+        return result if self.junk is None else result.masked_fill(self.junk, 0)
 
 
 class Problem(Protocol):

@@ -8,7 +8,7 @@ from ..errors import UserError, choices
 from ..files import read_json, read_yaml
 from ..paths import SEARCH_SPACES
 from ..records import parse
-from ..runtime.cache.layout import PAGE_SIZE
+from ..runtime.cache.layout import INDEX_WIDTH, PAGE_SIZE
 
 DTYPE_SPELLINGS = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "float16": "fp16", "half": "fp16"}
 FP8_SPELLINGS = ("fp8", "e4m3", "fp8_e4m3", "float8_e4m3fn")
@@ -26,6 +26,9 @@ class Model:
     extra: dict[str, Any] = field(default_factory=dict)
     qk_nope_head_dim: int = 128
     v_head_dim: int = 128
+    index_n_heads: int | None = None  # these three only with sparse attention
+    index_head_dim: int = INDEX_WIDTH
+    index_topk: int | None = None
 
 
 @dataclass(frozen=True)

@@ -6,3 +6,6 @@ kv_lora_rank: 512
 qk_nope_head_dim: 128
 qk_rope_head_dim: 64
 v_head_dim: 128
+index_n_heads: 64
+index_head_dim: 128
+index_topk: 2048

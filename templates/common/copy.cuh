@@ -13,6 +13,12 @@ __device__ inline uint4 load_vector(const void* global, bool inside) {
                : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w) : "l"(global), "r"(u32(inside)) : "memory");
   return v;
 }
+// `word`, and no read, unless `inside`.
+__device__ inline u32 load_word(const void* global, bool inside, u32 word = 0) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.L1::no_allocate.u32 %0, [%1];}"
+               : "+r"(word) : "l"(global), "r"(u32(inside)) : "memory");
+  return word;
+}
 
 // 16 bytes to the shared address `to`, if `wanted`. They are zeros, and nothing is read, unless `inside`.
 __device__ inline void copy_async(u32 to, const void* global, bool wanted, bool inside) {

@@ -26,6 +26,16 @@ __device__ inline uint4 widen(u32 first, u32 second) {
   return {low.x, low.y, high.x, high.y};
 }
 
+struct Division {
+  u32 quotient, remainder;
+};
+
+// For a dividend below 2^30. `reciprocal` is 2^62 / divisor, rounded up by the host: the `per_` arguments.
+__device__ inline Division divide(u32 dividend, u32 divisor, u64 reciprocal) {
+  const u32 quotient = (u64(4 * dividend) * u32(reciprocal >> 32) + __umulhi(4 * dividend, u32(reciprocal))) >> 32;
+  return {quotient, dividend - quotient * divisor};
+}
+
 __device__ inline float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

@@ -1,4 +1,5 @@
-// The arguments that every CUDA decode kernel takes, and where a query row, a key and a result lie.
+// The arguments that every CUDA attention kernel takes, and where a query row and a result lie. Where a key lies is
+// for a Call to say: paged.cuh has the dense one, and defines MORE_ARGUMENTS for what it needs beyond these.
 // Like the other headers here, it follows the template's constants, and uses kDtype, kCacheBytes, kRows and kKeys.
 #pragma once
 #include "common/copy.cuh"
@@ -21,12 +22,13 @@ constexpr bool kFp8 = kCacheBytes == 1;
   X(const Element*, q_rope) X(i64, rope_batch_stride) X(i64, rope_token_stride) X(i64, rope_head_stride)      \
   X(const float*, kv_scale) X(float, softmax_scale) X(float, kv_factor) X(int, q_len) X(int, causal)          \
   X(uint4*, scratch) X(Element*, out) X(i64, out_batch_stride) X(i64, out_token_stride) X(i64, out_head_stride) \
-  X(float*, lse) X(i64, lse_batch_stride) X(i64, lse_token_stride) X(i64, lse_head_stride)
+  X(float*, lse) X(i64, lse_batch_stride) X(i64, lse_token_stride) X(i64, lse_head_stride)           \
+  MORE_ARGUMENTS(X)
 #define DECODE_FIELD(type, name) type name;
 #define DECODE_PARAMETER(type, name) type name,
 #define DECODE_VALUE(type, name) name,
 #define DECODE_PARAMETERS DECODE_ARGUMENTS(DECODE_PARAMETER) int slots
-#define DECODE_CALL Call{DECODE_ARGUMENTS(DECODE_VALUE) slots}
+#define DECODE_CALL Call{{DECODE_ARGUMENTS(DECODE_VALUE) slots}}
 
 // A row's largest score before scaling, and the sum of its weights relative to that.
 struct alignas(8) Tally {
@@ -34,37 +36,17 @@ struct alignas(8) Tally {
   __device__ float lse(float scale) const { return (top * scale + __log2f(sum)) * kLn2; }
 };
 
-struct Division {
-  u32 quotient, remainder;
-};
-
-// For a dividend below 2^30. `reciprocal` is 2^62 / divisor, rounded up by the host: the `per_` arguments.
-__device__ inline Division divide(u32 dividend, u32 divisor, u64 reciprocal) {
-  const u32 quotient = (u64(4 * dividend) * u32(reciprocal >> 32) + __umulhi(4 * dividend, u32(reciprocal))) >> 32;
-  return {quotient, dividend - quotient * divisor};
-}
-
-struct Call {
+struct Arguments {
   DECODE_ARGUMENTS(DECODE_FIELD)
   int slots;
 
   __device__ u32 sequence(int job) const { return divide(job, groups, per_group).quotient; }
   __device__ int first_row(int job) const { return divide(job, groups, per_group).remainder * job_rows; }
   __device__ int clamped(int length) const { return min(max(length, 0), kv_len); }
-  __device__ int length(u32 sequence) const { return clamped(lengths[sequence]); }
   __device__ int visible(int length, int row) const {
     return causal ? length - q_len + 1 + int(divide(row, heads, per_head).quotient) : length;
   }
   __device__ bool needs_mask(int length, int step) const { return (step + 1) * kKeys > visible(length, 0); }
-
-  // Needs no length, so that both loads can be in flight at once. The entry of an unused key is not followed.
-  __device__ int page(u32 sequence, int key) const {
-    return load_now(table + sequence * table_stride + divide(min(key, kv_len - 1), page_size, per_page).quotient);
-  }
-  __device__ u32 slot(int key) const { return divide(key, page_size, per_page).remainder; }
-  __device__ const char* cache_row(u32 page, int key) const {
-    return cache + (page * page_stride + slot(key) * slot_stride) * kCacheBytes;
-  }
 
   __device__ float value_scale() const { return !kFp8 ? 1.f : kv_scale ? *kv_scale : kv_factor; }
   // Never zero, which would turn a masked score into NaN.

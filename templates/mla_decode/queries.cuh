@@ -3,7 +3,6 @@
 // Hopper widens e4m3 only to fp16, so the products run in fp16. A bf16 row is first multiplied by the power of two that
 // takes its largest value to 2^14. All that is within 2^-31 of that value then converts exactly.
 #pragma once
-#include "mla_decode/call.cuh"
 
 constexpr u32 kLeastExponent = 100;  // a row of tiny values keeps a factor whose inverse cannot underflow a scale
 

@@ -1,4 +1,4 @@
-// Divides the work on the device, from the real lengths. It also uses kBalanced, kStartCost, kSplitCost and kMerge.
+// Divides the work on the device, from the real lengths. It uses Call, kBalanced, kStartCost, kSplitCost and kMerge.
 //
 // A job is `job_rows` query rows of one sequence, which has `groups` of them. A worker is a team of blocks, one for
 // each kRows rows of a job, that read the same keys at the same time. A segment is a worker's part of one job.
@@ -7,7 +7,6 @@
 // Balanced   All jobs lie end to end, each as long as its steps plus kStartCost, and each worker takes an equal
 //            stretch. Only its first and last segments can be parts of a job, so two slots of scratch are enough.
 #pragma once
-#include "mla_decode/call.cuh"
 
 enum Merge { kSecondKernel, kLastBlock, kCluster };
 
@@ -61,8 +60,8 @@ struct Stretch {
     const int lane = lane_index(), each = cdiv(call.batch, 32);
     const int from = min(lane * each, call.batch), to = min(from + each, call.batch);
     const auto cost_at = [&](int length) { return u32(cdiv(call.clamped(length), kKeys) + kStartCost); };
-    const auto cost_of = [&](int sequence) { return cost_at(call.lengths[sequence]); };
-    const int first_length = load_now(call.lengths + min(from, call.batch - 1));
+    const auto cost_of = [&](int sequence) { return cost_at(call.stated_length(sequence)); };
+    const int first_length = call.stated_length_now(min(from, call.batch - 1));
     const u32 jobs = call.batch * call.groups, if_even = held(workers_for_equal(jobs, call.workers));
     u32 own = 0;
 #pragma unroll 4

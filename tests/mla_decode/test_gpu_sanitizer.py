@@ -1,11 +1,4 @@
-"""The fallbacks and this card's shipped winners under compute-sanitizer. Select it with `-m sanitizer`."""
-
-import json
-import os
-import shutil
-import subprocess
-import sys
-from pathlib import Path
+"""The fallbacks and this card's shipped winners under compute-sanitizer."""
 
 import pytest
 
@@ -14,14 +7,9 @@ from autotune.runtime.launcher import describe_gpu
 from autotune.tables.store import Results
 from tests.mla_decode.sample import OP, SPACE, shape
 from tests.mla_decode.winners import LENGTHS
+from tests.sanitizer import MARKS, require_clean
 
-SANITIZER = shutil.which("compute-sanitizer") or shutil.which("/usr/local/cuda/bin/compute-sanitizer")
-
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.sanitizer,
-    pytest.mark.skipif(not SANITIZER, reason="compute-sanitizer is not installed"),
-]
+pytestmark = MARKS
 
 
 def small_shapes(tuned):
@@ -46,15 +34,5 @@ def jobs(builder):
     return [(str(build.result().folder), one) for build, one in builds]
 
 
-@pytest.mark.parametrize(("tool", "summary"), [("memcheck", "SUMMARY: 0 errors"), ("racecheck", "(0 errors")])
-def test_no_kernel_strays_or_races(jobs, tool, summary):
-    command = [SANITIZER, "--tool", tool, "--report-api-errors", "no", "--error-exitcode", "1"]
-    result = subprocess.run(
-        [*command, sys.executable, "-m", "tests.mla_decode.winners", json.dumps(jobs)],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},  # so that each tensor is an allocation of its own
-        capture_output=True,
-        text=True,
-        timeout=540,
-    )
-    assert result.returncode == 0 and summary in result.stdout, result.stdout[:4000] + result.stderr[-2000:]
+def test_no_kernel_strays_or_races(jobs, tool):
+    require_clean(tool, "tests.mla_decode.winners", jobs)

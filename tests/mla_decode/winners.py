@@ -6,16 +6,15 @@ JOBS is JSON: [[folder, shape], ...]. Inputs are made and results checked on the
 import json
 import sys
 from pathlib import Path
-from unittest import mock
 
 import torch
 
 from autotune.measure.pinned import pinned
-from autotune.runtime import launcher
 from tests.mla_decode.known import counting
+from tests.sanitizer import on_two_sms
 
 LENGTHS = [333, 0, 65]
-EVEN_LENGTHS, FEW_SMS = [500] * 3, 2  # so few blocks that each goes round its ring
+EVEN_LENGTHS = [500] * 3
 
 
 def run(folder, shape, lengths):
@@ -29,5 +28,5 @@ def run(folder, shape, lengths):
 if __name__ == "__main__":
     for job in json.loads(sys.argv[1]):
         run(*job, LENGTHS)
-        with mock.patch.object(launcher, "describe_gpu", return_value=launcher.describe_gpu(0)._replace(sms=FEW_SMS)):
+        with on_two_sms():
             run(*job, EVEN_LENGTHS)

@@ -34,6 +34,13 @@ _PEERS = {
         ("FlashAttention-3", "sglang-kernel", "sgl_kernel.flash_attn", "flash_attention"),
         ("FlashInfer", "flashinfer-python", "flashinfer", "flashinfer"),
     ),
+    "sparse_mla": (
+        ("FlashMLA", "sgl-flash-mla", "flash_mla", "flash_mla"),
+        ("FlashAttention-3", "sglang-kernel", "sgl_kernel.flash_attn", "flash_attention"),
+    ),
+    "indexer_logits": (("DeepGEMM", "sgl-deep-gemm", "deep_gemm", "deep_gemm"),),
+    "paged_indexer_logits": (("DeepGEMM", "sgl-deep-gemm", "deep_gemm", "deep_gemm"),),
+    "topk_indices": (("SGLang top-k v2", "sglang", "sglang", "sglang"),),
     "qkv_a_gemm": (
         ("dsv3_fused_a_gemm", "sglang-kernel", "sgl_kernel", "fused_a_gemm"),
         ("FlashInfer tinygemm", "flashinfer-python", "flashinfer.gemm", "tinygemm"),

@@ -45,9 +45,10 @@ def check_arguments(latent: Tensor, k_rope: Tensor, kv_cache: Tensor, slots: Ten
 
 def describe_call(latent: Tensor, k_rope: Tensor, kv_cache: Tensor, kv_scale: Tensor | None) -> Call:
     (pages, page_size, _), aligned = kv_cache.shape, all(map(rows_are_aligned, (latent, k_rope, kv_cache)))
+    page_stride, slot_stride, _ = strides(kv_cache)
     return Call(
         len(latent), page_size, pages, DTYPE_NAMES[latent.dtype], DTYPE_NAMES[kv_cache.dtype], kv_cache.itemsize,
-        aligned, kv_scale is not None, strides(latent)[0], strides(k_rope)[0], *strides(kv_cache)[:2],
+        aligned, kv_scale is not None, strides(latent)[0], strides(k_rope)[0], page_stride, slot_stride,
         holds_scales(kv_cache),
     )  # fmt: skip
 

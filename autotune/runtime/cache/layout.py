@@ -14,6 +14,7 @@ SCALED_WIDTH = ROPE_BYTE + 2 * ROPE
 # A page of the indexer's cache has all its keys' codes, and then a float32 scale for each key.
 INDEX_WIDTH = 128
 INDEX_BYTES = INDEX_WIDTH + 4
+TOP_K = 2048  # the usual number of keys that are kept
 
 FORMS: tuple[Shape, ...] = (
     {"dtype": "bf16", "kv_dtype": "bf16"},

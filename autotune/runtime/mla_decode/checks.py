@@ -5,23 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..arguments import ACTIVATIONS, DTYPE_NAMES, require_tensors
+from ..arguments import DTYPE_NAMES, require_tensors
+from ..attention.rows import check_query
 from ..cache.checks import check_cache, holds_scales
-from ..cache.layout import LATENT, ROPE, SCALED_WIDTH, WIDTH
-from ..tensors import require_no_self_overlap, require_tensor, rows_are_aligned, strides
+from ..cache.layout import ROPE, SCALED_WIDTH, WIDTH
+from ..tensors import require_tensor, rows_are_aligned, strides
 from .signature import Call
 
 MAX_LENGTH = 2**31 - 1
-
-
-def query_parts(q: Any) -> tuple[Tensor, Tensor | None]:
-    """The joined query and None, or the two parts of a pair."""
-    if isinstance(q, Tensor):
-        return q, None
-    if isinstance(q, (tuple, list)) and len(q) == 2 and isinstance(q[0], Tensor) and isinstance(q[1], Tensor):
-        return q[0], q[1]
-    found = f"({', '.join(type(part).__name__ for part in q)})" if isinstance(q, (tuple, list)) else type(q).__name__
-    raise TypeError(f"q must be a torch.Tensor, or a pair of them that are {LATENT} and {ROPE} wide, not {found}")
 
 
 def require_types(kv_cache: Any, block_table: Any, seq_lens: Any, out: Any, lse: Any) -> None:
@@ -37,12 +28,8 @@ def require_types(kv_cache: Any, block_table: Any, seq_lens: Any, out: Any, lse:
 
 
 def check_inputs(q: Tensor, q_rope: Tensor | None, kv_cache: Tensor, block_table: Tensor, seq_lens: Tensor) -> None:
-    device, rows = q.device, ("batch", "q_len", "heads")
-    if q_rope is None:
-        require_tensor("q", q, ACTIVATIONS, device, (*rows, WIDTH))
-    else:
-        require_tensor("q[0]", q, ACTIVATIONS, device, (*rows, LATENT))
-        require_tensor("q[1]", q_rope, [q.dtype], device, (*q.shape[:3], ROPE))
+    device = q.device
+    check_query(q, q_rope, ("batch", "q_len", "heads"))
     if holds_scales(kv_cache):
         raise ValueError(
             f"kv_cache is {SCALED_WIDTH} wide, the layout with a scale for every 128 channels, which sparse_mla reads. "
@@ -51,13 +38,6 @@ def check_inputs(q: Tensor, q_rope: Tensor | None, kv_cache: Tensor, block_table
     check_cache(kv_cache, q)
     require_tensor("block_table", block_table, [torch.int32], device, (len(q), "max_pages"))
     require_tensor("seq_lens", seq_lens, [torch.int32], device, (len(q),))
-
-
-def check_outputs(q: Tensor, out: Tensor, lse: Tensor) -> None:
-    require_tensor("out", out, [q.dtype], q.device, (*q.shape[:3], LATENT))
-    require_tensor("lse", lse, [torch.float32], q.device, q.shape[:3], any_strides=True)
-    require_no_self_overlap("out", out)
-    require_no_self_overlap("lse", lse)
 
 
 def length_bound(kv_cache: Tensor, block_table: Tensor, max_seq_len: int | None) -> int:

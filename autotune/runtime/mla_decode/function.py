@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..arguments import checked_size
+from ..attention.rows import Query, check_outputs, outputs_for, query_parts
 from ..cache.checks import check_kv_scale, checked_scale, cpu_scale, scale_parts
 from ..cache.layout import LATENT, ROPE
 from ..dispatch import Dispatcher, Memo
@@ -20,7 +21,6 @@ from .signature import SIGNATURE
 
 __all__ = ["SIGNATURE", "define", "launcher"]
 
-Query = Tensor | tuple[Tensor, Tensor]
 Attend = Callable[..., tuple[Tensor, Tensor]]
 
 SCHEMA = (
@@ -47,14 +47,6 @@ def reference(
             piece.put(lse, piece.lse)
 
 
-def outputs_for(q: Tensor, out: Tensor | None, lse: Tensor | None) -> tuple[Tensor, Tensor]:
-    rows = q.shape[:-1]
-    return (
-        q.new_empty((*rows, LATENT)) if out is None else out,
-        q.new_empty(rows, dtype=torch.float32) if lse is None else lse,
-    )
-
-
 def launcher(dispatcher: Dispatcher) -> Attend:
     """The eager call. Everything that `key` determines is checked and bound once."""
     memo = Memo()
@@ -67,7 +59,7 @@ def launcher(dispatcher: Dispatcher) -> Attend:
         check_kv_scale(kv_cache, kv_scale)
         given = [name for name, tensor in (("out", out), ("lse", lse)) if tensor is not None]
         out, lse = outputs_for(q, out, lse)
-        checks.check_outputs(q, out, lse)
+        check_outputs(q, out, lse)
         scale, _ = scale_parts(kv_scale)
         tensors = q, q_rope, kv_cache, block_table, seq_lens, scale, out, lse
         kv_len = checks.length_bound(kv_cache, block_table, max_seq_len)
@@ -83,7 +75,7 @@ def launcher(dispatcher: Dispatcher) -> Attend:
         kv_scale: float | Tensor | None = None, max_seq_len: int | None = None,
         out: Tensor | None = None, lse: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        q, q_rope = checks.query_parts(q)
+        q, q_rope = query_parts(q)
         softmax_scale = checked_scale("softmax_scale", softmax_scale)
         scale, factor = scale_parts(kv_scale)
         bound = None if max_seq_len is None else checked_size("max_seq_len", max_seq_len)
@@ -135,7 +127,7 @@ def define(dispatcher: Dispatcher) -> Attend:
         checks.require_types(kv_cache, block_table, seq_lens, out, lse)
         if not torch.compiler.is_compiling():
             return launch(q, kv_cache, block_table, seq_lens, softmax_scale, causal, kv_scale, max_seq_len, out, lse)
-        q, q_rope = checks.query_parts(q)
+        q, q_rope = query_parts(q)
         out, lse = outputs_for(q, out, lse)
         scales = (kv_scale.detach(), None) if isinstance(kv_scale, Tensor) else (None, kv_scale)
         inputs = q.detach(), None if q_rope is None else q_rope.detach(), kv_cache.detach(), block_table, seq_lens

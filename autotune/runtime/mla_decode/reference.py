@@ -1,30 +1,13 @@
 """mla_decode in float32 PyTorch. It serves CPU tensors, and the accuracy gate takes its answers from it."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..cache.layout import LATENT
+from ..attention.softmax import MAX_SCORES, Piece, attended
 
-MAX_SCORES = 1 << 26  # in one piece
 FREE_PADDING = 8192  # keys: a piece may be padded to this many, or else to twice its own
-
-
-class Piece(NamedTuple):
-    """Some query tokens of some sequences. Its rows are (token, head), and its keys are padded with zeros."""
-
-    place: tuple[Tensor, slice]  # of [batch, q_len]
-    queries: Tensor  # [sequences, rows, 576], times the softmax scale
-    keys: Tensor  # [sequences, keys, 576], times the cache's scale
-    weights: Tensor  # [sequences, rows, keys]
-    out: Tensor  # [sequences, rows, 512]
-    lse: Tensor  # [sequences, rows]
-
-    def put(self, target: Tensor, rows: Tensor) -> None:
-        """Stores a result for each row of this piece in `target`, which is [batch, q_len, heads, ...]."""
-        target[self.place] = rows.unflatten(1, (-1, target.shape[2])).to(target.dtype)
 
 
 def pieces(
@@ -42,12 +25,7 @@ def pieces(
             later_tokens = torch.arange(q_len - 1, -1, -1, device=q.device)[place[1]].repeat_interleave(heads)
             seen = (length - later_tokens * causal)[..., None]
             queries = q[place].flatten(1, 2).float() * softmax_scale
-            scores = (queries @ keys.mT).masked_fill_(position >= seen, -torch.inf)
-            top = scores.amax(-1, keepdim=True).masked_fill_(seen <= 0, 0)
-            weights = scores.sub_(top).exp_()
-            total = weights.sum(-1, keepdim=True)
-            weights /= total.clamp(min=1)  # the top key alone gives 1, and a row with no key gives 0
-            yield Piece(place, queries, keys, weights, weights @ keys[..., :LATENT], (top + total.log())[..., 0])
+            yield attended(place, queries, keys, position >= seen)
 
 
 def _similar_lengths(lengths: list[int]) -> Iterator[tuple[list[int], int]]:

@@ -1,17 +1,6 @@
 // The last warpgroup of few_rows, which fills the ring. It follows that template's constants and Shared.
 #pragma once
 
-// Eight lanes copy 128 bytes of a key at a time, and each loading thread has a part in every 16th key.
-struct Pages {
-  int of_key[kKeySlices];
-
-  static __device__ int key(int step, int j) { return step * kKeys + 16 * j + threadIdx.x % 128 / 8; }
-  __device__ void look_up(const Call& call, int sequence, int step) {
-#pragma unroll
-    for (int j = 0; j < kKeySlices; ++j) of_key[j] = call.page(sequence, key(step, j));
-  }
-};
-
 // A dealt block has looked up its first `pages` and its `length` already.
 __device__ inline void fill_ring(Shared& shared, const Schedule& schedule, Pages pages, int length) {
   const Call& call = schedule.call;
@@ -29,7 +18,7 @@ __device__ inline void fill_ring(Shared& shared, const Schedule& schedule, Pages
       bool inside[kKeySlices];
 #pragma unroll
       for (int j = 0; j < kKeySlices; ++j) {
-        inside[j] = Pages::key(step, j) < length;
+        inside[j] = call.holds(pages.of_key[j], Pages::key(step, j), length);
         rows[j] = call.cache_row(inside[j] ? pages.of_key[j] : 0, Pages::key(step, j)) + 16 * vector;
       }
       step += schedule.stride();

@@ -122,11 +122,17 @@ __device__ inline void score(Shared& shared, const Schedule& schedule, int warp)
 #pragma unroll 1
     for (int step = schedule.first_step(job); step < end; step += schedule.stride(), at.advance<kStages>()) {
       float s[kRows / 2];
+      const int key = step * kKeys + 16 * warp + lane_index() / 4;
+      const int2 entries = kSparse ? int2{call.page(sequence, key), call.page(sequence, key + 8)} : int2{};
       start_scores(shared, at, warp, s);
       if (!kEarlyMerge && job == schedule.last_job() && step + schedule.stride() >= end) let_next_kernel_start();
       wgmma_wait<0>();
       pin(s);
-      if (call.needs_mask(length, step)) {
+      if constexpr (kSparse) {
+        const bool held[2] = {call.holds(entries.x, key, length), call.holds(entries.y, key + 8, length)};
+#pragma unroll
+        for (int j = 0; j < kRows / 2; ++j) s[j] = held[j / 2 % 2] && warp < kKeySlices ? s[j] : kMinusInfinity;
+      } else if (call.needs_mask(length, step)) {
         mask(call, length, step, first_row, warp, s);
       } else if (warp >= kKeySlices) {
         for (float& value : s) value = kMinusInfinity;

@@ -1,31 +1,6 @@
 // How the value warps of many_rows fill its ring. It follows that template's constants and Shared.
 #pragma once
 
-// Where a step of e4m3 lands: each 128 channels in the second of the two tiles that they will fill.
-constexpr int kNarrowTiles = cdiv(kTiles, 2);
-__device__ constexpr int narrow_tile(int i) { return i < kNarrowTiles - 1 ? 2 * i + 1 : kTiles - 1; }
-
-// Widens a step in place. Four lanes share a row. The next four take row ^ 5, which the swizzle puts on other banks.
-__device__ inline void widen_step(Shared& shared, int stage) {
-  constexpr u32 kTileBytes = sizeof(Tile<kKeys>);
-  const u32 thread = held(threadIdx.x), row = (thread / 32 - 4) * 8 + (thread / 8 % 4 ^ thread / 4 % 2 * 5),
-            quarter = thread % 4;
-  const u32 from = shared.ring[stage][0].address(row, quarter), to = shared.ring[stage][0].address(row, 2 * quarter);
-  uint4 bytes = load_shared(from + kTileBytes);
-#pragma unroll
-  for (int t = 0; t < kTiles; ++t) {
-    const uint4 own = bytes;
-    if (t + 1 < kTiles) bytes = load_shared((from ^ (t + 1) % 2 * 64) + narrow_tile((t + 1) / 2) * kTileBytes);
-    __syncwarp();
-    store_shared(to + t * kTileBytes, widen(own.x, own.y));
-    store_shared((to ^ 16) + t * kTileBytes, widen(own.z, own.w));
-  }
-  fence_async_proxy();
-  __syncwarp();
-  if (lane_index() < kParts) shared.filled[stage][lane_index()].arrive();
-  __syncwarp();  // lets the compiler keep the loop's state in uniform registers
-}
-
 // What goes into the ring next. Every value warp keeps a copy, but one alone loads a step by TMA.
 // In a copy by cp.async, eight lanes share a row, and each thread has a part in two rows.
 struct Loader {
@@ -61,6 +36,15 @@ struct Loader {
     }
     announce(shared, call, at.stage, is_step, leads);
     return is_step;
+  }
+
+  // Brings the next step's rows of 656 bytes into L2, as they have little time to land before they are widened.
+  __device__ void prefetch(const Call& call) const {
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      const int key = step * kKeys + row(j), byte = min(int(held(threadIdx.x) % 8 * 96), 655);
+      if (step < end && call.holds(pages[j], key, length)) prefetch_line(call.cache_row(pages[j], key) + byte);
+    }
   }
 
  private:
@@ -101,26 +85,25 @@ struct Loader {
   }
 
   __device__ void gather_step(Shared& shared, const Call& call, int stage) const {
+    u32 marks = 0;
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       const int key = step * kKeys + row(j);
-      const uint4* from = reinterpret_cast<const uint4*>(call.cache_row(key < length ? pages[j] : 0, key));
-      if constexpr (kFp8) {
-        const u32 lane = held(threadIdx.x) % 8, to = shared.ring[stage][0].address(row(j), lane);
-#pragma unroll
-        for (int i = 0; i < kNarrowTiles; ++i) {
-          const int vector = 8 * i + lane;
-          if (vector < 4 * kTiles) gather_async(to + narrow_tile(i) * sizeof(Tile<kKeys>), from + vector, key < length);
-        }
-      } else {
-        copy_row(shared.ring[stage], row(j), from, from + kRowVectors, key < length);
-      }
+      const bool inside = call.holds(pages[j], key, length);
+      const uint4* from = reinterpret_cast<const uint4*>(call.cache_row(inside ? pages[j] : 0, key));
+      if constexpr (kNarrow) copy_narrow(shared.ring[stage], row(j), from, inside);
+      else copy_row(shared.ring[stage], row(j), from, from + kRowVectors, inside);
+      marks |= inside << 4 * j;
+    }
+    if constexpr (kSparse) {
+      marks = __reduce_or_sync(kAllLanes, marks << lane_index() / 8);
+      if (lane_index() == 0) reinterpret_cast<char*>(&shared.held_keys[stage])[held(threadIdx.x) / 32 - 4] = marks;
     }
   }
 
   // Lets a stage's barriers end once every value warp's copies have landed.
   static __device__ void announce(Shared& shared, const Call& call, int stage, bool is_step, bool leads) {
-    const bool is_narrow = kFp8 && is_step, one_arrives = !kFp8 && uses_tma(call);
+    const bool is_narrow = kNarrow && is_step, one_arrives = !kFp8 && uses_tma(call);
     Barrier* barriers = is_narrow ? &shared.landed[stage] : shared.filled[stage];
     const int count = is_narrow ? 1 : kParts;
     for (int i = 0; i < count; ++i) barriers[i].hold_for_copies();

@@ -16,6 +16,16 @@ __device__ inline void mask(const Call& call, int length, int step, int row, flo
   }
 }
 
+// The same from Shared::held_keys, where key 32 * j + 4 * w + i is bit 4 * j + i of byte w.
+__device__ inline void mask_unheld(u64 held_keys, float (&s)[32]) {
+  const u64 own = held_keys >> (lane_index() % 4 / 2 * 8 + lane_index() % 2 * 2);
+#pragma unroll
+  for (int j = 0; j < 16; ++j) {
+    if (own >> (j / 2 % 4 * 16 + j / 8 * 4 + j % 2) & 1) continue;
+    s[score_index(0, j)] = s[score_index(1, j)] = kMinusInfinity;
+  }
+}
+
 // The running softmax of a thread's two rows. Either way of weighing turns a step's scores into P, in its last tile.
 struct Softmax {
   float scales[2];
@@ -106,7 +116,7 @@ __device__ inline void start_scores(Shared& shared, const Call& call, Position a
   const u64 keys = describe(shared.ring[at.stage][0], 0, 0), q_rest = describe(shared.q_rest[0]);
   if (!has_landed) {
     shared.filled[at.stage][0].wait(at.parity);
-    if (!kFp8 && !uses_tma(call)) fence_async_proxy();  // all the parts land together then
+    if (!kNarrow && !uses_tma(call)) fence_async_proxy();  // all the parts land together then
   }
 #pragma unroll
   for (int t = 0; t < kTiles; ++t) {
@@ -155,13 +165,14 @@ __device__ inline void score(Shared& shared, const Schedule& schedule) {
       wgmma_wait<0>();
       pin(s);
       sync_threads<kScoreBarrier, 128>();  // every warp has read the tile that P replaces
-      const bool needs_mask = call.needs_mask(length, step);
+      const bool needs_mask = kSparse ? ~shared.held_keys[at.stage] != 0 : call.needs_mask(length, step);
       const auto look_ahead = [&, next = at]() mutable {
         next.advance<kStages>();
-        has_landed = (kFp8 || uses_tma(call)) & shared.filled[next.stage][0].has_ended(next.parity);
+        has_landed = (kNarrow || uses_tma(call)) & shared.filled[next.stage][0].has_ended(next.parity);
       };
       if (softmax.has_tops && !needs_mask && softmax.weigh_quickly(shared, at.stage, s, look_ahead)) continue;
-      if (needs_mask) mask(call, length, step, schedule.first_row(job) + own_row, s);
+      if (kSparse && needs_mask) mask_unheld(shared.held_keys[at.stage], s);
+      else if (needs_mask) mask(call, length, step, schedule.first_row(job) + own_row, s);
       softmax.weigh(shared, at.stage, s);
       has_landed = false;
     }

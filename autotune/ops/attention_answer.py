@@ -1,0 +1,46 @@
+"""The float32 answer of dense or sparse MLA, and how far a kernel may be from it."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from ..runtime.attention.softmax import Piece
+from ..runtime.cache.layout import LATENT
+from .problem import Expected
+
+# Rounding the weights and the splits' outputs gives independent errors, each at most one rounding of a term p * v.
+# Their sum has a standard deviation under 0.6 roundings of sqrt(sum (p * v)^2), so this is ten of those.
+ROUNDINGS_OF_THE_TERMS = 6
+ROUNDINGS_OF_THE_SUM = 2  # a split's output, and then the result
+SUBNORMAL = torch.finfo(torch.float16).tiny  # a smaller number is rounded as coarsely as this one
+TRUNCATION_PER_KEY = 2**-27  # tensor cores cut their float32 sums, by up to 2^-23 for every 16 terms
+SCORE_NOISE = 2**-19  # of |q| * |k|, for the same reason
+LSE_NOISE = 2**-15  # the float32 sum, exp2 and log2. One key among 16,000 equal ones is twice this.
+
+
+def answer(q: Tensor, pieces: Iterable[Piece]) -> dict[str, Expected]:
+    """For q [batch, q_len, heads, 576]. A row that sees no key must be exactly 0 and -inf."""
+    rows = q.shape[:3]
+    out = Expected(*torch.zeros(2, *rows, LATENT, device=q.device))
+    lse = Expected(torch.full(rows, -torch.inf, device=q.device), torch.zeros(rows, device=q.device))
+    for piece in pieces:
+        piece.put(out.value, piece.out)
+        piece.put(lse.value, piece.lse)
+        piece.put(out.tolerance, _out_tolerance(piece, torch.finfo(q.dtype).eps / 2))
+        piece.put(lse.tolerance, _lse_tolerance(piece))
+    return {"out": out, "lse": lse}
+
+
+def _out_tolerance(piece: Piece, rounding: float) -> Tensor:
+    top = piece.weights.amax(-1, keepdim=True)
+    terms = (piece.weights.maximum(SUBNORMAL * top).square_() @ piece.keys[..., :LATENT].square()).sqrt_()
+    relative = ROUNDINGS_OF_THE_SUM * rounding + TRUNCATION_PER_KEY * piece.keys.shape[1]
+    sums = piece.out.abs().clamp_(min=SUBNORMAL * (top > 0))
+    return terms.mul_(ROUNDINGS_OF_THE_TERMS * rounding).add_(sums, alpha=relative)
+
+
+def _lse_tolerance(piece: Piece) -> Tensor:
+    key_norm = (piece.weights @ torch.linalg.vector_norm(piece.keys, dim=-1, keepdim=True))[..., 0]
+    tolerance: Tensor = LSE_NOISE + SCORE_NOISE * torch.linalg.vector_norm(piece.queries, dim=-1) * key_norm
+    return tolerance

@@ -1,0 +1,32 @@
+"""The shapes of the indexer's logits in prefill. The timed tokens are the last of one causal sequence."""
+
+import itertools
+
+from ...runtime.indexer_logits.signature import SIGNATURE
+from ...runtime.signature import Shape
+from ..definition import Operation, Scope
+from ..indexer_shapes import FLOPS_PER_PAIR, HEADS, heads_for
+
+TOKENS, KEYS = (32, 512, 4096), 8192
+
+
+def grid(fixed: Shape, scope: Scope) -> list[Shape]:
+    all_tokens = [fixed["tokens"]] if "tokens" in fixed else TOKENS[-1:] if scope.quick else TOKENS
+    sizes = itertools.product(HEADS, all_tokens)
+    return [{"heads": heads, "tokens": tokens, "kv_len": max(KEYS, tokens)} for heads, tokens in sizes]
+
+
+def flops(shape: Shape) -> int:
+    tokens = min(shape["tokens"], shape["kv_len"])
+    return int(shape["heads"] * (tokens * shape["kv_len"] - tokens * (tokens - 1) // 2) * FLOPS_PER_PAIR)
+
+
+OPERATION = Operation(
+    signature=SIGNATURE,
+    keys_for=heads_for,
+    flops=flops,
+    baseline="portable",
+    grid=grid,
+    has_library=False,
+    is_sparse=True,
+)

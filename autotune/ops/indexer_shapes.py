@@ -1,0 +1,15 @@
+"""What the shapes of the ragged and the paged logits share."""
+
+from ..runtime.cache.layout import INDEX_WIDTH
+from ..runtime.signature import Shape
+from ..workloads.models import Deployment
+
+HEADS = (32, 64)
+# Of a head and a key. e4m3 products run at twice the rate that the floor assumes, so each counts half.
+FLOPS_PER_PAIR = INDEX_WIDTH
+
+
+def heads_for(deployment: Deployment) -> list[Shape]:
+    """Every GPU has all of the indexer's heads."""
+    model = deployment.model
+    return [{"heads": model.index_n_heads}] if model.index_n_heads and model.index_head_dim == INDEX_WIDTH else []

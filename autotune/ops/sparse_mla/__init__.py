@@ -1,0 +1,42 @@
+"""The shapes of sparse MLA."""
+
+import itertools
+
+from ...runtime.cache.layout import FORMS, LATENT, ROPE, TOP_K
+from ...runtime.signature import Shape
+from ...runtime.sparse_mla.signature import SIGNATURE
+from ...workloads.models import Deployment
+from ..definition import Operation, Scope, up_to
+from ..mla_decode.lengths import FLOPS_PER_PAIR
+
+HEADS = (16, 32, 64, 128)
+TOKENS, QUICK_TOKENS = (1, 8, 32, 128, 1024), (1, 32, 1024)
+ODD_K, ODD_TOKENS = 333, 7
+
+
+def keys_for(deployment: Deployment) -> list[Shape]:
+    model = deployment.model
+    if not model.index_topk or (model.kv_lora_rank, model.qk_rope_head_dim) != (LATENT, ROPE):
+        return []
+    return [{"k": model.index_topk, **{name: getattr(deployment, name) for name in ("heads", *SIGNATURE.compiled)}}]
+
+
+def grid(fixed: Shape, scope: Scope) -> list[Shape]:
+    """A prefill has many tokens whatever the batch is, and they get the top row."""
+    sizes = itertools.product(HEADS, up_to(QUICK_TOKENS if scope.quick else TOKENS, scope.most_tokens))
+    return [{"heads": heads, "tokens": tokens} for heads, tokens in sizes]
+
+
+OPERATION = Operation(
+    signature=SIGNATURE,
+    keys_for=keys_for,
+    forms=FORMS,
+    flops=lambda shape: int(shape["tokens"] * shape["heads"] * shape["k"] * FLOPS_PER_PAIR),
+    baseline="portable",
+    grid=grid,
+    family=lambda form: form["kv_dtype"] == "fp8",
+    defaults={"k": TOP_K},
+    also_serves=lambda shape: [{**shape, "k": ODD_K, "tokens": ODD_TOKENS}],
+    has_library=False,
+    is_sparse=True,
+)

@@ -1,0 +1,37 @@
+"""The shapes of top-k."""
+
+from ...runtime.cache.layout import TOP_K
+from ...runtime.signature import Shape
+from ...runtime.topk_indices.signature import SIGNATURE
+from ...workloads.models import Deployment
+from ..definition import Operation, Scope, up_to
+
+TOKENS, QUICK_TOKENS = (1, 8, 32, 64, 256, 4096), (1, 64, 4096)
+LENGTHS, QUICK_LENGTHS = (8192, 32768, 131072, 1 << 20), (32768,)
+MAX_SCORES, MOST_TOKENS_OF_THE_LONGEST = 1 << 27, 8
+
+
+def keys_for(deployment: Deployment) -> list[Shape]:
+    return [{"k": deployment.model.index_topk}] if deployment.model.index_topk else []
+
+
+def grid(fixed: Shape, scope: Scope) -> list[Shape]:
+    """A prefill has many tokens whatever the batch is, and they get the top row."""
+    shapes: list[Shape] = []
+    usual_tokens = up_to(QUICK_TOKENS if scope.quick else TOKENS, scope.most_tokens)
+    for tokens in [fixed["tokens"]] if "tokens" in fixed else usual_tokens:
+        usual = QUICK_LENGTHS if scope.quick else LENGTHS if tokens <= MOST_TOKENS_OF_THE_LONGEST else LENGTHS[:-1]
+        lengths = [length for length in usual if tokens * length <= MAX_SCORES] or usual[:1]
+        shapes += [{"tokens": tokens, "kv_len": length} for length in up_to(lengths, scope.max_len)]
+    return shapes
+
+
+OPERATION = Operation(
+    signature=SIGNATURE,
+    keys_for=keys_for,
+    baseline="portable",
+    grid=grid,
+    defaults={"k": TOP_K},
+    has_library=False,
+    is_sparse=True,
+)

@@ -1,0 +1,1 @@
+"""What dense and sparse MLA share."""

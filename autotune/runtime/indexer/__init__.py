@@ -1,0 +1,1 @@
+"""What the ragged and the paged logits of the indexer share."""

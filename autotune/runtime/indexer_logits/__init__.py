@@ -1,0 +1,1 @@
+"""Scores packed keys for the tokens of a prefill, each in its own range."""

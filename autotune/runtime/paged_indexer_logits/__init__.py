@@ -1,0 +1,1 @@
+"""Scores the keys of a paged cache for the newest tokens of each sequence."""

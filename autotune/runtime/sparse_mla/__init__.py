@@ -1,0 +1,1 @@
+"""Attention of each token over its own list of slots in an MLA cache."""

@@ -1,0 +1,1 @@
+"""Finds the columns of each row's k largest scores, exactly."""

@@ -1,0 +1,81 @@
+# The q_len newest tokens of each sequence score its paged keys. docs/search-spaces.md explains the keys here.
+format: 1
+op: paged_indexer_logits
+
+variants:
+  stream:
+    template: indexer/stream.cu.j2
+    knobs:
+      tile_heads: [32, 64]
+      tile_tokens: [1, 2, 4]
+      ahead: [1, 2]
+      overlap: [0, 1]
+      waves: [1, 2, 4]
+    derived:
+      paged: 1
+      registers: 60 + 19 * ahead + tile_heads * (2 + 2 * overlap + tile_tokens) // 4
+      resident: max(512 // registers, 1)
+      jobs: &jobs max(batch * cdiv(q_len, tile_tokens), 1)
+      splits: max(min(waves * resident * gpu.sms // jobs, cdiv(kv_len, 64)), 1)
+      per_page: cdiv(4611686018427387904, max(page_size, 1))  # 2^62 over a divisor, so that the kernel only multiplies
+    constraints:
+      hopper: gpu.arch == 90
+      aligned: aligned
+      heads_fit_the_tile: heads <= tile_heads
+      fits_registers: registers <= 255 and tile_heads * tile_tokens <= 256
+      sizes_fit_30_bits: max(kv_len, jobs * splits) < 1000000000
+    heuristics:
+      tile_suits_heads: (tile_heads == 32) == (heads <= 32)
+      tile_suits_tokens: tile_tokens // 2 < min(q_len, 4) <= tile_tokens
+      overlap_needs_tokens: tile_tokens > 1 or not overlap
+      more_waves_split_further: waves == 1 or waves * resident * gpu.sms // 2 < jobs * cdiv(kv_len, 64)
+    launches:
+      - entry: score
+        grid: [jobs * splits]
+        chained: true
+        args: [block_table, seq_lens, table_stride, per_page, kv_len, page_size, k_cache, page_stride,
+               q, weights, out, heads, q_len, splits, q_batch_stride, q_token_stride, q_head_stride,
+               weights_batch_stride, weights_token_stride, out_stride]
+
+  portable: &portable
+    template: indexer/portable.py.j2
+    knobs:
+      tile_tokens: [1, 2]
+      tile_heads: [32, 64]
+      tile_keys: [64, 128]
+      waves: [4]
+      warps: [4]
+    derived:
+      paged: 1
+      chained: gpu.arch >= 90
+      jobs: *jobs
+      splits: max(min(waves * gpu.sms // jobs, cdiv(kv_len, tile_keys)), 1)
+    constraints:
+      aligned: aligned
+    heuristics:
+      tile_suits_heads: (tile_heads == 32) == (heads <= 32)
+      tile_suits_tokens: tile_tokens <= q_len
+      one_on_hopper: gpu.arch != 90 or tile_tokens == 1 and tile_keys == 64
+    divisible: {q: 16, k_cache: 16, q_batch_stride: 16, q_token_stride: 16, q_head_stride: 16, page_stride: 16}
+    launches:
+      - entry: score
+        grid: [jobs * splits]
+        warps: warps
+        stages: 3
+        chained: chained
+        args: [block_table, seq_lens, k_cache, kv_len, page_size, table_stride, page_stride,
+               q, weights, out, heads, q_len, splits, q_batch_stride, q_token_stride, q_head_stride,
+               weights_batch_stride, weights_token_stride, out_stride]
+
+  # The same kernel with no promise of alignment, for layouts that nothing else takes.
+  unaligned:
+    <<: *portable
+    knobs: {tile_tokens: [1], tile_heads: [32], tile_keys: [32], waves: [4], warps: [4]}
+    constraints: {}
+    heuristics:
+      nothing_else_fits: not aligned
+    divisible: {}
+
+fallbacks:
+  - {variant: portable, config: {tile_tokens: 1, tile_heads: 64, tile_keys: 64, waves: 4, warps: 4}}
+  - {variant: unaligned, config: {tile_tokens: 1, tile_heads: 32, tile_keys: 32, waves: 4, warps: 4}}

@@ -1,0 +1,155 @@
+# Each token's heads attend to the k slots that it lists. docs/search-spaces.md explains the keys here.
+# The kernels are those of mla_decode.yaml, for `tokens` sequences of one query token and k keys, on a 16-bit cache.
+# Their arguments for lengths, a cache's scale and further query tokens are filled with what is never read.
+format: 1
+op: sparse_mla
+
+variants:
+  few_rows:
+    template: sparse_mla/few_rows.cu.j2
+    knobs:
+      tile_rows: [16, 32]
+      tile_keys: [32, 64]
+      stages: [2, 4]
+      balanced: [0, 1]
+      blocks: [64, 132]
+      merge_blocks: [1, 2]
+      early_merge: [0, 1]
+    derived:
+      <<: &shared_derived
+        kv_bytes: 2
+        merge: 0
+        evict_first: 0
+        row_tiles: max(cdiv(heads, tile_rows), 1)
+        steps: cdiv(k, tile_keys)
+        team: row_tiles if not balanced or row_tiles <= 4 else 1
+        job_rows: min(heads, team * tile_rows)
+        groups: cdiv(row_tiles, team) if balanced else 1
+        jobs: max(tokens * groups, 1)
+        teams: min(blocks, gpu.sms) // team
+        workers: max(teams if balanced else min(teams // jobs, steps), 1)
+        # 2^62 over a divisor, so that the kernel only multiplies.
+        per_head: cdiv(4611686018427387904, max(heads, 1))
+        per_page: cdiv(4611686018427387904, max(page_size, 1))
+        per_group: cdiv(4611686018427387904, groups)
+        slots: 2 * workers if balanced else tokens * workers * (workers > 1)
+      shared_bytes: stages * tile_keys * 1152 + 1024 * cdiv(tile_rows * (2212 + 148 * stages) + 40 * stages + 44, 1024)
+    constraints: &constraints
+      hopper: gpu.arch == 90
+      aligned: aligned
+      fits_shared_memory: shared_bytes <= gpu.shared_bytes_per_block
+      parts_fit_the_merge: blocks <= 136
+      sizes_fit_30_bits: max(max(k, cache_slots), tokens * heads) < 1000000000
+      positions_fit_32_bits: not balanced or jobs * (steps + 2) * workers < 4294967296
+    heuristics:
+      tile_suits_heads: (tile_rows == 16) == (heads <= 16) and heads <= 32 or tokens * row_tiles * steps <= 2 * gpu.sms
+      # Dealing is quicker to start, but leaves SMs idle between the numbers of tokens that divide them.
+      dealt_where_few: &dealt_where_few >-
+        8 * tokens * row_tiles > gpu.sms if balanced else 4 * tokens * row_tiles <= gpu.sms
+      short_steps_for_one_wave: tile_keys == 64 or holds_scales or tokens * row_tiles * steps <= gpu.sms
+      ring_fills_shared_memory: stages * tile_keys == 128
+      blocks_have_work: &blocks_have_work blocks == 132 or gpu.sms // 2 < tokens * row_tiles * steps <= 4 * gpu.sms
+    scratch: &scratch
+      scratch: {dtype: int32, shape: [4 + slots * (4 + 259 * job_rows)]}
+    launches:
+      - &attend
+        entry: attend
+        grid: [workers, team, 1 if balanced else tokens]
+        threads: 384
+        shared: shared_bytes
+        chained: true
+        args: &args
+          [indices, 0, indices_stride, per_page, k, page_size, workers, tokens,
+           kv, page_stride, slot_stride, per_group, per_head, groups, job_rows, heads, heads, rope_offset,
+           1, q, q_token_stride, 0, q_head_stride, q_rope, rope_token_stride, 0, rope_head_stride,
+           0, softmax_scale, softmax_scale, 1, 0, scratch, out, out_token_stride, 0, out_head_stride,
+           lse, lse_token_stride, 0, lse_head_stride, cache_slots, slots]
+      - &merge_parts
+        entry: merge_parts
+        grid: ["max(slots if balanced else workers, 1)", merge_blocks * team if slots else 1,
+               tokens if slots and not balanced else 1]
+        threads: 256
+        chained: true
+        args: *args
+
+  many_rows:
+    template: sparse_mla/many_rows.cu.j2
+    knobs:
+      balanced: [0, 1]
+      blocks: [64, 132]
+      merge_blocks: [2, 4]
+    derived:
+      <<: [*shared_derived, {tile_rows: 64, tile_keys: 64}]
+      shared_bytes: 227 * 1024
+    constraints: *constraints
+    heuristics:
+      tile_suits_heads: heads > 32
+      dealt_where_few: *dealt_where_few
+      blocks_have_work: *blocks_have_work
+    scratch: *scratch
+    launches:
+      - {<<: *attend, grid: [team, workers, 1 if balanced else tokens]}
+      - *merge_parts
+
+  portable: &portable
+    template: sparse_mla/portable.py.j2
+    knobs:
+      tile_rows: [16, 32, 64]
+      tile_keys: [32, 64]
+      warps: [4, 8]
+      stages: [3]
+    derived: &portable_derived
+      kv_bytes: 2
+      reuse_k: 1
+      vector: 16 if holds_scales else 8
+      merge_runs: 32
+      merge_width: 128
+      chained: gpu.arch >= 90
+      shared_bytes: tile_rows * (1152 + 2 * tile_keys) + tile_keys * 1152 * (2 if tile_rows < 64 else 3) + 4096
+      row_tiles: max(tokens * cdiv(heads, tile_rows), 1)
+      splits: max(min(2 * gpu.sms // row_tiles, cdiv(k, 64)), 1)
+      split_rows: tokens * heads if splits > 1 else 1
+    constraints:
+      aligned: aligned
+      fits_shared_memory: shared_bytes <= gpu.shared_bytes_per_block
+      sums_fit_tensor_memory: tile_rows < 64 or gpu.arch <= 90
+    heuristics:
+      tile_suits_heads: tile_rows == 16 or heads > 16
+      enough_registers: warps == 8 or tile_rows == 16
+      one_on_hopper: gpu.arch != 90 or tile_rows == 16 and tile_keys == 32 and warps == 4
+    scratch:
+      parts: {dtype: fp32, shape: [split_rows, splits, 512]}
+      stats: {dtype: fp32, shape: [split_rows, splits, 2]}
+    divisible:
+      {q: 16, q_rope: 16, kv: 16, out: 16, parts: 16, rope_offset: 16, q_token_stride: 8, q_head_stride: 8,
+       rope_token_stride: 8, rope_head_stride: 8, out_token_stride: 8, out_head_stride: 8, "0": 16}
+    launches:
+      - entry: attend
+        grid: [row_tiles * splits]
+        warps: warps
+        stages: stages
+        chained: chained
+        args: [q, q_rope, kv, indices, indices, lse, out, lse, parts, stats, softmax_scale, softmax_scale, 0, 0,
+               heads, 1, k, page_size, splits, 64, rope_offset, q_token_stride, 0, q_head_stride,
+               rope_token_stride, 0, rope_head_stride, page_stride, slot_stride, indices_stride,
+               out_token_stride, 0, out_head_stride, lse_token_stride, 0, lse_head_stride, cache_slots]
+      - entry: merge
+        grid: [split_rows * 512 // merge_width]
+        stages: 1
+        chained: chained
+        args: [indices, lse, out, lse, parts, stats, softmax_scale, softmax_scale, 0, heads, 1, k, splits, 64,
+               out_token_stride, 0, out_head_stride, lse_token_stride, 0, lse_head_stride]
+
+  # The same kernels with no promise of alignment, for layouts that nothing else takes.
+  unaligned:
+    <<: *portable
+    knobs: {tile_rows: [16], tile_keys: [16], warps: [8], stages: [1]}
+    derived: {<<: *portable_derived, vector: 1}
+    constraints: {}
+    heuristics:
+      nothing_else_fits: not aligned
+    divisible: {parts: 16}
+
+fallbacks:
+  - {variant: portable, config: {tile_rows: 16, tile_keys: 32, warps: 4, stages: 3}}
+  - {variant: unaligned, config: {tile_rows: 16, tile_keys: 16, warps: 8, stages: 1}}

@@ -1,0 +1,74 @@
+# The k best of each token's kv_len scores. docs/search-spaces.md explains the keys here.
+format: 1
+op: topk_indices
+
+variants:
+  radix:
+    template: topk_indices/radix.cu.j2
+    knobs:
+      threads: [256, 512, 1024]
+      items: [8, 16, 32]
+      blocks: [1, 2, 4, 8, 16]
+      segments: [1, 4, 7]
+    derived:
+      resident: 1024 // threads
+      held: threads * items * blocks * segments
+      rounds: cdiv(kv_len, held)
+      sharers: tokens * blocks * segments
+      shortlist_words: 2 * tokens * segments * k if segments > 1 else 1
+    constraints:
+      picks_fit_shared_memory: k <= 4096
+      shortlists_fit_64_mib: shortlist_words <= 16777216
+      sizes_fit_30_bits: max(kv_len, sharers) < 1000000000
+    heuristics:
+      registers_hold_the_row: >-
+        held // 2 < max(kv_len, 2048) <= held or rounds > 1 and items == 32 and threads > 256 and 4 * sharers > gpu.sms
+      sharing_fills_idle_sms: >-
+        blocks == 1 or sharers <= 2 * resident * gpu.sms or items == 32 and threads > 256 and rounds == 1
+      shortlists_are_short: segments == 1 or blocks == 16 and 16 * segments * k < kv_len and sharers <= 2 * gpu.sms
+    scratch:
+      shortlists: {dtype: int32, shape: [shortlist_words]}
+    launches:
+      - &shortlist
+        entry: shortlist
+        when: segments > 1
+        grid: [sharers]
+        cluster: blocks
+        threads: threads
+        chained: gpu.arch >= 90
+        args: [logits, ends, starts, block_table, seq_ids, out, k, kv_len, reach, page_size, table_rows,
+               logits_stride, table_stride, out_stride, shortlists]
+      - {<<: *shortlist, entry: choose, when: true, grid: [tokens * blocks]}
+
+  portable:
+    template: topk_indices/portable.py.j2
+    knobs:
+      tile: [2048]
+      split: [0, 1]
+      warps: [8]
+    derived:
+      chained: gpu.arch >= 90
+      splits: max(min(gpu.sms // max(tokens, 1), cdiv(kv_len, tile)), 1) if split else 1
+    constraints:
+      # Lets the first fallback pass many rows on to the second, and bounds the scratch.
+      few_rows_to_split: not split or 2 * tokens <= gpu.sms
+    scratch:
+      histograms: {dtype: int32, shape: [tokens * splits * 1024 if split else 1]}
+    launches:
+      - &count
+        entry: count_0
+        when: split
+        grid: [tokens * splits]
+        warps: warps
+        stages: 1
+        chained: chained
+        args: [logits, ends, starts, block_table, seq_ids, out, histograms, has_starts, has_table, has_ids,
+               k, kv_len, reach, page_size, table_rows, splits, logits_stride, table_stride, out_stride]
+      - {<<: *count, entry: count_1}
+      - {<<: *count, entry: count_2}
+      - {<<: *count, entry: count_3}
+      - {<<: *count, entry: choose, when: true}
+
+fallbacks:
+  - {variant: portable, config: {tile: 2048, split: 1, warps: 8}}
+  - {variant: portable, config: {tile: 2048, split: 0, warps: 8}}

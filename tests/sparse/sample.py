@@ -1,0 +1,34 @@
+"""A few configs of each variant of the sparse operations, with every knob value between them."""
+
+import functools
+import itertools
+
+from autotune.ops import Scope, operation
+from autotune.spaces.space import load_space
+
+OPS = ("indexer_logits", "paged_indexer_logits", "topk_indices", "sparse_mla")
+SPACES = {op: load_space(operation(op)) for op in OPS}
+VARIANTS = [(op, name) for op, space in SPACES.items() for name in space.variants]
+
+
+@functools.cache
+def searched(op, gpu, form_index):
+    space = SPACES[op]
+    fixed = space.op.checked_shape(space.op.forms[form_index], op, needs_axes=False)
+    return sorted({c for shape in space.op.usual_shapes(fixed, Scope()) for c in space.feasible(shape, gpu)})
+
+
+def covering(op, name, gpu):
+    """(candidate, form) pairs: the variant's fallbacks, then what a search would try. A family's dtypes take turns."""
+    space, pairs = SPACES[op], []
+    for _, family in itertools.groupby(enumerate(space.op.forms), lambda item: space.op.family(item[1])):
+        indices, forms = zip(*family, strict=True)
+        chosen = [c for c in space.fallbacks if c.variant == name]
+        pool = [c for c in searched(op, gpu, indices[0]) if c.variant == name]
+        while True:
+            covered = {setting for candidate in chosen for setting in candidate.settings}
+            if not (pool := [c for c in pool if not covered.issuperset(c.settings)]):
+                break
+            chosen.append(max(pool, key=lambda candidate: len(set(candidate.settings) - covered)))
+        pairs += zip(chosen, itertools.cycle(forms))
+    return pairs

@@ -1,0 +1,42 @@
+"""Runs kernel folders on small inputs, for compute-sanitizer to watch: `python -m tests.sparse.small JOBS`.
+
+JOBS is JSON: [[op, folder, form], ...]. Inputs are made and results checked on the CPU, so that few other kernels run.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from autotune.measure import gate
+from autotune.measure.pinned import pinned
+from autotune.ops.problem import problem
+from tests.sanitizer import on_two_sms
+
+SHAPES = {
+    "indexer_logits": {"heads": 20, "tokens": 6, "kv_len": 900},
+    "paged_indexer_logits": {"heads": 20, "q_len": 2, "batch": 3, "kv_len": 900, "page_size": 64},
+    "topk_indices": {"tokens": 3, "kv_len": 9001, "k": 512},
+    "sparse_mla": {"heads": 20, "tokens": 3, "k": 500},
+}
+
+
+def require_right(outputs, expected):
+    for name, answer in expected.items():
+        result = answer.meant(outputs[name].to(answer.value.device))
+        assert ((result == answer.value) | ((result - answer.value).abs() <= answer.tolerance)).all(), name
+
+
+def run(op, folder, form):
+    inputs, expected = gate.pose(problem(op), SHAPES[op] | form, "cpu")
+    outputs = problem(op).outputs(SHAPES[op] | form, "cuda")
+    pinned(op, Path(folder))(**{name: x.cuda() if torch.is_tensor(x) else x for name, x in inputs.items()}, **outputs)
+    require_right(outputs, expected)
+
+
+if __name__ == "__main__":
+    for job in json.loads(sys.argv[1]):
+        run(*job)
+        with on_two_sms():
+            run(*job)

@@ -1,0 +1,50 @@
+"""Every variant compiles for each card that it claims, with no GPU."""
+
+import re
+
+import pytest
+
+from autotune.ops import Scope
+from autotune.runtime.plans import load_plan
+from autotune.runtime.selection import Gpu
+from tests.samples import A100, H100
+from tests.sparse.sample import OPS, SPACES, VARIANTS, covering
+
+L4 = Gpu("NVIDIA L4", 89, 58, 101376)
+MIB = 1 << 20
+OUTPUT_BYTES = {
+    "topk_indices": lambda call: 4 * call.tokens * call.k,
+    "sparse_mla": lambda c: 1024 * c.tokens * c.heads,
+}
+
+
+def usual_shapes(op, form):
+    operation = SPACES[op].op
+    return operation.usual_shapes(operation.checked_shape(form, op, needs_axes=False), Scope())
+
+
+@pytest.mark.parametrize("gpu", [A100, H100], ids=["sm_80", "sm_90a"])
+@pytest.mark.parametrize(("op", "name"), VARIANTS)
+def test_every_knob_value_compiles_within_its_shared_memory_and_scratch(builder, op, name, gpu):
+    space = SPACES[op]
+    builds = [(c, form, builder.build(space, c, form, gpu.arch)) for c, form in covering(op, name, gpu)]
+    assert builds or (gpu is A100 and space.variants[name].backend == "cuda")
+    for candidate, form, build in builds:
+        folder, shapes = build.result().folder, usual_shapes(op, form)
+        allowed = space.traits(candidate, shapes[0], gpu).get("shared_bytes", 0)
+        shared = map(int, re.findall(r"shared=(\d+),", (folder / "plan.py").read_text()))
+        limited = "fits_shared_memory" in space.variants[name].constraints
+        assert max(shared) <= (allowed if limited else L4.shared_bytes_per_block), candidate
+        plan = load_plan(folder)
+        for call in (space.op.signature.dense_call(**shape) for shape in shapes):
+            most = max(64 * MIB, 2 * OUTPUT_BYTES[op](call)) if op in OUTPUT_BYTES else 0
+            assert plan.broken_constraint(call, gpu) or plan.scratch_bytes(call, gpu) <= most, (candidate, call)
+
+
+@pytest.mark.parametrize("gpu", [A100, L4, H100], ids=lambda gpu: gpu.name)
+@pytest.mark.parametrize("op", OPS)
+def test_every_shape_of_the_grid_has_a_candidate_and_a_fast_fallback(op, gpu):
+    space = SPACES[op]
+    for shape in (shape for form in space.op.forms for shape in usual_shapes(op, form)):
+        assert space.feasible(shape, gpu)
+        assert space.first_fitting(space.fallbacks, shape, gpu).variant == "portable"
