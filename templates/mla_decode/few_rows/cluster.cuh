@@ -22,7 +22,7 @@ struct ClusterParts {
   }
 };
 
-// The other warpgroups have exited, or soon will, which counts as arriving.
+// The scoring warpgroup meets this one at the first barrier. To exit counts as arriving.
 __device__ inline void merge_cluster(Shared& shared, const Schedule& schedule, const Destination& to) {
   const Call& call = schedule.call;
   const MergeTask task = {call.workers,    to.sequence,  to.first_row,      to.rows,

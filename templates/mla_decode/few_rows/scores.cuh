@@ -145,4 +145,5 @@ __device__ inline void score(Shared& shared, const Schedule& schedule, int warp)
     }
     meet_at_end(shared, schedule, job);
   } while (schedule.move_on(job));
+  if (kMerge == kCluster) sync_cluster();  // publishes the tallies
 }

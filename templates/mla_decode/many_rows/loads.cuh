@@ -19,6 +19,7 @@ struct Loader {
       return true;
     }
     shared.drained[at.stage].wait(at.parity);
+    sync_threads<kValueBarrier, 32 * kValueWarps>();  // racecheck does not see that a lane frees a stage for its warp
     if (is_step) {
       gather_step(shared, call, at.stage);
       step += schedule.stride();
