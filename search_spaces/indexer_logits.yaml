@@ -8,12 +8,12 @@ variants:
     knobs:
       tile_heads: [32, 64]
       tile_tokens: [2, 4, 8]
-      ahead: [1]
+      through_l1: [0, 1]
       overlap: [0, 1]
-      waves: [1, 2, 8]
+      waves: [1, 4]
     derived:
       paged: 0
-      registers: 50 + 19 * ahead + tile_heads * (2 + 2 * overlap + tile_tokens) // 4
+      registers: 69 + tile_heads * (2 + 2 * overlap + tile_tokens) // 4
       resident: max(512 // registers, 1)
       jobs: &jobs max(cdiv(tokens, tile_tokens), 1)
       splits: max(min(waves * resident * gpu.sms // jobs, cdiv(kv_len, 64)), 1)

@@ -8,12 +8,12 @@ variants:
     knobs:
       tile_heads: [32, 64]
       tile_tokens: [1, 2, 4]
-      ahead: [1, 2]
       overlap: [0, 1]
       waves: [1, 2, 4]
     derived:
       paged: 1
-      registers: 60 + 19 * ahead + tile_heads * (2 + 2 * overlap + tile_tokens) // 4
+      through_l1: 0
+      registers: 79 + tile_heads * (2 + 2 * overlap + tile_tokens) // 4
       resident: max(512 // registers, 1)
       jobs: &jobs max(batch * cdiv(q_len, tile_tokens), 1)
       splits: max(min(waves * resident * gpu.sms // jobs, cdiv(kv_len, 64)), 1)
