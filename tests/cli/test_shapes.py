@@ -2,6 +2,7 @@
 
 import pytest
 
+from autotune.ops import operation
 from tests.samples import assert_refused
 
 BMM = """framework,version,device,op_name,kernel_source,bmm_dtype,num_tokens,num_heads,latency
@@ -53,6 +54,18 @@ def test_flags_fit_a_deployment(listed, source):
 
     assert {(s["heads"], s["page_size"], s["dtype"], s["kv_dtype"]) for s in shapes} == {(16, 16, "fp16", "fp8")}
     assert {s["kv_len"] for s in shapes if s["q_len"] == 3} == {512, 1024, 131072}
+
+
+def test_only_a_model_with_an_indexer_gets_the_sparse_operations(cli):
+    def heads(*arguments):
+        rows = cli("tune", *arguments, "--dry-run", "--json").json()
+        return {(row["op"], row["shape"].get("heads")) for row in rows if operation(row["op"]).is_sparse}
+
+    logits = {("indexer_logits", 32), ("paged_indexer_logits", 32)}
+    assert heads("--model", "glm-5", "--tp", 8) == {*logits, ("topk_indices", None), ("sparse_mla", 8)}
+    assert not heads("--model", "deepseek-v3") and not heads("--shape", "heads=16")
+    assert heads("mla_gen_pre", "sparse_mla", "--shape", "heads=16") == {("sparse_mla", 16)}
+    assert "has no index_topk" in cli("tune", "sparse_mla", "--model", "deepseek-v3", "--dry-run").stderr
 
 
 def test_every_query_token_of_a_batch_goes_through_the_projection(listed):
