@@ -35,7 +35,7 @@ class Settings(NamedTuple):
         return replace(plain, fp8_cache=cache == "fp8", page_size=self.page_size or PAGE_SIZE)
 
 
-def _fitting(ops: Sequence[Operation], given: Given) -> list[Operation]:
+def _fitting(ops: Sequence[Operation], given: Given, needs_axes: bool) -> list[Operation]:
     """Those that have all of these names, and rather those that need one of them. Or else the nearest, to refuse it.
 
     Among all operations, the sparse ones get only a shape that no other takes.
@@ -43,6 +43,8 @@ def _fitting(ops: Sequence[Operation], given: Given) -> list[Operation]:
     fitting = [op for op in ops if given.keys() <= set(op.signature.names)]
     if len(ops) == len(tuned_operations(None)):
         fitting = [op for op in fitting if not op.is_sparse] or fitting
+    if needs_axes and all(op.is_sparse for op in fitting):
+        fitting = [op for op in fitting if set(op.signature.axes) <= {*given, *op.defaults}] or fitting
     needing = [op for op in fitting if given.keys() - {*op.defaults, *op.signature.compiled}]
     return needing or fitting or [max(ops, key=lambda op: len(given.keys() & set(op.signature.names)))]
 
@@ -58,7 +60,7 @@ def asked_shapes(
     """By operation. A --shape goes to each of `ops` that its names fit. A workload's rows always need their axes."""
     shapes: dict[str, list[Shape]] = {op.name: [] for op in ops}
     for text in texts or ():
-        for op in _fitting(ops, read_sizes(text)):
+        for op in _fitting(ops, read_sizes(text), needs_axes):
             shapes[op.name].append(parse_shape(op, text, needs_axes=needs_axes, defaults=settings.of(op)))
     if workload:
         requests = read_workload(workload, {op.name: op.signature.names for op in tuned_operations(None)}, say)

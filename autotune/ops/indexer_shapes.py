@@ -12,4 +12,5 @@ FLOPS_PER_PAIR = INDEX_WIDTH
 def heads_for(deployment: Deployment) -> list[Shape]:
     """Every GPU has all of the indexer's heads."""
     model = deployment.model
-    return [{"heads": model.index_n_heads}] if model.index_n_heads and model.index_head_dim == INDEX_WIDTH else []
+    is_served = model.index_topk and model.index_n_heads and model.index_head_dim == INDEX_WIDTH
+    return [{"heads": model.index_n_heads}] if is_served else []

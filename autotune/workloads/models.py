@@ -26,8 +26,8 @@ class Model:
     extra: dict[str, Any] = field(default_factory=dict)
     qk_nope_head_dim: int = 128
     v_head_dim: int = 128
-    index_n_heads: int | None = None  # these three only with sparse attention
-    index_head_dim: int = INDEX_WIDTH
+    index_n_heads: int | None = None  # a dense model leaves these three out, or gives null or 0
+    index_head_dim: int | None = INDEX_WIDTH
     index_topk: int | None = None
 
 
@@ -82,7 +82,7 @@ def read_model(name: str) -> Model:
         raise UserError(f"{path} has no kv_lora_rank, so it is not an MLA model. Give the config.json of one.")
     model = parse(Model, config, f"{path}:")
     for key, value in vars(model).items():
-        if isinstance(value, int) and not 0 < value <= 1 << 20:
+        if isinstance(value, int) and not (0 < value <= 1 << 20 or (value == 0 and key.startswith("index_"))):
             raise UserError(f"{path}: {key} is {value}. Give a size from 1 to {1 << 20}.")
     return model
 

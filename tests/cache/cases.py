@@ -190,7 +190,29 @@ def gather_multiplies_each_group_by_its_own_scale(kernels, device, dtype):
     assert torch.equal(out[:6].cpu(), answer.to(dtype)) and not out[6].any()
 
 
+def the_largest_fp16_values_come_back_finite(kernels, device, dtype):
+    cache = torch.zeros(1, 1, 656, dtype=torch.uint8, device=device)
+    rows, out = (torch.full((1, 576), value, dtype=dtype, device=device) for value in (-65504, 0))
+
+    kernels.append_mla(*rows.split(512, 1), cache, ints(device, 0))
+    kernels.gather_mla(cache, ints(device, [0]), ints(device, 0, 1), out=out)
+
+    torch.testing.assert_close(out, rows, rtol=2**-4, atol=0)
+
+
+def a_batch_of_only_padding_writes_nothing(kernels, device, dtype):
+    rows, slots = torch.ones(1, 576, dtype=dtype, device=device), ints(device, -1)
+    cache, pages = (torch.zeros(shape, dtype=torch.uint8, device=device) for shape in [(1, 2, 656), (1, 264)])
+
+    kernels.append_mla(*rows.split(512, 1), cache, slots)
+    kernels.append_indexer_k(rows[:, :128], pages, slots)
+
+    assert not cache.any() and not pages.any()
+
+
 CASES = [
+    the_largest_fp16_values_come_back_finite,
+    a_batch_of_only_padding_writes_nothing,
     quantize_scales_each_group_by_its_largest_value,
     quantize_fills_given_outputs_and_nothing_else,
     an_indexer_page_has_its_codes_and_then_its_scales,

@@ -9,7 +9,7 @@ from autotune.emit.package import visible_archs
 from autotune.ops import operation
 from autotune.spaces.space import load_space
 from autotune.tables.catalog import Listing
-from tests.cache.cases import CASES, E4M3, OPS, ints
+from tests.cache.cases import CASES, E4M3, OPS, ints, the_largest_fp16_values_come_back_finite
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -29,6 +29,11 @@ def kernels():
 @pytest.mark.parametrize("case", CASES)
 def test_known_answers(kernels, case, device, dtype):
     case(kernels, device, dtype)
+
+
+def test_autocast_to_the_other_dtype_changes_nothing(kernels):
+    with torch.autocast("cpu", torch.bfloat16):
+        the_largest_fp16_values_come_back_finite(kernels, "cpu", torch.float16)
 
 
 def round_trip(kernels, rows, cache, slots, table, bounds, kv_scale, out):

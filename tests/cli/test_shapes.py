@@ -1,5 +1,7 @@
 """Which operations and shapes the flags and a workload select."""
 
+import json
+
 import pytest
 
 from autotune.ops import operation
@@ -66,6 +68,19 @@ def test_only_a_model_with_an_indexer_gets_the_sparse_operations(cli):
     assert not heads("--model", "deepseek-v3") and not heads("--shape", "heads=16")
     assert heads("mla_gen_pre", "sparse_mla", "--shape", "heads=16") == {("sparse_mla", 16)}
     assert "has no index_topk" in cli("tune", "sparse_mla", "--model", "deepseek-v3", "--dry-run").stderr
+
+
+def test_a_dense_config_may_null_its_indexer(cli, tmp_path):
+    sizes = {"hidden_size": 64, "num_attention_heads": 4, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "q_lora_rank": 8}
+    (tmp_path / "config.json").write_text(json.dumps(sizes | {"index_head_dim": None, "index_topk": 0}))
+
+    rows = cli("tune", "--model", tmp_path, "--dry-run", "--json").json()
+
+    assert rows and not any(operation(row["op"]).is_sparse for row in rows)
+
+
+def test_a_whole_shape_goes_to_the_sparse_operation_that_it_completes(cli):
+    assert cli("show", "--shape", "tokens=8,kv_len=32768").stdout.startswith("topk_indices at")
 
 
 def test_every_query_token_of_a_batch_goes_through_the_projection(listed):

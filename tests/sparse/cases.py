@@ -72,6 +72,7 @@ def positions_become_slots_of_the_named_sequence(topk, device, form):
     out = topk(logits, ends, 5, starts=starts, block_table=table, page_size=3, seq_ids=ids)
 
     assert out.tolist() == [[21, 22, 23, 6, -1], [-1, -1, 12, 13, 14], [-1] * 5, [-1] * 5]
+    assert topk(logits, ends, 2, block_table=table[:0], seq_ids=ids).tolist() == [[-1, -1]] * 4
 
 
 @case("topk_indices")
@@ -109,6 +110,14 @@ def each_token_gets_its_own_range(score, device, form):
 
     for row, (start, end) in zip(out.tolist(), ranges, strict=True):
         assert row[max(start, 0) : end] == counted_logits(max(start, 0), min(end, 150))
+
+
+@case("indexer_logits")
+def a_key_with_nan_scores_nan(score, device, form):
+    (q, weights), (k, scales) = counting_queries(device, 1), counted_keys(device, 3)
+    k.view(torch.uint8)[1, 5] = 0x7F
+
+    assert score(q, k, scales, weights, ints(device, 0), ints(device, 3)).isnan().tolist() == [[False, True, False]]
 
 
 @case("indexer_logits")

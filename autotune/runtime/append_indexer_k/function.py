@@ -25,6 +25,8 @@ def reference(ue8m0: bool, k: Tensor, k_cache: Tensor, slots: Tensor) -> None:
     parts = indexer_parts(k_cache)
     pages, page_size, _ = parts[0].shape
     kept = (slots >= 0) & (slots.long() < pages * page_size)
+    if not kept.any():
+        return
     for part, values in zip(parts, quantized(k[kept], ue8m0), strict=True):
         part[slots[kept] // page_size, slots[kept] % page_size] = values.view(torch.uint8)
 

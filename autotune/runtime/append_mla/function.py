@@ -26,7 +26,10 @@ def reference(
 ) -> None:
     pages, page_size, _ = kv_cache.shape
     kept = (slots >= 0) & (slots.long() < pages * page_size)
-    rows, cache, slots = torch.cat([latent, k_rope], 1).detach()[kept], kv_cache.detach(), slots[kept]
+    if not kept.any():
+        return
+    with torch.autocast(latent.device.type, enabled=False):
+        rows, cache, slots = torch.cat([latent, k_rope], 1).detach()[kept], kv_cache.detach(), slots[kept]
     if holds_scales(cache):
         rows, cache = packed_rows(latent[kept], k_rope[kept]), cache.view(torch.uint8)
     elif cache.dtype in FP8_CACHES:

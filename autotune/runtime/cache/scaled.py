@@ -7,6 +7,7 @@ from .layout import GROUP, INDEX_BYTES, INDEX_WIDTH, LATENT, ROPE_BYTE
 
 E4M3, E4M3_MAX = torch.float8_e4m3fn, 448
 LEAST_AMAX = 1e-4
+FP16_LATENT_MAX, FP16_ROPE_MAX = 61440, 65280  # the largest that a 656-byte row holds and fp16 does too
 
 
 def quantized(x: Tensor, ue8m0: bool) -> tuple[Tensor, Tensor]:
@@ -22,6 +23,8 @@ def quantized(x: Tensor, ue8m0: bool) -> tuple[Tensor, Tensor]:
 
 def packed_rows(latent: Tensor, k_rope: Tensor) -> Tensor:
     """Scales are powers of two, so that a reader which rounds them to bf16 loses nothing."""
+    if latent.dtype == torch.float16:
+        latent, k_rope = latent.clamp(-FP16_LATENT_MAX, FP16_LATENT_MAX), k_rope.clamp(-FP16_ROPE_MAX, FP16_ROPE_MAX)
     parts = *quantized(latent, ue8m0=True), k_rope.detach().bfloat16()
     return torch.cat([part.contiguous().view(torch.uint8) for part in parts], -1)
 
@@ -29,7 +32,7 @@ def packed_rows(latent: Tensor, k_rope: Tensor) -> Tensor:
 def unpacked_rows(rows: Tensor, dtype: torch.dtype) -> Tensor:
     codes, scales = rows[..., :LATENT].view(E4M3), rows[..., LATENT:ROPE_BYTE].view(torch.float32)
     latent = (codes.float().unflatten(-1, (LATENT // GROUP, GROUP)) * scales[..., None]).flatten(-2)
-    return torch.cat([latent.to(dtype), rows[..., ROPE_BYTE:].view(torch.bfloat16).to(dtype)], -1)
+    return torch.cat([latent, rows[..., ROPE_BYTE:].view(torch.bfloat16).float()], -1).to(dtype)
 
 
 def indexer_parts(k_cache: Tensor) -> tuple[Tensor, Tensor]:

@@ -70,7 +70,7 @@ def launcher(dispatcher: Dispatcher) -> Callable[..., Tensor]:
         out = output_for(logits, k, given)
         require_tensor("out", out, [torch.int32], logits.device, (tokens, k))
         require_no_self_overlap("out", out)
-        if not (out.numel() and columns):
+        if not (out.numel() and columns and (table is None or table.numel())):
             return _pad
         run: Run = functools.partial(reference, page_size)
         if logits.is_cuda:
