@@ -26,7 +26,6 @@ variants:
     heuristics:
       tile_suits_heads: (tile_heads == 32) == (heads <= 32)
       tile_suits_tokens: tile_heads * tile_tokens >= 128
-      overlap_needs_tokens: tile_tokens > 1 or not overlap
       more_waves_split_further: waves == 1 or waves * resident * gpu.sms // 2 < jobs * cdiv(kv_len, 64)
     launches:
       - entry: score

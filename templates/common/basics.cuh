@@ -35,6 +35,16 @@ __device__ inline Word held(Word value) {
 __device__ inline int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
 __device__ inline int lane_index() { return threadIdx.x % 32; }
 
+// Over this lane and all below it.
+__device__ inline u32 running_sum(u32 value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const u32 before = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_index() >= distance) value += before;
+  }
+  return value;
+}
+
 // A barrier for part of a block. Id 0 is the one that __syncthreads uses.
 template <int kId, int kThreads>
 __device__ inline void sync_threads() { asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory"); }

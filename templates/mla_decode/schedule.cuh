@@ -68,12 +68,7 @@ struct Stretch {
     for (int sequence = from + 1; sequence < to; ++sequence) own += cost_of(sequence);
     const u32 first_cost = cost_at(first_length);
     if (from < to) own += first_cost;
-    u32 running = own;
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const u32 before = __shfl_up_sync(kAllLanes, running, distance);
-      if (lane >= distance) running += before;
-    }
+    const u32 running = running_sum(own);
     const u32 total = __reduce_add_sync(kAllLanes, own) * call.groups;
     const bool looks_even = __all_sync(kAllLanes, own * jobs == (to - from) * total);
     // Idle workers are worth it if each stretch grows by at most 4%, or by the kSplitCost steps that a split job costs.

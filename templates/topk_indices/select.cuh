@@ -10,16 +10,6 @@ __device__ constexpr u32 digit_count(int pass) { return pass < 2 ? kBins : kBins
 
 __device__ inline int block_rank() { return blockIdx.x % kBlocks; }
 
-// Over this lane and all below it.
-__device__ inline u32 running_sum(u32 value) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const u32 before = __shfl_up_sync(kAllLanes, value, distance);
-    if (lane_index() >= distance) value += before;
-  }
-  return value;
-}
-
 // Keys in the whole cluster, and those of them in the blocks before this one.
 struct Count {
   int all, before;

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...runtime.arguments import DTYPES
 from ...runtime.cache.layout import GROUP, LATENT, PAGE_SIZE, WIDTH
-from ...runtime.cache.scaled import quantized
+from ...runtime.cache.scaled import packed_rows
 from ...runtime.signature import Shape
 from ...runtime.sparse_mla.reference import pieces
 from ..attention_answer import answer
@@ -24,8 +24,7 @@ def cache_of(keys: Tensor, shape: Shape) -> Tensor:
     """Its scales are not powers of two."""
     if shape["kv_dtype"] != "fp8":
         return keys.to(DTYPES[shape["dtype"]])
-    parts = *quantized(keys[:, :LATENT], ue8m0=False), keys[:, LATENT:].bfloat16()
-    return torch.cat([part.view(torch.uint8) for part in parts], 1)
+    return packed_rows(keys[:, :LATENT], keys[:, LATENT:], ue8m0=False)
 
 
 def _queries(shape: Shape, device: str) -> Tensor:

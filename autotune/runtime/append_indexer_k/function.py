@@ -66,6 +66,8 @@ def define(dispatcher: Dispatcher) -> Callable[..., None]:
         the cache, is skipped, and no two others may share a slot.
         """
         require_tensors(k=k, k_cache=k_cache, slots=slots)
-        (operator if torch.compiler.is_compiling() else launch)(k.detach(), k_cache, slots, ue8m0)
+        if not torch.compiler.is_compiling():
+            return launch(k, k_cache, slots, ue8m0)
+        return operator(k.detach(), k_cache, slots, ue8m0)
 
     return append_indexer_k

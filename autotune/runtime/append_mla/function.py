@@ -28,13 +28,13 @@ def reference(
     kept = (slots >= 0) & (slots.long() < pages * page_size)
     if not kept.any():
         return
+    latent, k_rope, slots, cache = latent.detach()[kept], k_rope.detach()[kept], slots[kept], kv_cache.detach()
     with torch.autocast(latent.device.type, enabled=False):
-        rows, cache, slots = torch.cat([latent, k_rope], 1).detach()[kept], kv_cache.detach(), slots[kept]
-    if holds_scales(cache):
-        rows, cache = packed_rows(latent[kept], k_rope[kept]), cache.view(torch.uint8)
-    elif cache.dtype in FP8_CACHES:
-        stored = (rows.float() / cpu_scale(kv_scale, kv_factor)).clamp_(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
-        rows, cache = stored.view(torch.uint8), cache.view(torch.uint8)
+        rows = packed_rows(latent, k_rope) if holds_scales(cache) else torch.cat([latent, k_rope], 1)
+    if cache.dtype in FP8_CACHES and not holds_scales(cache):
+        rows = (rows.float() / cpu_scale(kv_scale, kv_factor)).clamp_(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
+    if cache.dtype in FP8_CACHES:
+        rows, cache = rows.view(torch.uint8), cache.view(torch.uint8)
     cache[slots // page_size, slots % page_size] = rows
 
 

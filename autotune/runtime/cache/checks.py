@@ -44,6 +44,14 @@ def check_indexer_cache(k_cache: Tensor, device: torch.device) -> int:
     return page_size
 
 
+def require_pages_inside(name: str, pages: Tensor, count: int) -> None:
+    """For references, which can afford to look at the table's entries."""
+    if (outside := pages[(pages < 0) | (pages >= count)]).numel():
+        raise ValueError(
+            f"block_table names page {int(outside[0])} within a sequence's length, but {name} has {count} pages"
+        )
+
+
 def checked_scale(name: str, value: Any) -> float:
     if type(value) is not float and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
         raise TypeError(f"{name} must be a float, not {type(value).__name__}")

@@ -21,11 +21,11 @@ def quantized(x: Tensor, ue8m0: bool) -> tuple[Tensor, Tensor]:
     return codes.flatten(-2)[..., :width], scales
 
 
-def packed_rows(latent: Tensor, k_rope: Tensor) -> Tensor:
-    """Scales are powers of two, so that a reader which rounds them to bf16 loses nothing."""
+def packed_rows(latent: Tensor, k_rope: Tensor, ue8m0: bool = True) -> Tensor:
+    """With `ue8m0` the scales are powers of two, so that a reader which rounds them to bf16 loses nothing."""
     if latent.dtype == torch.float16:
         latent, k_rope = latent.clamp(-FP16_LATENT_MAX, FP16_LATENT_MAX), k_rope.clamp(-FP16_ROPE_MAX, FP16_ROPE_MAX)
-    parts = *quantized(latent, ue8m0=True), k_rope.detach().bfloat16()
+    parts = *quantized(latent, ue8m0), k_rope.detach().bfloat16()
     return torch.cat([part.contiguous().view(torch.uint8) for part in parts], -1)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..arguments import ACTIVATIONS, DTYPE_NAMES, require_tensors
+from ..arguments import ACTIVATIONS, DTYPE_NAMES, require_optional_tensors, require_tensors
 from ..cache.checks import FP8_CACHES, check_cache, check_kv_scale, cpu_scale, holds_scales, scale_parts
 from ..cache.layout import WIDTH
 from ..cache.scaled import unpacked_rows
@@ -132,8 +132,8 @@ def define(dispatcher: Dispatcher) -> Callable[..., Tensor]:
         Other rows are left as they are. A position that the table or the cache does not hold reads as zeros.
         A uint8 cache that is 656 wide holds its own scales.
         """
-        optional = {} if starts is None else {"starts": starts}
-        require_tensors(kv_cache=kv_cache, block_table=block_table, cu_seqlens=cu_seqlens, out=out, **optional)
+        require_tensors(kv_cache=kv_cache, block_table=block_table, cu_seqlens=cu_seqlens, out=out)
+        require_optional_tensors(starts=starts)
         if not torch.compiler.is_compiling():
             return launch(kv_cache, block_table, cu_seqlens, starts, kv_scale, out=out)
         scales = (kv_scale.detach(), None) if isinstance(kv_scale, Tensor) else (None, kv_scale)

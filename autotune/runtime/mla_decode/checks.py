@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..arguments import DTYPE_NAMES, require_tensors
+from ..arguments import DTYPE_NAMES, require_optional_tensors, require_tensors
 from ..attention.rows import check_query
 from ..cache.checks import check_cache, holds_scales
 from ..cache.layout import ROPE, SCALED_WIDTH, WIDTH
@@ -23,8 +23,8 @@ def require_types(kv_cache: Any, block_table: Any, seq_lens: Any, out: Any, lse:
         and (out is None or isinstance(out, Tensor))
         and (lse is None or isinstance(lse, Tensor))
     ):
-        outputs = {name: value for name, value in (("out", out), ("lse", lse)) if value is not None}
-        require_tensors(kv_cache=kv_cache, block_table=block_table, seq_lens=seq_lens, **outputs)
+        require_tensors(kv_cache=kv_cache, block_table=block_table, seq_lens=seq_lens)
+        require_optional_tensors(out=out, lse=lse)
 
 
 def check_inputs(q: Tensor, q_rope: Tensor | None, kv_cache: Tensor, block_table: Tensor, seq_lens: Tensor) -> None:

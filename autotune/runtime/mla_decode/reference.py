@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..attention.softmax import MAX_SCORES, Piece, attended
+from ..cache.checks import require_pages_inside
 
 FREE_PADDING = 8192  # keys: a piece may be padded to this many, or else to twice its own
 
@@ -46,10 +47,7 @@ def _similar_lengths(lengths: list[int]) -> Iterator[tuple[list[int], int]]:
 def _gather(kv_cache: Tensor, block_table: Tensor, sequences: Tensor, position: Tensor, used: Tensor) -> Tensor:
     page_count, page_size, _ = kv_cache.shape
     pages = block_table[sequences[:, None], position // page_size].where(used, 0)
-    if (outside := pages[(pages < 0) | (pages >= page_count)]).numel():
-        raise ValueError(
-            f"block_table names page {int(outside[0])} within a sequence's length, but kv_cache has {page_count} pages"
-        )
+    require_pages_inside("kv_cache", pages, page_count)
     if kv_cache.itemsize == 1:
         rows = kv_cache.view(torch.uint8)[pages, position % page_size].view(torch.float8_e4m3fn)
     else:

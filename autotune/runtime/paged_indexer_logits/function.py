@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..arguments import checked_size, require_optional_tensors, require_tensors
-from ..cache.checks import check_indexer_cache
+from ..cache.checks import check_indexer_cache, require_pages_inside
 from ..cache.layout import INDEX_BYTES
 from ..cache.scaled import indexer_parts
 from ..dispatch import Dispatcher, Memo
@@ -28,11 +28,7 @@ def sequences(k_cache: Tensor, block_table: Tensor, lengths: Tensor) -> Iterator
     codes, scales = indexer_parts(k_cache)
     for entries, length in zip(block_table, lengths.tolist(), strict=True):
         pages = entries[: -(-length // codes.shape[1])]
-        if (outside := pages[(pages < 0) | (pages >= len(codes))]).numel():
-            raise ValueError(
-                f"block_table names page {int(outside[0])} within a sequence's length, "
-                f"but k_cache has {len(codes)} pages"
-            )
+        require_pages_inside("k_cache", pages, len(codes))
         yield codes[pages].flatten(0, 1)[:length], scales[pages].view(torch.float32).flatten()[:length]
 
 

@@ -43,11 +43,10 @@ def outputs_for(x: Tensor, out: Tensor | None, scales: Tensor | None) -> tuple[T
     )
 
 
-def row_step(tensor: Tensor) -> int | None:
-    """The one stride that leads through all its rows, if there is one."""
+def has_one_row_stride(tensor: Tensor) -> bool:
+    """Whether its leading dimensions can be viewed as one."""
     leading = [(size, step) for size, step in zip(tensor.shape[:-1], tensor.stride(), strict=False) if size > 1]
-    merges = all(outer[1] == inner[0] * inner[1] for outer, inner in itertools.pairwise(leading))
-    return None if not merges else leading[-1][1] if leading else tensor.shape[-1]
+    return all(outer[1] == inner[0] * inner[1] for outer, inner in itertools.pairwise(leading))
 
 
 def launcher(dispatcher: Dispatcher) -> Quantize:
@@ -56,7 +55,7 @@ def launcher(dispatcher: Dispatcher) -> Quantize:
 
     def bind_rows(ue8m0: bool, x: Tensor, out: Tensor, scales: Tensor) -> Run:
         """A tensor whose rows no one stride leads through is stood in for by a contiguous one."""
-        strided = [row_step(tensor) is not None for tensor in (x, out, scales)]
+        strided = [has_one_row_stride(tensor) for tensor in (x, out, scales)]
 
         def as_rows(*tensors: Tensor) -> list[Tensor]:
             return [t if kept else t.detach().contiguous() for t, kept in zip(tensors, strided, strict=True)]
