@@ -1,4 +1,4 @@
-"""What every test may rely on: a private cache, the `gpu` mark and the `cli` and `card` fixtures."""
+"""What every test may rely on: a private cache, the `gpu` mark and the fixtures here."""
 
 import json
 import os
@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import pytest
 
+from autotune.child import Child
 from autotune.cli import main
+from autotune.codegen.builder import Builder
 from tests.fake_gpu.card import Card
 
 
@@ -26,6 +28,20 @@ def private_cache(tmp_path_factory):
         if not os.environ.get("TILEFIT_CACHE"):
             patch.setenv("TILEFIT_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session")
+def builder():
+    with Builder() as builder:
+        yield builder
+
+
+@pytest.fixture(scope="module")
+def process():
+    """One that has not imported Triton, for the interpreter."""
+    child = Child()
+    yield child
+    child.stop()
 
 
 def pytest_collection_modifyitems(items):

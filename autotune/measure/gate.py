@@ -103,7 +103,7 @@ def verify(
     for name, tensor in copies.items():
         if not same_bits(tensor, originals[name]):
             raise Wrong(f"it changed its input {name}")
-    error = max(_error(name, runs[0][name], answer) for name, answer in expected.items())
+    error = max(checked_error(name, runs[0][name], answer) for name, answer in expected.items())
     for name in expected:
         if not same_bits(runs[0][name], runs[1][name]):
             raise Wrong(f"two runs gave different bits in {name}")
@@ -120,7 +120,7 @@ def relative_error(result: Tensor, value: Tensor) -> float:
     return float(_difference(result, value).norm() / scale)
 
 
-def _error(name: str, result: Tensor, expected: Expected) -> float:
+def checked_error(name: str, result: Tensor, expected: Expected) -> float:
     """Bounds every element, because one wrong number vanishes in an average."""
     allowed = torch.where(expected.value.isinf(), 0, expected.tolerance)
     bad = ~(_difference(result, expected.value).abs() <= allowed)

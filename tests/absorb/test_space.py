@@ -2,17 +2,13 @@
 
 import pytest
 
-from autotune.child import Child
 from autotune.codegen.recipe import CompileError
-from autotune.measure import gate
 from autotune.ops import Scope, operation
-from autotune.ops.problem import problem
-from autotune.runtime.absorb.function import describe_call
 from autotune.runtime.absorb.signature import LAYOUTS
 from autotune.spaces.space import load_space
 from autotune.workloads.models import deploy
 from tests.absorb.sample import OP, SAMPLE, SPACE, shape
-from tests.kernels.interpreter import Interpreter
+from tests.kernels.interpreter import error_in_the_gate
 from tests.samples import A100, H100
 
 both = pytest.mark.parametrize("op", [OP, operation("mla_gen_post")], ids=lambda op: op.name)
@@ -84,22 +80,6 @@ def test_a_config_that_would_be_wrong_does_not_compile(builder, change):
         builder.build(SPACE, candidate, OP.forms[0], H100.arch).result()
 
 
-def error_in_the_interpreter(candidate, sizes, folder):
-    interpreter = Interpreter(SPACE, candidate, OP.form(sizes), folder)
-
-    def multiply(q_nope, w_uk, out):
-        interpreter.run(describe_call(q_nope, w_uk, out), q_nope, w_uk, out)
-
-    return gate.verify(problem(OP.name), multiply, sizes, "cpu", gaps=True)
-
-
-@pytest.fixture(scope="module")
-def process():
-    child = Child()
-    yield child
-    child.stop()
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
     ("candidate", "sizes"),
@@ -108,4 +88,4 @@ def process():
 )
 def test_partial_triton_tiles_pass_the_gate(process, tmp_path, candidate, sizes, layout):
     """In fp16 only: the interpreter's bf16 product is wrong."""
-    assert process.call(120, error_in_the_interpreter, candidate, shape(*sizes, layout, "fp16"), tmp_path) < 2**-11
+    assert process.call(120, error_in_the_gate, candidate, shape(*sizes, layout, "fp16"), tmp_path, OP.name) < 2**-11

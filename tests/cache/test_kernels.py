@@ -2,19 +2,11 @@
 
 import pytest
 
-from autotune.child import Child
 from autotune.codegen.builder import Builder
 from autotune.ops import operation
 from autotune.spaces.space import load_space
 from tests.cache.cases import CASES, OPS
 from tests.cache.interpreted import run_case
-
-
-@pytest.fixture(scope="module")
-def process():
-    child = Child()
-    yield child
-    child.stop()
 
 
 @pytest.mark.parametrize("case", CASES)

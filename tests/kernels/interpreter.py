@@ -19,9 +19,7 @@ from autotune.ops import operation
 from autotune.ops.problem import problem
 from autotune.runtime.arguments import DTYPES
 from autotune.runtime.plans import load_plan
-from autotune.runtime.qkv_a_gemm.function import describe_call
 from autotune.spaces.space import load_space
-from tests.kernels.sample import SPACE
 from tests.samples import A100, OP
 
 
@@ -76,7 +74,7 @@ class Interpreted:
 
         return run
 
-    def bind(self, call, _index):
+    def bind(self, call, _index, _vendor=None):
         call = call._make(int(value) if isinstance(value, bool) else value for value in call)  # as a launch packs them
         space, form = self.space, self.space.op.form(call._asdict())
         portable = (c for c in space.fallbacks if space.variants[c.variant].backend == "triton")
@@ -87,10 +85,5 @@ class Interpreted:
         raise gate.Wrong(f"no kernel takes {call}")
 
 
-def error_in_the_gate(candidate, shape, folder):
-    interpreter = Interpreter(SPACE, candidate, {"dtype": "fp16"}, folder)
-
-    def multiply(x, weight, out, static_weight=False):
-        interpreter.run(describe_call(x, weight, out, static_weight), x, weight, out)
-
-    return gate.verify(problem(OP.name), multiply, shape, "cpu", gaps=True)
+def error_in_the_gate(candidate, shape, folder, op=OP.name):
+    return gate.verify(problem(op), getattr(Interpreted(folder, candidate), op), shape, "cpu", gaps=True)

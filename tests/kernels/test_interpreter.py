@@ -2,17 +2,9 @@
 
 import pytest
 
-from autotune.child import Child
 from tests.kernels.interpreter import error_in_the_gate
 from tests.kernels.sample import SPACE, covering
 from tests.samples import A100, shape
-
-
-@pytest.fixture(scope="module")
-def process():
-    child = Child()
-    yield child
-    child.stop()
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 8, 8), (35, 136, 1096), (130, 520, 72)])

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import pytest
 
-from autotune.codegen.builder import Builder
 from autotune.measure.gate import Wrong
 from autotune.measure.pinned import pinned
 from autotune.runtime.dispatch import Dispatcher
@@ -53,12 +52,6 @@ class Kernels(NamedTuple):
 def mla_decode():
     """The public function of a package with no kernels, which is enough for CPU tensors."""
     return define(Dispatcher(SIGNATURE, Catalog({}, {}), Path()))
-
-
-@pytest.fixture(scope="session")
-def builder():
-    with Builder() as builder:
-        yield builder
 
 
 @pytest.fixture(scope="session")

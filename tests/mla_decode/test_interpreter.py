@@ -4,20 +4,12 @@ import functools
 
 import pytest
 
-from autotune.child import Child
 from tests.mla_decode.interpreted import error_in_the_gate
 from tests.mla_decode.sample import SPACE, covering, shape
 from tests.samples import A100
 
 TRITON = [name for name, variant in SPACE.variants.items() if variant.backend == "triton"]
 CANDIDATES = [(c, cache) for name in TRITON for cache in ("fp16", "fp8") for c in covering(name, A100, cache)]
-
-
-@pytest.fixture(scope="module")
-def process():
-    child = Child()
-    yield child
-    child.stop()
 
 
 def error(process, folder, candidate, lengths, causal=True, **sizes):

@@ -4,7 +4,6 @@ import functools
 
 import pytest
 
-from autotune.codegen.builder import Builder
 from autotune.emit.cached import cached_package, import_package
 from autotune.emit.package import visible_archs
 from autotune.ops import operation
@@ -13,12 +12,6 @@ from autotune.spaces.space import load_space
 from autotune.tables.catalog import Listing
 from tests.cache.cases import OPS as WRITERS
 from tests.sparse.sample import OPS, SPACES, covering
-
-
-@pytest.fixture(scope="session")
-def builder():
-    with Builder() as builder:
-        yield builder
 
 
 @pytest.fixture(scope="session")

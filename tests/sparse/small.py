@@ -24,8 +24,7 @@ SHAPES = {
 
 def require_right(outputs, expected):
     for name, answer in expected.items():
-        result = answer.meant(outputs[name].to(answer.value.device))
-        assert ((result == answer.value) | ((result - answer.value).abs() <= answer.tolerance)).all(), name
+        gate.checked_error(name, answer.meant(outputs[name].to(answer.value.device)), answer)
 
 
 def run(op, folder, form):

@@ -2,7 +2,6 @@
 
 import pytest
 
-from autotune.child import Child
 from autotune.measure.pinned import pinned
 from tests.samples import A100
 from tests.sparse.cases import CASES
@@ -10,13 +9,6 @@ from tests.sparse.interpreted import run_case
 from tests.sparse.sample import SPACES, VARIANTS, covering
 
 ON_VARIANTS = [(op, name, case) for op, name in VARIANTS for own, case in CASES if own == op]
-
-
-@pytest.fixture(scope="module")
-def process():
-    child = Child()
-    yield child
-    child.stop()
 
 
 @pytest.mark.parametrize(("op", "case"), CASES)

@@ -1,3 +1,0 @@
-from tests.kernels.conftest import builder
-
-__all__ = ["builder"]
