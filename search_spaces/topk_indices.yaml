@@ -15,6 +15,9 @@ variants:
       held: threads * items * blocks * segments
       rounds: cdiv(kv_len, held)
       sharers: tokens * blocks * segments
+      # Blocks that start while the kernel before still runs crowd onto the first SMs to fall free. Unused shared
+      # memory keeps them to one an SM. Large clusters then need SMs to spare, as each must fit one part of the chip.
+      padding: 81920 if gpu.arch == 90 and sharers * (1 if blocks <= 2 else 2) <= gpu.sms else 0
       shortlist_words: 2 * tokens * segments * k if segments > 1 else 1
     constraints:
       picks_fit_shared_memory: k <= 4096
@@ -27,7 +30,7 @@ variants:
         blocks == 1 or sharers <= 2 * resident * gpu.sms or items == 32 and threads > 256 and rounds == 1
       shortlists_are_short: segments == 1 or blocks == 16 and 16 * segments * k < kv_len and sharers <= 2 * gpu.sms
     scratch:
-      shortlists: {dtype: int32, shape: [shortlist_words]}
+      shortlists: {dtype: fp32, shape: [shortlist_words]}
     launches:
       - &shortlist
         entry: shortlist
@@ -35,6 +38,7 @@ variants:
         grid: [sharers]
         cluster: blocks
         threads: threads
+        shared: padding
         chained: gpu.arch >= 90
         args: [logits, ends, starts, block_table, seq_ids, out, k, kv_len, reach, page_size, table_rows,
                logits_stride, table_stride, out_stride, shortlists]

@@ -104,3 +104,19 @@ __device__ inline void send_to_block(float4* to, u32 index, float4 value, Barrie
       "r"(address_in_block(&arrived, rank)), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(u32(own))
       : "memory");
 }
+
+// Stores into any block of the cluster, and counts the bytes on that block's barrier. Both addresses are from
+// address_in_block.
+__device__ inline void send(u32 to, u32 value, u32 arrived) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];"
+               ::"r"(to), "r"(value), "r"(arrived) : "memory");
+}
+__device__ inline void send(u32 to, uint4 v, u32 arrived) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.u32 [%0], {%1, %2, %3, %4}, [%5];"
+               ::"r"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(arrived) : "memory");
+}
+
+// After a wait for what peers sent: this thread sees all that they stored in their shared memory before they sent it.
+__device__ inline void acquire_from_cluster() {
+  asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
+}

@@ -64,6 +64,36 @@ def a_flood_of_ties_goes_to_the_lowest_columns(topk, device, form):
 
 
 @case("topk_indices")
+def a_few_ties_all_along_the_row_are_cut_in_column_order(topk, device, form):
+    """Up to 128 scores near the cut are ranked one by one. The last rows have theirs at the bottom."""
+    length, counts = 40_000 if device == "cuda" else 5000, [2, 100, 127, 128, 129]
+    logits = torch.rand(len(counts) + 2, length)
+    for row, count in zip(logits, [*counts, 5, 5], strict=True):
+        columns = torch.randperm(length)
+        row[columns[: 300 - count // 2]] += 2
+        row[columns[-count:]] = 1.5
+    logits[-2].masked_fill_(logits[-2] <= 1.5, NAN)
+    logits[-1].masked_fill_(logits[-1] < 1.5, -INF).masked_fill_(logits[-1] == 1.5, -1e30)
+    best_first = logits.nan_to_num(-INF, neginf=-INF).sort(descending=True, stable=True).indices
+
+    out = topk(logits.to(device), ints(device, *[length] * len(logits)), 300)
+
+    assert out.tolist() == best_first[:, :300].sort().values.tolist()
+
+
+@case("topk_indices")
+def sorted_rows_and_nearly_whole_rows_are_exact(topk, device, form):
+    for length, k in [(3000, 2999), (3000, 750), (129, 128)]:
+        ramp = torch.arange(length, device=device) / 7
+        logits = torch.stack([ramp, -ramp, ramp**8, ramp.masked_fill(ramp < 2, NAN)])
+
+        out = topk(logits, ints(device, *[length] * 4), k)
+
+        last, numbers = list(range(length - k, length)), max(14, length - k)
+        assert out.tolist() == [last, list(range(k)), last, [*range(k - length + numbers), *range(numbers, length)]]
+
+
+@case("topk_indices")
 def positions_become_slots_of_the_named_sequence(topk, device, form):
     logits = torch.arange(12.0, device=device).repeat(4, 1)
     table, ids = ints(device, [7, 2, JUNK], [5, -1, 4]), ints(device, 0, 1, 2, -1)
