@@ -8,21 +8,21 @@ variants:
     knobs:
       tile_heads: [32, 64]
       tile_tokens: [2, 4, 8]
-      through_l1: [0, 1]
       overlap: [0, 1]
       waves: [1, 4]
     derived:
       paged: 0
+      least_steps: 1
       registers: 69 + tile_heads * (2 + 2 * overlap + tile_tokens) // 4
       resident: max(512 // registers, 1)
       jobs: &jobs max(cdiv(tokens, tile_tokens), 1)
-      splits: max(min(waves * resident * gpu.sms // jobs, cdiv(kv_len, 64)), 1)
+      splits: max(min(waves * resident * gpu.sms // jobs, cdiv(kv_len, 64 * least_steps)), 1)
     constraints:
       hopper: gpu.arch == 90
       aligned: aligned
       heads_fit_the_tile: heads <= tile_heads
       fits_registers: registers <= 255 and tile_heads * tile_tokens <= 256
-      sizes_fit_30_bits: max(kv_len, jobs * splits) < 1000000000
+      sizes_fit_30_bits: max(max(kv_len, key_stride), jobs * splits) < 1000000000
     heuristics:
       tile_suits_heads: (tile_heads == 32) == (heads <= 32)
       tile_suits_tokens: tile_heads * tile_tokens >= 128

@@ -10,13 +10,13 @@ variants:
       tile_tokens: [1, 2, 4]
       overlap: [0, 1]
       waves: [1, 2, 4]
+      least_steps: [1, 2]
     derived:
       paged: 1
-      through_l1: 0
       registers: 79 + tile_heads * (2 + 2 * overlap + tile_tokens) // 4
       resident: max(512 // registers, 1)
       jobs: &jobs max(batch * cdiv(q_len, tile_tokens), 1)
-      splits: max(min(waves * resident * gpu.sms // jobs, cdiv(kv_len, 64)), 1)
+      splits: max(min(waves * resident * gpu.sms // jobs, cdiv(kv_len, 64 * least_steps)), 1)
       per_page: cdiv(4611686018427387904, max(page_size, 1))  # 2^62 over a divisor, so that the kernel only multiplies
     constraints:
       hopper: gpu.arch == 90
@@ -28,6 +28,7 @@ variants:
       tile_suits_heads: (tile_heads == 32) == (heads <= 32)
       tile_suits_tokens: tile_tokens // 2 < min(q_len, 4) <= tile_tokens
       overlap_needs_tokens: tile_tokens > 1 or not overlap
+      steps_are_few: least_steps == 1 or jobs * cdiv(kv_len, 64) < 2 * waves * resident * gpu.sms
       more_waves_split_further: waves == 1 or waves * resident * gpu.sms // 2 < jobs * cdiv(kv_len, 64)
     launches:
       - entry: score

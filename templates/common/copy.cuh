@@ -52,6 +52,18 @@ __device__ inline u64 l2_policy() {
   return policy;
 }
 
+// Leaves `v` as it is unless `inside`. What is read once skips L1, comes by whole lines and leaves L2 first.
+template <bool kReadOnce>
+__device__ inline void reload_vector(uint4& v, const void* global, bool inside) {
+#define TILEFIT_RELOAD(hints, policy)                                                                              \
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global" hints ".v4.u32 {%0, %1, %2, %3}, [%4]" policy ";}" \
+               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)                                                        \
+               : "l"(global), "r"(u32(inside)), "l"(l2_policy<true>()) : "memory")
+  if constexpr (kReadOnce) TILEFIT_RELOAD(".L1::no_allocate.L2::cache_hint.L2::128B", ", %6");
+  else TILEFIT_RELOAD("", "");
+#undef TILEFIT_RELOAD
+}
+
 // As copy_async, for rows whose neighbours in memory may be of no use.
 template <bool kEvictFirst = false>
 __device__ inline void gather_async(u32 to, const void* global, bool inside) {

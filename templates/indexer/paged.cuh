@@ -21,6 +21,9 @@ struct Keys {
     int pages[2];
   };
 
+  // The keys leave L2 first, so that the logits are still there for top-k.
+  static __device__ void load(uint4& v, const char* codes, bool inside) { reload_vector<true>(v, codes, inside); }
+
   __device__ Division place(int first, int half) const {
     return divide(min(first + upper_key() + 8 * half, kv_len - 1), page_size, per_page);
   }
