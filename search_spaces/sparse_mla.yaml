@@ -15,14 +15,15 @@ variants:
       blocks: [64, 132]
       merge_blocks: [1, 2]
       early_merge: [0, 1]
+      evict_first: [0, 1]
     derived:
       <<: &shared_derived
         kv_bytes: 2
         merge: 0
-        evict_first: 0
+        cluster: 1
         row_tiles: max(cdiv(heads, tile_rows), 1)
         steps: cdiv(k, tile_keys)
-        team: row_tiles if not balanced or row_tiles <= 4 else 1
+        team: cluster * cdiv(row_tiles, cluster) if not balanced or row_tiles <= 4 else cluster
         job_rows: min(heads, team * tile_rows)
         groups: cdiv(row_tiles, team) if balanced else 1
         jobs: max(tokens * groups, 1)
@@ -46,7 +47,7 @@ variants:
       # Dealing is quicker to start, but leaves SMs idle between the numbers of tokens that divide them.
       dealt_where_few: &dealt_where_few >-
         8 * tokens * row_tiles > gpu.sms if balanced else 4 * tokens * row_tiles <= gpu.sms
-      short_steps_for_one_wave: tile_keys == 64 or holds_scales or tokens * row_tiles * steps <= gpu.sms
+      short_steps_for_one_wave: tile_keys == 64 or tokens * row_tiles * steps <= gpu.sms
       ring_fills_shared_memory: stages * tile_keys == 128
       blocks_have_work: &blocks_have_work blocks == 132 or gpu.sms // 2 < tokens * row_tiles * steps <= 4 * gpu.sms
     scratch: &scratch
@@ -55,13 +56,13 @@ variants:
       - &attend
         entry: attend
         grid: [workers, team, 1 if balanced else tokens]
-        threads: 384
+        threads: 512 if holds_scales else 384
         shared: shared_bytes
         chained: true
         args: &args
           [indices, 0, indices_stride, per_page, k, page_size, workers, tokens,
            kv, page_stride, slot_stride, per_group, per_head, groups, job_rows, heads, heads, rope_offset,
-           1, q, q_token_stride, 0, q_head_stride, q_rope, rope_token_stride, 0, rope_head_stride,
+           cluster, q, q_token_stride, 0, q_head_stride, q_rope, rope_token_stride, 0, rope_head_stride,
            0, softmax_scale, softmax_scale, 1, 0, scratch, out, out_token_stride, 0, out_head_stride,
            lse, lse_token_stride, 0, lse_head_stride, cache_slots, slots]
       - &merge_parts
@@ -78,17 +79,25 @@ variants:
       balanced: [0, 1]
       blocks: [64, 132]
       merge_blocks: [2, 4]
+      evict_first: [0, 1]
+      paired: [0, 1]
+      early_groups: [0, 2, 4]
     derived:
       <<: [*shared_derived, {tile_rows: 64, tile_keys: 64}]
+      cluster: 1 + paired
       shared_bytes: 227 * 1024
-    constraints: *constraints
+    constraints:
+      <<: *constraints
+      pairs_share_the_widening: holds_scales or not paired
     heuristics:
       tile_suits_heads: heads > 32
+      pairs_have_heads: not paired or heads > 64
+      widening_suits_pairs: (early_groups == 2) == (paired == 1) and (holds_scales or early_groups == 0)
       dealt_where_few: *dealt_where_few
       blocks_have_work: *blocks_have_work
     scratch: *scratch
     launches:
-      - {<<: *attend, grid: [team, workers, 1 if balanced else tokens]}
+      - {<<: *attend, grid: [team, workers, 1 if balanced else tokens], threads: 384, cluster: cluster}
       - *merge_parts
 
   portable: &portable

@@ -77,6 +77,23 @@ __device__ inline void gather_async(u32 to, const void* global, bool inside) {
   }
 }
 
+// These two read no more than L2 must, for rows that do not start on a line.
+template <bool kEvictFirst>
+__device__ inline void gather_exactly_async(u32 to, const void* global, bool inside) {
+  asm volatile("{.reg .pred skip; setp.eq.u32 skip, %2, 0;"
+               " cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, skip, %3;}"
+               ::"r"(to), "l"(global), "r"(u32(inside)), "l"(l2_policy<kEvictFirst>()) : "memory");
+}
+template <bool kEvictFirst>
+__device__ inline uint4 gather_exactly(const void* global, bool inside) {
+  uint4 v = {};
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0;"
+               " @p ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %6;}"
+               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
+               : "l"(global), "r"(u32(inside)), "l"(l2_policy<kEvictFirst>()) : "memory");
+  return v;
+}
+
 // ptxas moves an ordinary load down past a branch that may skip its use, and so makes it wait for that branch.
 __device__ inline int load_now(const int* global) {
   int value;
@@ -88,6 +105,11 @@ __device__ inline uint4 load_shared(u32 address) {
   uint4 v;
   asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(address) : "memory");
+  return v;
+}
+__device__ inline uint2 load_shared_pair(u32 address) {
+  uint2 v;
+  asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "r"(address) : "memory");
   return v;
 }
 __device__ inline void store_shared(u32 address, uint4 v) {

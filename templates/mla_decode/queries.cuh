@@ -45,13 +45,13 @@ __device__ inline float prepare_query(Tile<kRows> (&q)[kTiles], int row) {
 }
 
 // From 8 neighbouring lanes: a row of Q or of a 16-bit cache. It becomes zeros, and nothing is read, unless `inside`.
-template <int kTileRows>
+template <bool kLeavesFirst = false, int kTileRows>
 __device__ inline void copy_row(Tile<kTileRows> (&to)[kTiles], int row, const uint4* latent, const uint4* rope,
                                 bool inside) {
   const int vector = held(threadIdx.x) % 8;
 #pragma unroll
   for (int t = 0; t < kTiles; ++t) {
-    gather_async(to[0].address(row, vector) + t * sizeof(to[0]), (t < kValueTiles ? latent + 8 * t : rope) + vector,
-                 inside);
+    const uint4* from = (t < kValueTiles ? latent + 8 * t : rope) + vector;
+    gather_async<kLeavesFirst>(to[0].address(row, vector) + t * sizeof(to[0]), from, inside);
   }
 }

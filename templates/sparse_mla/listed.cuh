@@ -13,14 +13,18 @@ struct Call : Arguments {
   __device__ int length(u32) const { return kv_len; }
 
   // An entry of the list takes the place of a page.
-  __device__ int page(u32 token, int key) const {
-    return load_now(table + token * table_stride + min(key, kv_len - 1));
+  __device__ const int* entry_of(u32 token, int key) const {
+    return table + token * table_stride + min(key, kv_len - 1);
   }
-  __device__ bool holds(int entry, int key, int length) const { return key < length && u32(entry) < cache_slots; }
+  __device__ int page(u32 token, int key) const { return load_now(entry_of(token, key)); }
+  __device__ bool holds(int entry, int key, int length) const { return key < length & u32(entry) < cache_slots; }
   __device__ u32 slot(int) const { return 0; }
+  // Most caches have no gap between pages, which spares arithmetic that is slow beside the tensor cores.
   __device__ const char* cache_row(u32 entry, int) const {
-    const auto [page, slot] = divide(entry, page_size, per_page);
-    return cache + (page * page_stride + slot * slot_stride) * (kScaledRows ? 1 : 2);
+    const i64 gap = page_stride - page_size * slot_stride;
+    i64 offset = entry * slot_stride;
+    if (gap) offset += divide(entry, page_size, per_page).quotient * gap;
+    return cache + offset * (kScaledRows ? 1 : 2);
   }
 };
 

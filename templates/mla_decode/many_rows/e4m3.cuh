@@ -11,6 +11,9 @@ __device__ inline void copy_narrow(Step& step, int row, const uint4* from, bool 
   }
 }
 
+// Of a warp's eight rows. Four lanes share one, and the next four take row ^ 5, which the swizzle puts on other banks.
+__device__ inline u32 widened_row(u32 thread) { return (thread / 32 - 4) * 8 + (thread / 8 % 4 ^ thread / 4 % 2 * 5); }
+
 __device__ inline void widen_step(Shared& shared, int stage) {
   const u32 thread = held(threadIdx.x), row = widened_row(thread), quarter = thread % 4;
   const u32 from = shared.ring[stage][0].address(row, quarter), to = shared.ring[stage][0].address(row, 2 * quarter);
@@ -23,5 +26,27 @@ __device__ inline void widen_step(Shared& shared, int stage) {
     store_shared(to + t * kTileBytes, widen(own.x, own.y));
     store_shared((to ^ 16) + t * kTileBytes, widen(own.z, own.w));
   }
-  announce_widened(shared, stage);
+  fence_async_proxy();
+  announce_filled(shared, stage);
 }
+
+// Widens a step while the product of an earlier one runs.
+struct Widener {
+  u32 narrow = 0, landings = 0;  // a bit for each stage: whether it still holds e4m3, and the parity of `landed`
+
+  __device__ void beside_product(Shared& shared) {
+    if (kFp8 && narrow) widen_first(shared);
+  }
+  __device__ void at_seam(Shared& shared) {
+    while (kFp8 && narrow) widen_first(shared);
+  }
+  __device__ void after_refill(Shared&, Position at, bool is_step) { narrow |= is_step << at.stage; }
+
+ private:
+  __device__ void widen_first(Shared& shared) {
+    const int stage = __ffs(narrow) - 1;
+    shared.landed[stage].wait(landings >> stage & 1);
+    narrow ^= 1 << stage, landings ^= 1 << stage;
+    widen_step(shared, stage);
+  }
+};

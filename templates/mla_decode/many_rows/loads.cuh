@@ -2,12 +2,15 @@
 #pragma once
 
 // What goes into the ring next. Every value warp keeps a copy, but one alone loads a step by TMA.
-// In a copy by cp.async, eight lanes share a row, and each thread has a part in two rows.
 struct Loader {
   int job, sequence, length, step, end;  // with no step left, the seam before job + 1 is next
   int pages[2];  // by TMA: of this step and the next. Otherwise: of this thread's two keys.
 
   __device__ bool has_more(const Schedule& schedule) const { return job <= schedule.last_job(); }
+
+  // For a loader of lists.
+  __device__ void begin_turn(const Schedule&) {}
+  __device__ void prepare(Shared&, const Call&, int) {}
 
   // Gives whether it was a step.
   __device__ bool load(Shared& shared, const Schedule& schedule, const TensorMap& map, Position at, bool leads) {
@@ -27,34 +30,19 @@ struct Loader {
     } else if (++job; has_more(schedule)) {
       sequence = schedule.sequence(job), step = schedule.first_step(job);
       look_up(schedule), length = call.length(sequence);
-#pragma unroll 1
-      for (int j = 0; j < 2; ++j) {
-        const int source = min(schedule.first_row(job) + row(j), call.rows - 1);
-        copy_row(shared.ring[at.stage], row(j), call.latent_row(sequence, source), call.rope_row(sequence, source),
-                 true);
-      }
+      copy_queries(shared.ring[at.stage], schedule, job, sequence);
       end = schedule.end_step(job, length);
     }
     announce(shared, call, at.stage, is_step, leads);
     return is_step;
   }
 
-  // Brings the next step's rows of 656 bytes into L2, as they have little time to land before they are widened.
-  __device__ void prefetch(const Call& call) const {
-#pragma unroll
-    for (int j = 0; j < 2; ++j) {
-      const int key = step * kKeys + row(j), byte = min(int(held(threadIdx.x) % 8 * 96), 655);
-      if (step < end && call.holds(pages[j], key, length)) prefetch_line(call.cache_row(pages[j], key) + byte);
-    }
-  }
-
  private:
-  static __device__ int row(int j) { return held(threadIdx.x) / 8 - 16 + 32 * j; }
-
   __device__ void look_up(const Schedule& schedule) {
     const Call& call = schedule.call;
     for (int j = 0; j < 2; ++j) {
-      pages[j] = call.page(sequence, uses_tma(call) ? (step + j * schedule.stride()) * kKeys : step * kKeys + row(j));
+      const int key = uses_tma(call) ? (step + j * schedule.stride()) * kKeys : step * kKeys + copied_row(j);
+      pages[j] = call.page(sequence, key);
     }
   }
 
@@ -86,25 +74,19 @@ struct Loader {
   }
 
   __device__ void gather_step(Shared& shared, const Call& call, int stage) const {
-    u32 marks = 0;
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
-      const int key = step * kKeys + row(j);
+      const int key = step * kKeys + copied_row(j);
       const bool inside = call.holds(pages[j], key, length);
       const uint4* from = reinterpret_cast<const uint4*>(call.cache_row(inside ? pages[j] : 0, key));
-      if constexpr (kNarrow) copy_narrow(shared.ring[stage], row(j), from, inside);
-      else copy_row(shared.ring[stage], row(j), from, from + kRowVectors, inside);
-      marks |= inside << 4 * j;
-    }
-    if constexpr (kSparse) {
-      marks = __reduce_or_sync(kAllLanes, marks << lane_index() / 8);
-      if (lane_index() == 0) reinterpret_cast<char*>(&shared.held_keys[stage])[held(threadIdx.x) / 32 - 4] = marks;
+      if constexpr (kFp8) copy_narrow(shared.ring[stage], copied_row(j), from, inside);
+      else copy_row(shared.ring[stage], copied_row(j), from, from + kRowVectors, inside);
     }
   }
 
   // Lets a stage's barriers end once every value warp's copies have landed.
   static __device__ void announce(Shared& shared, const Call& call, int stage, bool is_step, bool leads) {
-    const bool is_narrow = kNarrow && is_step, one_arrives = !kFp8 && uses_tma(call);
+    const bool is_narrow = kFp8 && is_step, one_arrives = !kFp8 && uses_tma(call);
     Barrier* barriers = is_narrow ? &shared.landed[stage] : shared.filled[stage];
     const int count = is_narrow ? 1 : kParts;
     for (int i = 0; i < count; ++i) barriers[i].hold_for_copies();

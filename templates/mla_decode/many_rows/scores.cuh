@@ -16,12 +16,12 @@ __device__ inline void mask(const Call& call, int length, int step, int row, flo
   }
 }
 
-// The same from Shared::held_keys, where key 32 * j + 4 * w + i is bit 4 * j + i of byte w.
+// The same from Shared::held_keys.
 __device__ inline void mask_unheld(u64 held_keys, float (&s)[32]) {
-  const u64 own = held_keys >> (lane_index() % 4 / 2 * 8 + lane_index() % 2 * 2);
+  const u64 own = held_keys >> lane_index() % 4 * 2;
 #pragma unroll
   for (int j = 0; j < 16; ++j) {
-    if (own >> (j / 2 % 4 * 16 + j / 8 * 4 + j % 2) & 1) continue;
+    if (own >> (j / 2 * 8 + j % 2) & 1) continue;
     s[score_index(0, j)] = s[score_index(1, j)] = kMinusInfinity;
   }
 }
@@ -114,15 +114,16 @@ __device__ inline float2 take_queries(Shared& shared, int stage, uint4 (&q)[kHel
 __device__ inline void start_scores(Shared& shared, const Call& call, Position at, bool has_landed, Barrier* previous,
                                     const uint4 (&q)[kHeldSlices], float (&s)[32]) {
   const u64 keys = describe(shared.ring[at.stage][0], 0, 0), q_rest = describe(shared.q_rest[0]);
+  if (kScaledRows && previous) fence_async_proxy(), previous->arrive();
   if (!has_landed) {
     shared.filled[at.stage][0].wait(at.parity);
-    if (!kNarrow && !uses_tma(call)) fence_async_proxy();  // all the parts land together then
+    if (!kFp8 && !uses_tma(call)) fence_async_proxy();  // all the parts land together then
   }
 #pragma unroll
   for (int t = 0; t < kTiles; ++t) {
     if (t % kPartTiles == 0) {
       if (t > 0) shared.filled[at.stage][t / kPartTiles].wait(at.parity);
-      if (t == kPartTiles) fence_async_proxy();  // for P, here where it delays nothing
+      if (!kScaledRows && t == kPartTiles) fence_async_proxy();  // for P, here where it delays nothing
       wgmma_fence();
     }
 #pragma unroll
@@ -131,7 +132,7 @@ __device__ inline void start_scores(Shared& shared, const Call& call, Position a
       if (k < kHeldSlices) wgmma(s, q[k], slice, k > 0);
       else wgmma(s, advance(q_rest, (k - kHeldSlices) * sizeof(Strip<kRows>)), slice);
     }
-    if (t == kHandOver && previous) previous->arrive();
+    if (!kScaledRows && t == kHandOver && previous) previous->arrive();
   }
   wgmma_commit();
 }
@@ -168,7 +169,7 @@ __device__ inline void score(Shared& shared, const Schedule& schedule) {
       const bool needs_mask = kSparse ? ~shared.held_keys[at.stage] != 0 : call.needs_mask(length, step);
       const auto look_ahead = [&, next = at]() mutable {
         next.advance<kStages>();
-        has_landed = (kNarrow || uses_tma(call)) & shared.filled[next.stage][0].has_ended(next.parity);
+        has_landed = (kFp8 || uses_tma(call)) & shared.filled[next.stage][0].has_ended(next.parity);
       };
       if (softmax.has_tops && !needs_mask && softmax.weigh_quickly(shared, at.stage, s, look_ahead)) continue;
       if (kSparse && needs_mask) mask_unheld(shared.held_keys[at.stage], s);
