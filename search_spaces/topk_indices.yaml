@@ -17,7 +17,7 @@ variants:
       sharers: tokens * blocks * segments
       # Blocks that start while the kernel before still runs crowd onto the first SMs to fall free. Unused shared
       # memory keeps them to one an SM. Large clusters then need SMs to spare, as each must fit one part of the chip.
-      padding: 81920 if gpu.arch == 90 and sharers * (1 if blocks <= 2 else 2) <= gpu.sms else 0
+      shared_bytes: 81920 if gpu.arch == 90 and sharers * (1 if blocks <= 2 else 2) <= gpu.sms else 0
       shortlist_words: 2 * tokens * segments * k if segments > 1 else 1
     constraints:
       picks_fit_shared_memory: k <= 4096
@@ -38,7 +38,7 @@ variants:
         grid: [sharers]
         cluster: blocks
         threads: threads
-        shared: padding
+        shared: shared_bytes
         chained: gpu.arch >= 90
         args: [logits, ends, starts, block_table, seq_ids, out, k, kv_len, reach, page_size, table_rows,
                logits_stride, table_stride, out_stride, shortlists]

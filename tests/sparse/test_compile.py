@@ -34,7 +34,7 @@ def test_every_knob_value_compiles_within_its_shared_memory_and_scratch(builder,
         allowed = space.traits(candidate, shapes[0], gpu).get("shared_bytes", 0)
         shared = map(int, re.findall(r"shared=(\d+),", (folder / "plan.py").read_text()))
         limited = "fits_shared_memory" in space.variants[name].constraints
-        assert max(shared) <= (allowed if limited else L4.shared_bytes_per_block), candidate
+        assert max(shared, default=allowed) <= (allowed if limited else L4.shared_bytes_per_block), candidate
         plan = load_plan(folder)
         for call in (space.op.signature.dense_call(**shape) for shape in shapes):
             most = max(64 * MIB, 2 * OUTPUT_BYTES[op](call)) if op in OUTPUT_BYTES else 0
