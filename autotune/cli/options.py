@@ -22,7 +22,7 @@ Models = Annotated[
 ]
 Tp = Annotated[int, Option("--tp", min=1, help="Tensor-parallel size.")]
 Dtype = Annotated[str | None, Option("--dtype", help="bf16 or fp16. Default: the model's own, or else bf16.")]
-KvDtype = Annotated[str | None, Option("--kv-dtype", help="fp8 for an e4m3 cache. Default: the same as --dtype.")]
+KvDtype = Annotated[str | None, Option("--kv-dtype", help="fp8 for MLA, or int8 for Qwen. Default: as --dtype.")]
 PageSize = Annotated[
     int | None, Option("--page-size", min=1, max=MAX_SIZE, help="Tokens in a cache page. Default: 64.")
 ]

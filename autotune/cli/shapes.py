@@ -30,21 +30,30 @@ class Settings(NamedTuple):
     def deploy(self, model: str, tp: int) -> Deployment:
         plain = deploy(model, tp, self.dtype)
         cache = kv_dtype_name(self.kv_dtype or plain.dtype)
-        if cache not in ("fp8", plain.dtype):
+        narrow, kind = ("fp8", "an MLA model") if plain.model.is_mla else ("int8", "a Qwen model")
+        if cache in ("fp8", "int8") and cache != narrow:
+            raise UserError(
+                f"{model} is {kind}, which has no {cache} cache. Give --kv-dtype {narrow}, or leave it out."
+            )
+        if cache not in (narrow, plain.dtype):
             raise UserError(f"--kv-dtype {cache} does not go with {plain.dtype} queries. Add --dtype {cache}.")
-        return replace(plain, fp8_cache=cache == "fp8", page_size=self.page_size or PAGE_SIZE)
+        page_size = self.page_size or PAGE_SIZE
+        return replace(plain, fp8_cache=cache == "fp8", int8_cache=cache == "int8", page_size=page_size)
 
 
 def _fitting(ops: Sequence[Operation], given: Given, needs_axes: bool) -> list[Operation]:
     """Those that have all of these names, and rather those that need one of them. Or else the nearest, to refuse it.
 
-    Among all operations, the sparse ones get only a shape that no other takes.
+    Among all operations, the sparse ones get only a shape that no other takes, and Qwen's come last of those.
     """
     fitting = [op for op in ops if given.keys() <= set(op.signature.names)]
     if len(ops) == len(tuned_operations(None)):
-        fitting = [op for op in fitting if not op.is_sparse] or fitting
+        if given.get("kv_dtype") == "int8":
+            fitting = [op for op in fitting if op.for_qwen] or fitting
+        fitting = [op for op in fitting if not op.is_sparse] or [op for op in fitting if not op.for_qwen] or fitting
     if needs_axes and all(op.is_sparse for op in fitting):
-        fitting = [op for op in fitting if set(op.signature.axes) <= {*given, *op.defaults}] or fitting
+        whole = [op for op in fitting if set(op.signature.sizes or op.signature.axes) <= {*given, *op.defaults}]
+        fitting = whole or fitting
     needing = [op for op in fitting if given.keys() - {*op.defaults, *op.signature.compiled}]
     return needing or fitting or [max(ops, key=lambda op: len(given.keys() & set(op.signature.names)))]
 

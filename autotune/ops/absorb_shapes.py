@@ -29,6 +29,8 @@ def operation(product: Product, widths: Callable[[Model], tuple[int, int]]) -> O
     """`widths` gives a model's k and n. The other layout and dtype inherit each row."""
 
     def keys_for(deployment: Deployment) -> list[Shape]:
+        if not deployment.model.is_mla:
+            return []
         k, n = widths(deployment.model)
         return [{"heads": deployment.heads, "k": k, "n": n, "layout": product.layout, "dtype": deployment.dtype}]
 

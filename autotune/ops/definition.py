@@ -54,6 +54,7 @@ class Operation:
     also_serves: Callable[[Shape], list[Shape]] = lambda shape: []
     has_library: bool = True  # False where no library does the job: the first fallback that fits is then the baseline
     is_sparse: bool = False  # dense models never call it, so it takes only what is plainly meant for it
+    for_qwen: bool = False  # MLA models never call it, so it takes only what no operation of theirs does
 
     @property
     def name(self) -> str:

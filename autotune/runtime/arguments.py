@@ -16,6 +16,7 @@ DTYPES = {
     "fp16": torch.float16,
     "fp32": torch.float32,
     "fp8": torch.float8_e4m3fn,
+    "int8": torch.int8,
     "int32": torch.int32,
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()} | {torch.uint8: "fp8"}  # engines keep e4m3 as bytes
@@ -52,7 +53,7 @@ def checked_shape(signature: Signature, given: Shape) -> Shape:
 
 def _dtype_name(name: str, value: Any) -> str:
     """`dtype` is the activations', and any other key is a cache's."""
-    allowed = ("bf16", "fp16") if name == "dtype" else ("bf16", "fp16", "fp8")
+    allowed = ("bf16", "fp16") if name == "dtype" else ("bf16", "fp16", "fp8", "int8")
     spelling = DTYPE_NAMES.get(value) if isinstance(value, torch.dtype) else value
     if spelling not in allowed:
         raise ValueError(f"{name} must be {' or '.join(allowed)}, not {value!r}")

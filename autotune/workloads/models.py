@@ -12,15 +12,22 @@ from ..runtime.cache.layout import INDEX_WIDTH, PAGE_SIZE
 
 DTYPE_SPELLINGS = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "float16": "fp16", "half": "fp16"}
 FP8_SPELLINGS = ("fp8", "e4m3", "fp8_e4m3", "float8_e4m3fn")
+MLA_KEYS = ("hidden_size", "num_attention_heads", "kv_lora_rank", "qk_rope_head_dim", "q_lora_rank")
+QWEN_KEYS = (
+    "num_attention_heads", "num_key_value_heads", "head_dim",
+    "indexer_n_heads", "indexer_head_dim", "indexer_compress_ratio", "indexer_budget",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
 class Model:
-    hidden_size: int
-    num_attention_heads: int
-    kv_lora_rank: int
-    qk_rope_head_dim: int
-    q_lora_rank: int | None  # null where queries are projected in one step
+    """An MLA model has all of MLA_KEYS, and a Qwen model all of QWEN_KEYS. Neither has the other kind's."""
+
+    hidden_size: int = 0
+    num_attention_heads: int = 0
+    kv_lora_rank: int = 0
+    qk_rope_head_dim: int = 0
+    q_lora_rank: int | None = None  # null where queries are projected in one step
     dtype: str | None = None
     torch_dtype: str | None = None  # the older name
     extra: dict[str, Any] = field(default_factory=dict)
@@ -29,6 +36,17 @@ class Model:
     index_n_heads: int | None = None  # a dense model leaves these three out, or gives null or 0
     index_head_dim: int | None = INDEX_WIDTH
     index_topk: int | None = None
+    num_key_value_heads: int | None = None
+    head_dim: int | None = None
+    indexer_n_heads: int | None = None
+    indexer_head_dim: int | None = None
+    indexer_compress_ratio: int | None = None
+    indexer_budget: int | None = None
+
+    @property
+    def is_mla(self) -> bool:
+        """Otherwise it has Qwen's sparse attention."""
+        return self.kv_lora_rank > 0
 
 
 @dataclass(frozen=True)
@@ -38,6 +56,7 @@ class Deployment:
     dtype: str
     fp8_cache: bool = False
     page_size: int = PAGE_SIZE
+    int8_cache: bool = False
 
     @property
     def heads(self) -> int:
@@ -45,8 +64,13 @@ class Deployment:
         return self.model.num_attention_heads // self.tp
 
     @property
+    def kv_heads(self) -> int:
+        """On one GPU. Where there are more GPUs than KV heads, each has a copy of one."""
+        return max((self.model.num_key_value_heads or 1) // self.tp, 1)
+
+    @property
     def kv_dtype(self) -> str:
-        return "fp8" if self.fp8_cache else self.dtype
+        return "fp8" if self.fp8_cache else "int8" if self.int8_cache else self.dtype
 
 
 def presets() -> dict[str, Path]:
@@ -61,9 +85,28 @@ def dtype_name(spelling: str) -> str:
 
 def kv_dtype_name(spelling: str) -> str:
     plain = spelling.lower().removeprefix("torch.")
-    if name := "fp8" if plain in FP8_SPELLINGS else DTYPE_SPELLINGS.get(plain):
-        return name
-    raise UserError(f"unknown cache dtype {spelling!r}. {choices(spelling, {'fp8', *DTYPE_SPELLINGS.values()})}")
+    names = {**DTYPE_SPELLINGS, **dict.fromkeys(FP8_SPELLINGS, "fp8"), "int8": "int8"}
+    if plain in names:
+        return names[plain]
+    raise UserError(f"unknown cache dtype {spelling!r}. {choices(spelling, set(names.values()))}")
+
+
+def _own_keys(config: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Those of its kind of model. An MLA config may have a head_dim too, which means something else."""
+    if "kv_lora_rank" in config:
+        own = {key: value for key, value in config.items() if key in MLA_KEYS or key not in QWEN_KEYS}
+        missing = [key for key in MLA_KEYS if key not in own]
+    elif any(config.get(key) is not None for key in QWEN_KEYS if key.startswith("indexer_")):
+        own = {key: config[key] for key in (*QWEN_KEYS, "dtype", "torch_dtype") if config.get(key) is not None}
+        missing = [key for key in QWEN_KEYS if key not in own]
+    else:
+        raise UserError(
+            f"{path} has no kv_lora_rank, so it is not an MLA model, and no indexer_budget, so it does not have "
+            "Qwen's sparse attention. Give the config.json of either kind."
+        )
+    if missing:
+        raise UserError(f"{path}: the key {missing[0]!r} is missing. Add it.")
+    return own
 
 
 def read_model(name: str) -> Model:
@@ -78,21 +121,29 @@ def read_model(name: str) -> Model:
         raise UserError(f"unknown model {name!r}. {choices(name, presets())} Or give the path of a config.json.")
     if isinstance(config, dict):
         config = config.get("text_config") or config
-    if isinstance(config, dict) and "kv_lora_rank" not in config:
-        raise UserError(f"{path} has no kv_lora_rank, so it is not an MLA model. Give the config.json of one.")
+    if isinstance(config, dict):
+        config = _own_keys(config, path)
     model = parse(Model, config, f"{path}:")
     for key, value in vars(model).items():
-        if isinstance(value, int) and not (0 < value <= 1 << 20 or (value == 0 and key.startswith("index_"))):
+        may_be_zero = key not in config or key.startswith("index_")
+        if isinstance(value, int) and not (0 < value <= 1 << 20 or (value == 0 and may_be_zero)):
             raise UserError(f"{path}: {key} is {value}. Give a size from 1 to {1 << 20}.")
+    if model.num_attention_heads % (model.num_key_value_heads or 1):
+        raise UserError(f"{path}: num_key_value_heads does not divide num_attention_heads. Correct one of them.")
     return model
 
 
 def deploy(name: str, tp: int = 1, dtype: str | None = None) -> Deployment:
     """Without `dtype`, a 16-bit checkpoint keeps its own, and any other is served in bf16."""
     model = read_model(name)
-    heads = model.num_attention_heads
-    if tp < 1 or heads % tp:
-        fitting = ", ".join(str(size) for size in range(1, min(heads, 128) + 1) if heads % size == 0)
-        raise UserError(f"--tp {tp} does not divide the {heads} heads of {name}. Choose from: {fitting}.")
+    heads, kv_heads = model.num_attention_heads, model.num_key_value_heads or 1
+
+    def fits(size: int) -> bool:
+        return size > 0 and heads % size == 0 and max(size, kv_heads) % min(size, kv_heads) == 0
+
+    if not fits(tp):
+        fitting = ", ".join(map(str, filter(fits, range(1, min(heads, 128) + 1))))
+        divided = f"{heads} heads" if model.is_mla else f"{heads} heads and {kv_heads} KV heads"
+        raise UserError(f"--tp {tp} does not divide the {divided} of {name}. Choose from: {fitting}.")
     own = DTYPE_SPELLINGS.get(model.dtype or model.torch_dtype or "", "bf16")
     return Deployment(model, tp, dtype_name(dtype) if dtype else own)

@@ -92,7 +92,10 @@ def test_every_query_token_of_a_batch_goes_through_the_projection(listed):
     ("arguments", "phrase"),
     [
         ("--model deepseek-v3 --kv-dtype fp16", "Add --dtype fp16"),
-        ("--model deepseek-v3 --kv-dtype int8", "unknown cache dtype 'int8'"),
+        ("--model deepseek-v3 --kv-dtype int4", "unknown cache dtype 'int4'"),
+        ("--model deepseek-v3 --kv-dtype int8", "an MLA model, which has no int8 cache. Give --kv-dtype fp8"),
+        ("--model qwen4-exp --kv-dtype fp8", "a Qwen model, which has no fp8 cache. Give --kv-dtype int8"),
+        ("qkv_a_gemm --model qwen4-exp", "nothing to tune for that model"),
         ("--shape heads=16,dtype=bf16,kv_dtype=fp16", "no kernels for dtype=bf16,kv_dtype=fp16"),
         ("--shape heads=16,batch=1,kvlen=8", "Did you mean kv_len?"),
         ("append_mla --model deepseek-v3", "append_mla: there is nothing to tune"),

@@ -3,12 +3,17 @@ import json
 import pytest
 
 from autotune.errors import UserError
+from autotune.ops import operations
 from autotune.workloads.models import deploy
 from tests.samples import OP
 
 CONFIG = {
     "hidden_size": 4096, "num_attention_heads": 32, "q_lora_rank": 1024, "kv_lora_rank": 512, "qk_rope_head_dim": 64,
     "rope_scaling": {"type": "yarn"},
+}  # fmt: skip
+QWEN = {
+    "num_attention_heads": 24, "num_key_value_heads": 2, "head_dim": 256, "indexer_n_heads": 4, "indexer_head_dim": 128,
+    "indexer_compress_ratio": 4, "indexer_budget": 2048,
 }  # fmt: skip
 
 
@@ -34,6 +39,24 @@ def test_a_config_is_read_from_its_file_or_its_folder(tmp_path, config):
         assert OP.keys_for(deploy(name)) == [{"n": 1600, "k": 4096, "dtype": "bf16"}]
 
 
+def test_qwens_config_gives_the_preset_and_no_shape_of_mla(tmp_path):
+    deployment = deploy(write_config(tmp_path, {"text_config": QWEN | {"hidden_size": 96, "indexer_kv_heads": 1}}))
+
+    assert deployment == deploy("qwen4-exp")
+    assert not any(op.keys_for(deployment) for op in operations(None) if "mla" in op.name or op is OP)
+
+
+@pytest.mark.parametrize(("tp", "heads", "kv_heads"), [(1, 24, 2), (2, 12, 1), (8, 3, 1)])
+def test_kv_heads_are_divided_and_then_copied(tp, heads, kv_heads):
+    deployment = deploy("qwen4-exp", tp)
+    assert (deployment.heads, deployment.kv_heads) == (heads, kv_heads)
+
+
+def test_an_mla_configs_own_head_dim_and_kv_heads_are_left_out(tmp_path):
+    model = deploy(write_config(tmp_path, CONFIG | {"head_dim": 0, "num_key_value_heads": 3}), tp=8).model
+    assert (model.head_dim, model.num_key_value_heads) == (None, None)
+
+
 @pytest.mark.parametrize(
     ("own", "asked", "served"),
     [
@@ -54,6 +77,11 @@ def test_the_dtype_is_the_one_asked_for_or_else_the_checkpoints(tmp_path, own, a
         (CONFIG | {"hidden_size": "4096"}, "hidden_size: expected a whole number, but found '4096'"),
         (CONFIG | {"num_attention_heads": 0}, "num_attention_heads is 0. Give a size from 1"),
         (CONFIG | {"num_attention_heads": 20}, "--tp 8 does not divide the 20 heads .* 1, 2, 4, 5, 10, 20"),
+        ({"kv_lora_rank": 512}, "the key 'hidden_size' is missing"),
+        (QWEN | {"indexer_budget": None}, "the key 'indexer_budget' is missing"),
+        (QWEN | {"head_dim": 0}, "head_dim is 0"),
+        (QWEN | {"num_key_value_heads": 5}, "num_key_value_heads does not divide num_attention_heads"),
+        (QWEN | {"num_key_value_heads": 3}, "24 heads and 3 KV heads .* 1, 3, 6, 12, 24"),
     ],
 )
 def test_an_unusable_config_is_refused(tmp_path, config, message):

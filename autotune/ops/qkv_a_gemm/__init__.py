@@ -17,7 +17,7 @@ def keys_for(deployment: Deployment) -> list[Shape]:
     """Every rank holds the whole weight, so the tensor-parallel size changes nothing."""
     model = deployment.model
     n = (model.q_lora_rank or 0) + model.kv_lora_rank + model.qk_rope_head_dim
-    return [{"n": n, "k": model.hidden_size, "dtype": deployment.dtype}]
+    return [{"n": n, "k": model.hidden_size, "dtype": deployment.dtype}] if model.is_mla else []
 
 
 def points(quick: bool, most_tokens: int | None) -> list[Shape]:
