@@ -12,7 +12,7 @@ from .nvrtc import resources
 from .recipe import Compiled, CompileError, Entry, Recipe
 
 # e4m3 comes as bytes, because Triton has no such type before sm_89.
-_POINTERS = {"bf16": "*bf16", "fp16": "*fp16", "fp32": "*fp32", "fp8": "*u8", "int32": "*i32"}
+_POINTERS = {"bf16": "*bf16", "fp16": "*fp16", "fp32": "*fp32", "fp8": "*u8", "int8": "*i8", "int32": "*i32"}
 
 
 def compile_triton(recipe: Recipe) -> dict[str, Compiled]:

@@ -55,6 +55,7 @@ class Operation:
     has_library: bool = True  # False where no library does the job: the first fallback that fits is then the baseline
     is_sparse: bool = False  # dense models never call it, so it takes only what is plainly meant for it
     for_qwen: bool = False  # MLA models never call it, so it takes only what no operation of theirs does
+    flaw: Callable[[Shape], str | None] = lambda shape: None  # why a user's sizes do not go together, and the fix
 
     @property
     def name(self) -> str:
@@ -115,4 +116,6 @@ class Operation:
             shape = {name: value for name, value in shape.items() if name in given or name in self.signature.keys}
         if missing := [name for name in (names if needs_axes else self.signature.keys) if name not in shape]:
             raise UserError(f"{place}: the shape lacks {' and '.join(missing)}. Give {', '.join(names)}.")
+        if flaw := self.flaw(shape):
+            raise UserError(f"{place}: {flaw}")
         return {name: shape[name] for name in names if name in shape}

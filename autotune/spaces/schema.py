@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 FORMAT = 1
-SCRATCH_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "fp8": 1, "int32": 4}
+SCRATCH_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "fp8": 1, "int8": 1, "int32": 4}
 
 Source = int | bool | str  # an expression as it is written
 

@@ -1,1 +1,1 @@
-"""What dense and sparse MLA share."""
+"""What the attention operations share."""

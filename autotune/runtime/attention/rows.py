@@ -30,16 +30,16 @@ def check_query(q: Tensor, q_rope: Tensor | None, rows: tuple[str, ...]) -> None
         require_tensor("q[1]", q_rope, [q.dtype], q.device, (*q.shape[:-1], ROPE))
 
 
-def outputs_for(q: Tensor, out: Tensor | None, lse: Tensor | None) -> tuple[Tensor, Tensor]:
+def outputs_for(q: Tensor, out: Tensor | None, lse: Tensor | None, width: int = LATENT) -> tuple[Tensor, Tensor]:
     rows = q.shape[:-1]
     return (
-        q.new_empty((*rows, LATENT)) if out is None else out,
+        q.new_empty((*rows, width)) if out is None else out,
         q.new_empty(rows, dtype=torch.float32) if lse is None else lse,
     )
 
 
-def check_outputs(q: Tensor, out: Tensor, lse: Tensor) -> None:
-    require_tensor("out", out, [q.dtype], q.device, (*q.shape[:-1], LATENT))
+def check_outputs(q: Tensor, out: Tensor, lse: Tensor, width: int = LATENT) -> None:
+    require_tensor("out", out, [q.dtype], q.device, (*q.shape[:-1], width))
     require_tensor("lse", lse, [torch.float32], q.device, q.shape[:-1], any_strides=True)
     require_no_self_overlap("out", out)
     require_no_self_overlap("lse", lse)

@@ -1,0 +1,1 @@
+"""What the operations on a pair of K and V caches share."""

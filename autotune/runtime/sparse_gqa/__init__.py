@@ -1,0 +1,1 @@
+"""Grouped-query attention of each token over its own list of positions."""
