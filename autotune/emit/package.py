@@ -51,7 +51,7 @@ def visible_archs() -> set[int]:
 
 def package_files(listings: Sequence[Listing], builder: Builder, say: Callable[[str], None]) -> tuple[Files, str]:
     """The files, and the package's version, which ends in a hash of them so that pip sees each change."""
-    ops = [listing.space.op.name for listing in listings]
+    ops = {listing.space.op.name: listing.space.op.signature.calls for listing in listings}
     files: Files = {"py.typed": b""}
     left_out = set(operation_names()) - set(ops)
     for path in (PACKAGE / "runtime").rglob("*.py"):

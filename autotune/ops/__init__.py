@@ -22,5 +22,7 @@ def operation(name: str) -> Operation:
 
 
 def operations(names: Sequence[str] | None) -> list[Operation]:
-    """The named ones, or all."""
-    return [operation(name) for name in dict.fromkeys(names or operation_names())]
+    """The named ones and those that they call, or all."""
+    named = list(names or operation_names())
+    called = [name for own in named for name in operation(own).signature.calls]
+    return [operation(name) for name in dict.fromkeys([*named, *called])]

@@ -24,6 +24,8 @@ class Signature(NamedTuple):
     lenders: Mapping[str, int] = {}  # for a key that is not compiled: the value whose rows serve those that have none
     tuned: bool = True  # False where there is nothing to search, and the first fallback that fits is the kernel
     form_facts: Callable[[Shape], Mapping[str, int]] = _no_facts  # fields of a call that follow from the compiled keys
+    # Operations that it runs. Its `launcher`, `define` and `scratch_bytes` take their dispatchers after its own.
+    calls: tuple[str, ...] = ()
 
     @property
     def names(self) -> tuple[str, ...]:

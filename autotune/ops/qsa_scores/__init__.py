@@ -1,0 +1,50 @@
+"""The shapes of the scores of Qwen's indexer."""
+
+from ...runtime.qsa.sizes import HEAD_DIM, HEADS, MAX_HEAD_DIM, RATIO
+from ...runtime.qsa_scores.signature import SIGNATURE
+from ...runtime.signature import Shape
+from ...workloads.models import Deployment
+from ..definition import Operation, Scope, up_to
+
+PREFILL = 1024  # tokens: one of qsa_select's chunks
+BATCHES, QUICK_BATCHES = {1: (1, 8, 64), 8: (1, 16), PREFILL: (1,)}, {1: (1, 64), PREFILL: (1,)}  # by q_len
+CONTEXTS = (32768, 131072)
+RAGGED_BATCH, RAGGED_BOUND = 7, 3001
+
+
+def keys_for(deployment: Deployment) -> list[Shape]:
+    """Every GPU has all of the indexer's heads."""
+    heads, width = deployment.model.indexer_n_heads, deployment.model.indexer_head_dim
+    is_served = heads and width and width <= MAX_HEAD_DIM
+    return [{"heads": heads, "head_dim": width, "dtype": deployment.dtype}] if is_served else []
+
+
+def grid(fixed: Shape, scope: Scope) -> list[Shape]:
+    batches, q_len = QUICK_BATCHES if scope.quick else BATCHES, fixed.get("q_len")
+    q_lens = [next((usual for usual in batches if usual >= q_len), PREFILL)] if q_len else list(batches)
+    return [
+        {"q_len": q_len, "batch": batch, "kv_len": bound}
+        for q_len in q_lens
+        for batch in up_to(batches[q_len], scope.max_batch)
+        for bound in up_to(CONTEXTS[-1:] if scope.quick else CONTEXTS, scope.max_len)
+    ]
+
+
+def flops(shape: Shape) -> int:
+    seen = max(shape["kv_len"] - shape["q_len"] // 2, 0) // RATIO
+    return int(2 * shape["batch"] * shape["q_len"] * shape["heads"] * shape["head_dim"] * seen)
+
+
+OPERATION = Operation(
+    signature=SIGNATURE,
+    keys_for=keys_for,
+    forms=[{"dtype": "bf16"}, {"dtype": "fp16"}],
+    flops=flops,
+    baseline="portable",
+    grid=grid,
+    defaults={"q_len": 1, "heads": HEADS, "head_dim": HEAD_DIM},
+    also_serves=lambda shape: [{**shape, "q_len": 37, "batch": RAGGED_BATCH, "kv_len": RAGGED_BOUND}],
+    has_library=False,
+    is_sparse=True,
+    for_qwen=True,
+)

@@ -1,0 +1,85 @@
+"""Packed requests with their block keys, and the float32 scores."""
+
+import itertools
+import random
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ...runtime.arguments import DTYPES
+from ...runtime.qsa.inputs import Inputs, checked_bound
+from ...runtime.qsa.reference import queries, score
+from ...runtime.qsa.sizes import EPS, RATIO
+from ...runtime.qsa_scores.function import columns_for
+from ...runtime.qsa_scores.signature import usual_pairs
+from ...runtime.signature import Shape
+from ..problem import Expected, Function, Tensors
+
+# Of each q * k, whose errors are independent. Two bf16 parts hold q to 2^-16, and one fp16 part only to 2^-11.
+TERM_NOISE = 2**-14
+
+
+def inputs_with(shape: Shape, device: str, counts: Sequence[int], lengths: Sequence[int], tables: int = 0) -> Tensors:
+    """`tables` of angles, or else one for all. They share the keys' storage, so the timer counts only the keys."""
+    batch, bound, width, dtype = shape["batch"], shape["kv_len"], shape["head_dim"], DTYPES[shape["dtype"]]
+    angles = torch.rand(*[tables][:tables], bound, usual_pairs(width), device=device).mul_(2 * torch.pi)
+    sizes = batch, bound // RATIO, width
+    words = -(-torch.Size(sizes).numel() // 8) * 4
+    keys, cos, sin = torch.empty(words + 2 * angles.numel(), device=device).split([words, *[angles.numel()] * 2])
+    return {
+        "q": torch.randn(batch * shape["q_len"], shape["heads"], width, device=device).mul_(3).to(dtype),
+        "block_keys": keys.view(dtype)[: torch.Size(sizes).numel()].view(sizes).normal_(),
+        "cu_seqlens": torch.tensor([0, *itertools.accumulate(counts)], dtype=torch.int32, device=device),
+        "seq_lens": torch.tensor(lengths, dtype=torch.int32, device=device),
+        "norm_weight": torch.randn(width, device=device).mul_(0.3).add_(1).to(dtype),
+        "cos": torch.cos(angles, out=cos.view(angles.shape)),
+        "sin": torch.sin(angles, out=sin.view(angles.shape)),
+    }
+
+
+def timing_inputs(shape: Shape, device: str, turn: int) -> Tensors:
+    return inputs_with(shape, device, [shape["q_len"]] * shape["batch"], [shape["kv_len"]] * shape["batch"])
+
+
+def inputs(shape: Shape, device: str) -> Tensors:
+    """The first request is long. The others may be empty, short or too long, and unused blocks hold NaN."""
+    batch, q_len, bound = shape["batch"], shape["q_len"], shape["kv_len"]
+    cuts = sorted(random.randint(q_len, batch * q_len) for _ in range(batch - 1))
+    counts = [last - first for first, last in itertools.pairwise([0, q_len, *cuts])]
+    lengths = [bound - random.randint(0, bound // 8)] + [
+        random.choice([0, n, n + RATIO, bound, bound + RATIO]) if random.random() < 0.25 else random.randint(0, bound)
+        for n in counts[1:]
+    ]
+    made = inputs_with(shape, device, counts, lengths, batch if batch <= 8 and random.random() < 0.5 else 0)
+    unused = torch.arange(bound // RATIO, device=device) >= made["seq_lens"][:, None] // RATIO
+    made["block_keys"].masked_fill_(unused[..., None], torch.nan)
+    return {**made, "norm_weight": made["norm_weight"].float() * 1.001} if random.random() < 0.5 else made
+
+
+def outputs(shape: Shape, device: str) -> Tensors:
+    tokens = shape["batch"] * shape["q_len"]
+    counts = {name: torch.empty(tokens, dtype=torch.int32, device=device) for name in ("ends", "lengths")}
+    return {"out": torch.empty(tokens, shape["kv_len"] // RATIO, device=device), **counts}
+
+
+def expected(inputs: Tensors) -> dict[str, Expected]:
+    given = Inputs(inputs["q"], *(inputs[name] for name in Inputs._fields[1:]))
+    ratio, bound, eps = inputs.get("ratio", RATIO), checked_bound(inputs.get("max_seq_len")), inputs.get("eps", EPS)
+    (tokens, _, width), columns = given.x.shape, columns_for(given.block_keys, ratio, bound)
+    (value, allowed), (ends, lengths) = given.cos.new_zeros(2, tokens, columns), given.seq_lens.new_empty(2, tokens)
+    score(given, 0, ratio, bound, eps, value, ends, lengths)
+    for rows, _, q, keys in queries(given, range(tokens), ratio, bound, eps):
+        allowed[rows, : len(keys)] = torch.outer(q.norm(dim=2).sum(1) * (TERM_NOISE / width), keys.norm(dim=1))
+    junk, exact = torch.arange(columns, device=ends.device) >= ends[:, None], value.new_zeros(())
+    counts = {"ends": Expected(ends.double(), exact), "lengths": Expected(lengths.double(), exact)}
+    return {"out": Expected(value.masked_fill_(junk, 0), allowed, junk), **counts}
+
+
+def streamed(inputs: Tensors) -> Tensor:
+    keys: Tensor = inputs["block_keys"]
+    return keys
+
+
+def as_served(function: Function) -> Function:
+    return function

@@ -1,0 +1,1 @@
+"""What the operations of Qwen's indexer share."""

@@ -1,0 +1,1 @@
+"""Scores the blocks that each packed token sees, for Qwen's indexer."""

@@ -1,0 +1,25 @@
+# Pools raw keys into block keys. Nothing is searched: the first fallback that fits is the kernel.
+format: 1
+op: qsa_compress
+
+variants:
+  portable:
+    template: qsa/compress.py.j2
+    knobs: {tile_width: [256], warps: [4]}
+    derived:
+      chained: gpu.arch >= 90
+    constraints:
+      head_fits_the_tile: head_dim <= tile_width
+    launches:
+      - entry: compress
+        grid: ["cdiv(tokens, ratio) + batch - 1"]
+        warps: warps
+        stages: 1
+        chained: chained
+        args: [raw_k, block_keys, cu_seqlens, seq_lens, norm_weight, cos, sin, recent_keys, eps,
+               tokens, batch, head_dim, ratio, longest, slots, wide_weight, pairs,
+               raw_stride, keys_batch_stride, keys_stride, ring_batch_stride, ring_stride,
+               cos_batch_stride, cos_stride, sin_batch_stride, sin_stride]
+
+fallbacks:
+  - {variant: portable, config: {tile_width: 256, warps: 4}}
