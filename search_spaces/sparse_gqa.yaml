@@ -3,6 +3,94 @@ format: 1
 op: sparse_gqa
 
 variants:
+  gather:
+    template: sparse_gqa/gather.cu.j2
+    knobs:
+      warps: [4, 8]
+      stages: [2, 3, 4]
+      splits: [1, 2, 4, 8, 16]
+      evict_first: [0, 1]
+    derived: &gather_derived
+      head_tiles: max(cdiv(group, 16), 1)
+      jobs: max(pairs * q_len * head_tiles, 1)
+      shared_bytes: >-
+        stages * warps * 32 * head_dim * kv_bytes + 1024 * cdiv(640 * warps + 416, 1024) + 64 * head_dim * (splits > 1)
+      resident: max(min(228 * 1024 // (shared_bytes + 1024), (8 if head_dim == 256 else 16) // warps), 1)
+      # 2^62 over a divisor, so that the kernel only multiplies.
+      per_tile: cdiv(4611686018427387904, head_tiles)
+      per_token: cdiv(4611686018427387904, max(q_len, 1))
+      per_kv_head: cdiv(4611686018427387904, max(kv_heads, 1))
+    constraints: &gather_constraints
+      aligned: aligned
+      has_clusters: splits == 1 or gpu.arch == 90
+      a_warp_has_16_channels: 16 * warps <= head_dim
+      fits_shared_memory: shared_bytes <= gpu.shared_bytes_per_block
+      sizes_fit_30_bits: max(max(k, jobs * splits), max(k_slot_stride, v_slot_stride)) < 1000000000
+    heuristics:
+      splits_fill_the_card: >-
+        (splits == 1 or jobs * splits <= 2 * gpu.sms)
+        and (splits == 16 or 4 * jobs * splits > gpu.sms or gpu.arch != 90)
+      shared_keys_stay: not evict_first or q_len == 1 and 4 * jobs > gpu.sms
+    launches:
+      - &attend
+        entry: attend
+        grid: [jobs * splits]
+        cluster: splits
+        threads: 32 * warps
+        shared: shared_bytes
+        chained: gpu.arch >= 90
+        args: [indices, seq_lens, indices_batch_stride, indices_token_stride, per_tile, per_token, per_kv_head,
+               head_tiles, q_len, kv_heads, k, capacity, group, k_slot_stride, v_slot_stride,
+               k_cache, k_batch_stride, k_head_stride, v_cache, v_batch_stride, v_head_stride,
+               q, q_batch_stride, q_token_stride, q_head_stride, k_scale, k_scale_stride, v_scale, v_scale_stride,
+               out, out_batch_stride, out_token_stride, out_head_stride,
+               lse, lse_batch_stride, lse_token_stride, lse_head_stride, softmax_scale]
+
+  masked:
+    template: sparse_gqa/masked.cu.j2
+    knobs:
+      warps: [4, 8]
+      stages: [2, 3]
+    derived:
+      <<: [*gather_derived, {splits: 1, evict_first: 0}]
+      tokens: max(batch * q_len, 1)
+      per_member: cdiv(4611686018427387904, max(group, 1))
+      # Gathering one key costs as much as multiplying it with this many rows.
+      worth: 56 * kv_bytes * head_tiles
+      most_span: 32768
+      words: max(cdiv(min(min(capacity, most_span), k * worth // max(group, 1)), 64), 1)
+      tile_bytes: 768 * head_dim + 2048
+    constraints:
+      <<: *gather_constraints
+      hopper: gpu.arch == 90
+      rows_fit_30_bits: tokens * max(heads, 4 * words) < 1000000000
+    heuristics:
+      tiles_fill_the_card: q_len * group >= 128 and pairs * q_len * group >= 64 * gpu.sms
+    scratch:
+      masks: {dtype: int32, shape: [tokens, 2 * words]}
+      spans: {dtype: int32, shape: [tokens]}
+      left: {dtype: int32, shape: [tokens]}
+    launches:
+      - entry: mark
+        grid: [tokens]
+        threads: 256
+        chained: true
+        args: &masked_args
+          [indices, seq_lens, indices_batch_stride, indices_token_stride, per_tile, per_token, per_kv_head,
+           head_tiles, q_len, kv_heads, k, capacity, group, k_slot_stride, v_slot_stride,
+           k_cache, k_batch_stride, k_head_stride, v_cache, v_batch_stride, v_head_stride,
+           q, q_batch_stride, q_token_stride, q_head_stride, k_scale, k_scale_stride, v_scale, v_scale_stride,
+           out, out_batch_stride, out_token_stride, out_head_stride,
+           lse, lse_batch_stride, lse_token_stride, lse_head_stride,
+           masks, spans, left, per_member, pairs, jobs, words, worth, softmax_scale]
+      - entry: multiply
+        grid: ["max(pairs * cdiv(q_len * group, 128), 1)"]
+        threads: 384
+        shared: tile_bytes
+        chained: true
+        args: *masked_args
+      - {<<: *attend, grid: ["min(jobs, resident * gpu.sms)"], args: *masked_args}
+
   portable: &portable
     template: sparse_gqa/portable.py.j2
     knobs:

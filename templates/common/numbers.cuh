@@ -41,6 +41,12 @@ __device__ inline float fast_exp2(float x) {
   return x;
 }
 
+// A row's largest score before scaling, and the sum of its weights relative to that.
+struct alignas(8) Tally {
+  float top, sum;
+  __device__ float lse(float scale) const { return (top * scale + __log2f(sum)) * kLn2; }
+};
+
 // What to subtract from a row's scores. One that has seen no key must not compute infinity minus infinity.
 __device__ inline float finite_top(float top) { return top == kMinusInfinity ? 0.f : top; }
 

@@ -52,5 +52,5 @@ __device__ inline u64 advance(u64 descriptor, u32 bytes) {
 template <int kCount>
 __device__ inline void pin(float (&sums)[kCount]) {
 #pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }

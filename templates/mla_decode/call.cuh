@@ -2,6 +2,7 @@
 // for a Call to say: paged.cuh has the dense one, and defines MORE_ARGUMENTS for what it needs beyond these.
 // Like the other headers here, it follows the template's constants, and uses kDtype, kCacheBytes, kRows and kKeys.
 #pragma once
+#include "common/arguments.cuh"
 #include "common/copy.cuh"
 #include "common/numbers.cuh"
 #include "common/tma.cuh"
@@ -24,20 +25,11 @@ constexpr bool kFp8 = kCacheBytes == 1;
   X(uint4*, scratch) X(Element*, out) X(i64, out_batch_stride) X(i64, out_token_stride) X(i64, out_head_stride) \
   X(float*, lse) X(i64, lse_batch_stride) X(i64, lse_token_stride) X(i64, lse_head_stride)           \
   MORE_ARGUMENTS(X)
-#define DECODE_FIELD(type, name) type name;
-#define DECODE_PARAMETER(type, name) type name,
-#define DECODE_VALUE(type, name) name,
-#define DECODE_PARAMETERS DECODE_ARGUMENTS(DECODE_PARAMETER) int slots
-#define DECODE_CALL Call{{DECODE_ARGUMENTS(DECODE_VALUE) slots}}
-
-// A row's largest score before scaling, and the sum of its weights relative to that.
-struct alignas(8) Tally {
-  float top, sum;
-  __device__ float lse(float scale) const { return (top * scale + __log2f(sum)) * kLn2; }
-};
+#define DECODE_PARAMETERS DECODE_ARGUMENTS(AS_PARAMETER) int slots
+#define DECODE_CALL Call{{DECODE_ARGUMENTS(AS_VALUE) slots}}
 
 struct Arguments {
-  DECODE_ARGUMENTS(DECODE_FIELD)
+  DECODE_ARGUMENTS(AS_FIELD)
   int slots;
 
   __device__ u32 sequence(int job) const { return divide(job, groups, per_group).quotient; }
