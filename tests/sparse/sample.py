@@ -6,7 +6,7 @@ import itertools
 from autotune.ops import Scope, operation
 from autotune.spaces.space import load_space
 
-OPS = ("indexer_logits", "paged_indexer_logits", "topk_indices", "sparse_mla")
+OPS = ("indexer_logits", "paged_indexer_logits", "topk_indices", "sparse_mla", "sparse_gqa")
 SPACES = {op: load_space(operation(op)) for op in OPS}
 VARIANTS = [(op, name) for op, space in SPACES.items() for name in space.variants]
 
@@ -21,7 +21,8 @@ def searched(op, gpu, form_index):
 def covering(op, name, gpu):
     """(candidate, form) pairs: the variant's fallbacks, then what a search would try. A family's dtypes take turns."""
     space, pairs = SPACES[op], []
-    for _, family in itertools.groupby(enumerate(space.op.forms), lambda item: space.op.family(item[1])):
+    families = itertools.groupby(enumerate(space.op.forms), lambda item: space.op.family(item[1]))
+    for number, (_, family) in enumerate(families):
         indices, forms = zip(*family, strict=True)
         chosen = [c for c in space.fallbacks if c.variant == name]
         pool = [c for c in searched(op, gpu, indices[0]) if c.variant == name]
@@ -30,5 +31,5 @@ def covering(op, name, gpu):
             if not (pool := [c for c in pool if not covered.issuperset(c.settings)]):
                 break
             chosen.append(max(pool, key=lambda candidate: len(set(candidate.settings) - covered)))
-        pairs += zip(chosen, itertools.cycle(forms))
+        pairs += zip(chosen, itertools.cycle(forms[::-1] if number // 2 % 2 else forms))
     return pairs

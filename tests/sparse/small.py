@@ -19,6 +19,7 @@ SHAPES = {
     "paged_indexer_logits": {"heads": 20, "q_len": 2, "batch": 3, "kv_len": 900, "page_size": 64},
     "topk_indices": {"tokens": 3, "kv_len": 9001, "k": 512},
     "sparse_mla": {"heads": 20, "tokens": 3, "k": 500},
+    "sparse_gqa": {"heads": 24, "kv_heads": 2, "batch": 2, "q_len": 14, "k": 211},
 }
 
 

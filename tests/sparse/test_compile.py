@@ -15,6 +15,7 @@ MIB = 1 << 20
 OUTPUT_BYTES = {
     "topk_indices": lambda call: 4 * call.tokens * call.k,
     "sparse_mla": lambda c: 1024 * c.tokens * c.heads,
+    "sparse_gqa": lambda call: min(2 * call.batch * call.q_len * call.heads * call.head_dim, 128 * MIB),
 }
 
 
@@ -27,7 +28,10 @@ def usual_shapes(op, form):
 @pytest.mark.parametrize(("op", "name"), VARIANTS)
 def test_every_knob_value_compiles_within_its_shared_memory_and_scratch(builder, op, name, gpu):
     space = SPACES[op]
-    builds = [(c, form, builder.build(space, c, form, gpu.arch)) for c, form in covering(op, name, gpu)]
+    pairs = covering(op, name, gpu)
+    if op == "sparse_gqa" and space.variants[name].backend == "triton":  # slow, so each card gets one head size
+        pairs = [(c, form) for c, form in pairs if form["head_dim"] == (256 if gpu is H100 else 64)]
+    builds = [(c, form, builder.build(space, c, form, gpu.arch)) for c, form in pairs]
     assert builds or (gpu is A100 and space.variants[name].backend == "cuda")
     for candidate, form, build in builds:
         folder, shapes = build.result().folder, usual_shapes(op, form)

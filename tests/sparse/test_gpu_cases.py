@@ -18,6 +18,7 @@ MANY_ROWS = {
     "indexer_logits": {"heads": 1, "tokens": 140_000, "kv_len": 20},
     "topk_indices": {"tokens": 70_000, "kv_len": 20, "k": 3},
     "sparse_mla": {"heads": 1, "tokens": 70_000, "k": 3},
+    "sparse_gqa": {"heads": 1, "kv_heads": 1, "batch": 1, "q_len": 70_000, "k": 3},
 }
 FAR_BYTES = 18 << 30  # over 2^32 elements of 32 bits
 

@@ -10,9 +10,11 @@ from ..tensors import require_tensor
 MAX_CAPACITY = 2**31 - 1  # positions are int32, so a kernel sees no more of a cache than this
 
 
-def check_caches(k_cache: Tensor, v_cache: Tensor, dtypes: Collection[torch.dtype], tokens: Tensor) -> None:
+def check_caches(
+    k_cache: Tensor, v_cache: Tensor, dtypes: Collection[torch.dtype], tokens: Tensor, kv_heads: int | str = "kv_heads"
+) -> None:
     """`tokens` is the call's first argument, [batch, q_len, heads, head_dim]."""
-    require_tensor("k_cache", k_cache, dtypes, tokens.device, (len(tokens), "kv_heads", "capacity", tokens.shape[3]))
+    require_tensor("k_cache", k_cache, dtypes, tokens.device, (len(tokens), kv_heads, "capacity", tokens.shape[3]))
     require_tensor("v_cache", v_cache, [k_cache.dtype], tokens.device, k_cache.shape)
 
 

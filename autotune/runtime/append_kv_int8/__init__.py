@@ -1,0 +1,1 @@
+"""Quantises new tokens into a pair of INT8 caches."""
