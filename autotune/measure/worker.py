@@ -26,7 +26,7 @@ def _forward(module: str, function: str, *arguments: Any) -> Any:
     return getattr(importlib.import_module(module), function)(*arguments)
 
 
-def _reader(arch: int) -> Recipe:
+def reader_recipe(arch: int) -> Recipe:
     source = (TEMPLATES / "common" / "read.cu").read_text()
     return Recipe("cuda", arch, source, referenced_files(source), [Entry("read")])
 
@@ -42,7 +42,7 @@ class Worker:
         self._builder, self._child, self._limit_s, self._rig = builder, Child(), limit_s, rig
         self._prepared: tuple[str, Shape] | None = None
         self.host = self._start()
-        self._reader = builder.follow(_reader(self.host.gpu.arch))
+        self._reader = builder.follow(reader_recipe(self.host.gpu.arch))
 
     def __enter__(self) -> Self:
         return self

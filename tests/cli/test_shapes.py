@@ -41,6 +41,9 @@ def table(tmp_path):
         ("--shape heads=16", {"mla_decode", "mla_gen_pre", "mla_gen_post"}),
         ("--shape batch=4 --shape m=1,n=8,k=8", {"mla_decode", "qkv_a_gemm"}),
         ("mla_gen_pre --shape k=192,n=512", {"mla_gen_pre"}),
+        ("--shape k=2048,kv_dtype=bf16", {"sparse_mla"}),
+        ("--shape heads=24,kv_heads=2", {"sparse_gqa"}),
+        ("--shape heads=24,kv_dtype=int8", {"sparse_gqa"}),
         ("--model deepseek-v3", {"mla_decode", "mla_gen_pre", "mla_gen_post", "qkv_a_gemm"}),
     ],
 )
@@ -68,6 +71,40 @@ def test_only_a_model_with_an_indexer_gets_the_sparse_operations(cli):
     assert not heads("--model", "deepseek-v3") and not heads("--shape", "heads=16")
     assert heads("mla_gen_pre", "sparse_mla", "--shape", "heads=16") == {("sparse_mla", 16)}
     assert "has no index_topk" in cli("tune", "sparse_mla", "--model", "deepseek-v3", "--dry-run").stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "heads", "cache"), [("", (24, 2), "bf16"), ("--tp 4 --kv-dtype int8", (6, 1), "int8")]
+)
+def test_qwen_gets_sparse_gqa_on_the_cache_that_is_asked_for(listed, flags, heads, cache):
+    shapes = listed("sparse_gqa", "--model", "qwen4-exp", *flags.split())
+
+    assert {(s["heads"], s["kv_heads"], s["head_dim"], s["k"], s["kv_dtype"]) for s in shapes} == {
+        (*heads, 256, 2051, cache)
+    }
+    assert len(shapes) == 12 and (shapes[-1]["q_len"], shapes[-1]["batch"]) == (8192, 1)
+
+
+def test_a_narrowed_grid_of_sparse_gqa_keeps_its_tops(listed, table):
+    shapes = listed("sparse_gqa", "--model", "qwen4-exp", "--max-batch", 4, "--max-len", 100, "--q-len", 3)
+    sizes = [
+        (1, 1),
+        (1, 4),
+        (1, 256),
+        *((q_len, batch) for q_len in (3, 8) for batch in (1, 8, 64)),
+        (128, 1),
+        (8192, 1),
+    ]
+    assert [(s["q_len"], s["batch"]) for s in shapes] == sizes
+
+    shapes = listed(table("op,heads,kv_heads,batch,kv_dtype\nsparse_gqa,32,8,64,int8"))
+    assert [(s["q_len"], s["batch"]) for s in shapes] == [(1, 64), (128, 64)]
+
+
+@pytest.mark.parametrize("model", ["qwen4-exp", "deepseek-v3.2"])
+def test_the_other_kinds_operations_are_left_out_with_no_note(cli, model):
+    outcome = cli("tune", "--model", model, "--dry-run")
+    assert outcome.stderr == "" and ("sparse_gqa" in outcome.stdout) != ("mla_decode" in outcome.stdout)
 
 
 def test_a_dense_config_may_null_its_indexer(cli, tmp_path):
@@ -98,6 +135,8 @@ def test_every_query_token_of_a_batch_goes_through_the_projection(listed):
         ("qkv_a_gemm --model qwen4-exp", "nothing to tune for that model"),
         ("--shape heads=16,dtype=bf16,kv_dtype=fp16", "no kernels for dtype=bf16,kv_dtype=fp16"),
         ("--shape heads=16,batch=1,kvlen=8", "Did you mean kv_len?"),
+        ("--shape heads=24,kv_heads=5", "kv_heads does not divide heads"),
+        ("sparse_gqa --shape head_dim=96", "head_dim cannot be 96"),
         ("append_mla --model deepseek-v3", "append_mla: there is nothing to tune"),
     ],
 )

@@ -29,8 +29,9 @@ def usual_shapes(op, form):
 def test_every_knob_value_compiles_within_its_shared_memory_and_scratch(builder, op, name, gpu):
     space = SPACES[op]
     pairs = covering(op, name, gpu)
-    if op == "sparse_gqa" and space.variants[name].backend == "triton":  # slow, so each card gets one head size
-        pairs = [(c, form) for c, form in pairs if form["head_dim"] == (256 if gpu is H100 else 64)]
+    if op == "sparse_gqa" and space.variants[name].backend == "triton":  # slow, so each card gets one family
+        family = 256, gpu is H100
+        pairs = [(c, form) for c, form in pairs if space.op.family(form) == family]
     builds = [(c, form, builder.build(space, c, form, gpu.arch)) for c, form in pairs]
     assert builds or (gpu is A100 and space.variants[name].backend == "cuda")
     for candidate, form, build in builds:
