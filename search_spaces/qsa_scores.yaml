@@ -20,9 +20,9 @@ variants:
       # Requests are uneven, so a long bound is split a few ways however many jobs there are.
       splits: max(min(max(waves * gpu.sms // max(max(tiles, batch), 1), min(steps // 32, 8)), steps), 1)
       programs: (tiles + batch - 1) * splits
-      # Three key tiles, both parts of q, and the scores on their way out.
+      # The key tiles in flight, both parts of q, and the scores on their way out.
       shared_bytes: >-
-        2 * tile_width * ((3 if gpu.arch >= 90 else 2) * tile_keys + 2 * columns) + 4 * tile_keys * columns // tile_heads
+        2 * tile_width * ((3 if gpu.arch >= 90 else 2) * tile_keys + 2 * columns) + 2 * tile_keys * columns
     constraints:
       aligned: aligned
       whole_tokens: columns >= tile_heads
@@ -31,7 +31,8 @@ variants:
     heuristics:
       tile_suits_heads: (tile_heads == 4) == (heads <= 4) and (tile_width == 128) == (head_dim <= 128)
       tile_suits_tokens: >-
-        columns >= 32 if q_len * tile_heads > 32 else columns // 2 < max(q_len * tile_heads, 8) <= columns
+        columns * tile_width >= 4096 if q_len * tile_heads * tile_width > 4096
+        else columns // 2 < max(q_len * tile_heads, 8) <= columns
       tiles_fit_registers: max(tile_keys, 2 * columns) * tile_width <= 16384
       more_waves_split_further: waves == 2 or waves * gpu.sms // 2 < max(tiles, batch) * steps
     divisible: {q: 16, block_keys: 16, norm_weight: 16, cos: 16, sin: 16, head_dim: 8, pairs: 8,

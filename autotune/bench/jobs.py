@@ -16,7 +16,7 @@ OWN_LIMITS, PEER_LIMITS = 3, 15  # in kernels' time limits. A peer may compile a
 
 def _refitted(op: Operation, shape: Shape, fixed: Shape) -> Shape:
     """`shape` with what is fixed. A free factor of a derived first axis makes up for that, as far as it can."""
-    new, (axis, *axes) = {**shape, **fixed}, op.signature.axes
+    new, (axis, *axes) = {name: fixed.get(name, shape[name]) for name in shape}, op.signature.axes
     free = next((name for name in op.signature.sizes if name not in (axis, *axes, *fixed)), None)
     return {**new, free: max(1, new[free] * op.sizes(shape)[axis] // op.sizes(new)[axis])} if free else new
 

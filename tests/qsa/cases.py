@@ -169,7 +169,7 @@ def any_head_size_and_ratio_selects_the_best_in_chunks_of_any_size(kernels, devi
         state.block_keys[0], state.block_keys[2, :7] = torch.randn(70, width), torch.randn(7, width)
         q = torch.randn(7, heads + 1, width).to(device, dtype)[:, :heads]
 
-        with mock.patch.object(chunks, "CHUNK_BYTES", 3 * chunks.row_bytes(70, 5)):
+        with mock.patch.object(chunks, "CHUNK_BYTES", 5 * chunks.row_bytes(70, 5)):
             rows = kernels.qsa_select(q, state.block_keys, *state.packing(counts), **state.options, budget=budget)
 
         places = [(b, state.lengths[b] - n + i) for b, n in enumerate(counts) for i in range(n)]

@@ -20,7 +20,7 @@ def prepared(x, weight, cos, sin):
 
 
 class State:
-    """Blocks and ring start as NaN, with gaps and guards of it. `history` has every raw key that a request will bring."""
+    """Blocks and ring start as NaN, with gaps and guards of it. `history` has every raw key to come."""
 
     def __init__(self, device, dtype, batch, blocks, *, width=128, pairs=32, ratio=4, slots=None, own_tables=False):
         torch.manual_seed(0)

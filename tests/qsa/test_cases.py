@@ -30,7 +30,13 @@ def test_each_config_passes_the_gate_in_the_interpreter(process, tmp_path, candi
     assert process.call(120, error_in_the_gate, candidate, shape, tmp_path, "qsa_scores") < 1e-6
 
 
-def test_the_gate_refuses_scores_from_a_query_of_16_bits(kernels):
+@pytest.mark.parametrize("kv_len", [1, 3, 4])
+def test_the_least_bounds_pass_the_gate_in_the_interpreter(process, tmp_path, kv_len):
+    shape = small_shape(CANDIDATES[0], "fp16", q_len=1, batch=2, kv_len=kv_len)
+    assert process.call(120, error_in_the_gate, CANDIDATES[0], shape, tmp_path, "qsa_scores") < 1e-5
+
+
+def test_the_gate_refuses_an_error_of_one_fp16_rounding(kernels):
     def with_a_rounded_weight(norm_weight, **arguments):
         kernels.qsa_scores(norm_weight=(norm_weight.float() * 1.0003).half(), **arguments)
 

@@ -23,7 +23,7 @@ def grid(fixed: Shape, scope: Scope) -> list[Shape]:
     batches, q_len = QUICK_BATCHES if scope.quick else BATCHES, fixed.get("q_len")
     q_lens = [next((usual for usual in batches if usual >= q_len), PREFILL)] if q_len else list(batches)
     return [
-        {"q_len": q_len, "batch": batch, "kv_len": bound}
+        {"heads": HEADS, "q_len": q_len, "batch": batch, "kv_len": bound}
         for q_len in q_lens
         for batch in up_to(batches[q_len], scope.max_batch)
         for bound in up_to(CONTEXTS[-1:] if scope.quick else CONTEXTS, scope.max_len)

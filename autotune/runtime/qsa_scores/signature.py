@@ -48,8 +48,8 @@ def dense_call(
 
 SIGNATURE = Signature(
     name="qsa_scores",
-    keys=("heads", "head_dim", "dtype"),
-    axes=("q_len", "batch", "kv_len"),
+    keys=("head_dim", "dtype"),
+    axes=("heads", "q_len", "batch", "kv_len"),
     compiled=("dtype",),
     tensors={
         **dict.fromkeys(("q", "block_keys"), "dtype"),

@@ -49,7 +49,7 @@ def scratch_bytes(own: Dispatcher, scoring: Dispatcher, topk: Dispatcher, shape:
     sizes = checked_shape(own.signature, {name: value for name, value in shape.items() if name != "dtype"})
     budget, ratio = checked_sizes(sizes.get("budget", BUDGET), sizes.get("ratio", RATIO))
     columns, k, batch = sizes["kv_len"] // ratio, budget // ratio, max(sizes.get("batch", 1), 1)
-    scored = {name: shape[name] for name in ("kv_len", *scoring.signature.keys) if name in shape}
+    scored = {name: shape[name] for name in ("kv_len", "heads", "head_dim", "dtype") if name in shape}
 
     def needed(rows: int) -> int:
         steps = (
