@@ -7,15 +7,16 @@ variants:
     template: sparse_gqa/gather.cu.j2
     knobs:
       warps: [4, 8]
-      stages: [2, 3, 4]
-      splits: [1, 2, 4, 8, 16]
+      stages: [2, 3]
+      splits: [1, 2, 4, 7, 8, 16]  # 7, because not every part of a chip has 16 SMs
       evict_first: [0, 1]
     derived: &gather_derived
       head_tiles: max(cdiv(group, 16), 1)
       jobs: max(pairs * q_len * head_tiles, 1)
-      shared_bytes: >-
-        stages * warps * 32 * head_dim * kv_bytes + 1024 * cdiv(640 * warps + 416, 1024) + 64 * head_dim * (splits > 1)
-      resident: max(min(228 * 1024 // (shared_bytes + 1024), (8 if head_dim == 256 else 16) // warps), 1)
+      inbox_bytes: cdiv(16, splits) * splits * (16 + 4 * head_dim * (splits > 1))
+      gather_bytes: stages * warps * 32 * head_dim * kv_bytes + 1024 * cdiv(640 * warps + 160 + inbox_bytes, 1024)
+      shared_bytes: gather_bytes
+      resident: max(min(228 * 1024 // (gather_bytes + 1024), (16 - head_dim // 128 * 4) // warps), 1)
       # 2^62 over a divisor, so that the kernel only multiplies.
       per_tile: cdiv(4611686018427387904, head_tiles)
       per_token: cdiv(4611686018427387904, max(q_len, 1))
@@ -37,7 +38,7 @@ variants:
         grid: [jobs * splits]
         cluster: splits
         threads: 32 * warps
-        shared: shared_bytes
+        shared: gather_bytes
         chained: gpu.arch >= 90
         args: [indices, seq_lens, indices_batch_stride, indices_token_stride, per_tile, per_token, per_kv_head,
                head_tiles, q_len, kv_heads, k, capacity, group, k_slot_stride, v_slot_stride,
@@ -52,14 +53,14 @@ variants:
       warps: [4, 8]
       stages: [2, 3]
     derived:
-      <<: [*gather_derived, {splits: 1, evict_first: 0}]
+      <<: [{shared_bytes: 'max(gather_bytes, tile_bytes)'}, *gather_derived,
+           {splits: 1, evict_first: 0, tile_bytes: 768 * head_dim + 2048}]
       tokens: max(batch * q_len, 1)
       per_member: cdiv(4611686018427387904, max(group, 1))
       # Gathering one key costs as much as multiplying it with this many rows.
       worth: 56 * kv_bytes * head_tiles
       most_span: 32768
       words: max(cdiv(min(min(capacity, most_span), k * worth // max(group, 1)), 64), 1)
-      tile_bytes: 768 * head_dim + 2048
     constraints:
       <<: *gather_constraints
       hopper: gpu.arch == 90

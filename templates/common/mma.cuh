@@ -55,3 +55,16 @@ __device__ inline void store_two_transposed(u32 row, u32 first, u32 second) {
   asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};"
                ::"r"(row), "r"(first), "r"(second) : "memory");
 }
+
+// sums += a[16, 32] @ b[8, 32]^T, on bytes. Those of `b` have a sign, and those of `a` have one if kSigned.
+template <bool kSigned>
+__device__ inline void mma_bytes(int4& sums, uint4 a, u32 b_left, u32 b_right) {
+#define TILEFIT_MMA(type)                                                                           \
+  asm("mma.sync.aligned.m16n8k32.row.col.s32." type ".s8.s32"                                       \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                            \
+      : "+r"(sums.x), "+r"(sums.y), "+r"(sums.z), "+r"(sums.w)                                      \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_left), "r"(b_right))
+  if constexpr (kSigned) TILEFIT_MMA("s8");
+  else TILEFIT_MMA("u8");
+#undef TILEFIT_MMA
+}

@@ -1,7 +1,7 @@
 // INT8 codes as fp16, and the order of channels that follows from it. It follows call.cuh.
 //
-// Widening puts the even ones of each 16 channels before the odd ones. Q is staged in that order, and a thread's sums
-// come out as four neighbouring channels.
+// Widening puts the even ones of each 16 channels before the odd ones. So a thread's sums of widened values come out as
+// four neighbouring channels.
 #pragma once
 
 // Bytes 0 and 2 of a word, exactly: each goes into the low bits of 1024 with 128 added, and 1152 is taken off.

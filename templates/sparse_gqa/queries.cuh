@@ -1,13 +1,19 @@
 // Stages rows of Q in shared memory. It follows channels.cuh.
 //
-// For an INT8 cache the keys' scales are folded in, and a power of two brings each row near the top of fp16's range.
-// What rounding it to fp16 loses can be kept as a second, low part.
+// For an INT8 cache the keys' scales are folded in, and a power of two makes each row fill the range of its Format.
 #pragma once
+
+enum class Format {
+  halves,  // fp16, in the order of channels.cuh
+  digits,  // integers of 24 bits, as kDigits sets of tiles with one byte of each. The last byte has the sign.
+};
+constexpr int kDigits = 3;
+constexpr float kLeastUnit = 0x1p-120f;  // zero would turn a masked score into NaN
 
 // Of one staged row.
 struct Size {
-  float unit;        // its scores times this are in powers of two
-  float most_score;  // for an INT8 cache: 128 times its length, with every scale
+  float unit;        // its scores times this are in powers of two. NaN if its digits could not hold a value.
+  float most_score;  // as halves: 128 times its length, with every scale
 };
 
 // The block's first kThreads threads each hold 16 channels of some rows.
@@ -32,20 +38,24 @@ struct Queries {
     }
   }
 
-  // `parts` is 1 or 2 sets of tiles: the high part, and the low one.
-  template <int kParts>
-  __device__ void stage(const Call& call, Tiles* parts, Size (&sizes)[kRows]) const {
+  // For a 16-bit cache the rows stay as they are.
+  template <Format kFormat>
+  __device__ void stage(const Call& call, Tiles* to, Size (&sizes)[kRows]) const {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       if (kRows * kSlices % kThreads && row(pass) >= kRows) break;
-      const auto put = [&](int part, int half, uint4 vector) {
-        parts[part][slice() / 4].at(row(pass), slice() % 4 * 2 + half) = vector;
-      };
+      const auto put = [&](int set, int place, uint4 vector) { to[set][place / 8].at(row(pass), place % 8) = vector; };
       Size size = {call.softmax_scale};
-      if constexpr (kCodes) size = put_scaled<kParts>(values[pass], call.softmax_scale, put);
-      else put(0, 0, values[pass][0]), put(0, 1, values[pass][1]);
-      // The unit is never zero, which would turn a masked score into NaN.
-      if (slice() == 0) sizes[row(pass)] = {fmaxf(size.unit * kLog2E, 0x1p-120f), size.most_score};
+      if constexpr (kCodes) {
+        float x[16];
+        size.unit *= scale(values[pass], kFormat == Format::digits ? 8 * kDigits - 1 : 15, x);
+        if constexpr (kFormat == Format::digits) put_digits(x, put);
+        else size.most_score = 128.f * size.unit * put_halves(x, put);
+      } else {
+        for (int half = 0; half < 2; ++half) put(0, 2 * slice() + half, values[pass][half]);
+      }
+      size.unit = size.unit < kLeastUnit ? kLeastUnit : size.unit * kLog2E;
+      if (slice() == 0) sizes[row(pass)] = size;
     }
   }
 
@@ -53,31 +63,46 @@ struct Queries {
   static __device__ int slice() { return threadIdx.x % kSlices; }
   static __device__ int row(int pass) { return (pass * kThreads + threadIdx.x) / kSlices; }
 
-  template <int kParts, class Put>
-  __device__ Size put_scaled(const uint4 (&own)[2], float softmax_scale, Put put) const {
-    float x[16], largest = 0x1p-90f, squares = 0.f;
+  // Brings the row's largest product just below 2^bits, and gives the divisor that does so.
+  __device__ float scale(const uint4 (&own)[2], int bits, float (&x)[16]) const {
+    constexpr u32 kExponent = 0x7f800000;
+    u32 exponent = __float_as_uint(0x1p-90f);
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const float2 pair = unpack<kDtype>(reinterpret_cast<const u32*>(own)[i / 2]);
       x[i] = (i % 2 ? pair.y : pair.x) * reinterpret_cast<const float*>(scales)[i];
-      largest = fmaxf(largest, fabsf(x[i]));
+      exponent = max(exponent, __float_as_uint(x[i]) & kExponent);
     }
-    const u32 exponent = __float_as_uint(max_of_lanes<1, kSlices>(largest)) & 0x7f800000;
-    const u32 divisor = exponent - (14 << 23), factor = 2 * __float_as_uint(1.f) - divisor;
+    const float power = max_of_lanes<1, kSlices>(__uint_as_float(exponent));
+    const u32 divisor = __float_as_uint(power) - (bits - 1 << 23);
+    for (float& value : x) value *= __uint_as_float(2 * __float_as_uint(1.f) - divisor);
+    return fmaf(power, 0.f, __uint_as_float(divisor));
+  }
+
+  template <class Put>
+  static __device__ void put_digits(const float (&x)[16], Put put) {
+    u32 words[kDigits][4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const auto whole = [&](int j) { return min(__float2int_rn(x[4 * i + j]), (1 << 8 * kDigits - 1) - 1); };
+      const u32 a = whole(0), b = whole(1), c = whole(2), d = whole(3);
+      const u32 first = permute(a, b, 0x5140), second = permute(c, d, 0x5140);
+      words[0][i] = permute(first, second, kLowerHalves), words[1][i] = permute(first, second, kUpperHalves);
+      words[2][i] = permute(permute(a, b, 0x62), permute(c, d, 0x62), kLowerHalves);
+    }
+    for (int d = 0; d < kDigits; ++d) put(d, slice(), {words[d][0], words[d][1], words[d][2], words[d][3]});
+  }
+
+  // Gives the row's length.
+  template <class Put>
+  static __device__ float put_halves(const float (&x)[16], Put put) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      u32 high[4], low[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float a = x[4 * i + half] * __uint_as_float(factor), b = x[4 * i + 2 + half] * __uint_as_float(factor);
-        const float2 rounded = unpack<kMath>(high[i] = pack<kMath>(a, b));
-        low[i] = pack<kMath>(a - rounded.x, b - rounded.y);
-        squares = fmaf(a, a, fmaf(b, b, squares));
-      }
-      put(0, half, {high[0], high[1], high[2], high[3]});
-      if constexpr (kParts > 1) put(1, half, {low[0], low[1], low[2], low[3]});
+      const auto pair = [&](int i) { return pack<kMath>(x[4 * i + half], x[4 * i + 2 + half]); };
+      put(0, 2 * slice() + half, {pair(0), pair(1), pair(2), pair(3)});
     }
-    const float unit = softmax_scale * __uint_as_float(divisor);
-    return {unit, kParts > 1 ? 0.f : 128.f * unit * sqrtf(sum_of_lanes<1, kSlices>(squares))};
+    float squares = 0.f;
+    for (float value : x) squares = fmaf(value, value, squares);
+    return sqrtf(sum_of_lanes<1, kSlices>(squares));
   }
 };

@@ -4,29 +4,45 @@
 #include "sparse_gqa/gather/loads.cuh"
 #include "sparse_gqa/gather/merge.cuh"
 
-// The heads' scores for the warp's 16 keys, as two fragments. Padding gets minus infinity.
-__device__ inline void score(const CacheRows& keys, const uint4 (&q)[kQueryParts][kSlices], u32 marks, float4 (&s)[2]) {
-  float4 sums[2][2] = {};  // two chains of products for each fragment
+// Calls multiply(n, depth, left, right) for each 32 bytes of the warp's first (n = 0) and second 8 keys.
+template <class Multiply>
+__device__ inline void for_each_depth(const CacheRows& keys, Multiply multiply) {
 #pragma unroll
-  for (int i = 0; i < kRowVectors / 2 && marks; ++i) {
+  for (int i = 0; i < kDepths; ++i) {
     const uint4 m = load_matrices(keys.address(threadIdx.x / 32 * 16 + threadIdx.x % 16, 2 * i + lane_index() / 16));
-    const u32 words[2][2] = {{m.x, m.z}, {m.y, m.w}};
-#pragma unroll
+    multiply(0, i, m.x, m.z), multiply(1, i, m.y, m.w);
+  }
+}
+
+// The heads' scores for the warp's 16 keys, as two fragments.
+__device__ inline void score(const CacheRows& keys, const uint4 (&q)[kQuerySets][kDepths], float4 (&s)[2]) {
+  if constexpr (kCodes) {
+    int4 sums[2][kDigits] = {};
+    for_each_depth(keys, [&](int n, int i, u32 left, u32 right) {
+      for (int d = 0; d < kQuerySets - 1; ++d) mma_bytes<false>(sums[n][d], q[d][i], left, right);
+      mma_bytes<true>(sums[n][kDigits - 1], q[kQuerySets - 1][i], left, right);
+    });
+    const auto joined = [](int low, int middle, int high) { return fmaf(high, 65536.f, 256 * middle + low); };
     for (int n = 0; n < 2; ++n) {
-      if constexpr (!kCodes) mma<kMath>(sums[n][i % 2], q[0][i], words[n][0], words[n][1]);
-#pragma unroll
-      for (int j = 0; kCodes && j < 2; ++j) {
-        const u32 evens = even_codes(words[n][j]), odds = odd_codes(words[n][j]);
-        for (int part = 0; part < kQueryParts; ++part) mma<kMath>(sums[n][part], q[part][2 * i + j], evens, odds);
-      }
+      const auto [a, b, c] = sums[n];
+      s[n] = {joined(a.x, b.x, c.x), joined(a.y, b.y, c.y), joined(a.z, b.z, c.z), joined(a.w, b.w, c.w)};
+    }
+  } else {
+    float4 sums[2][2] = {};  // two shorter chains of products for each fragment
+    for_each_depth(keys, [&](int n, int i, u32 left, u32 right) { mma<kMath>(sums[n][i % 2], q[0][i], left, right); });
+    for (int n = 0; n < 2; ++n) {
+      const auto [a, b] = sums[n];
+      s[n] = {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
     }
   }
-  marks >>= threadIdx.x % 4 * 2;
+}
+
+__device__ inline void mask_padding(u32 marks, float4 (&s)[2]) {
 #pragma unroll
   for (int n = 0; n < 2; ++n) {
-    const auto kept = [&](float sum, int key) { return marks >> (8 * n + key) & 1 ? sum : kMinusInfinity; };
-    const float4 a = sums[n][0], b = sums[n][1];
-    s[n] = {kept(a.x + b.x, 0), kept(a.y + b.y, 1), kept(a.z + b.z, 0), kept(a.w + b.w, 1)};
+    const u32 own = marks >> (8 * n + threadIdx.x % 4 * 2);
+    if (!(own & 1)) s[n].x = s[n].z = kMinusInfinity;
+    if (!(own & 2)) s[n].y = s[n].w = kMinusInfinity;
   }
 }
 
@@ -85,15 +101,18 @@ __device__ inline void attend_to_list(Shared& shared, const Call& call, const Jo
   const Queries<kHeads, kThreads> queries(call, job.first.pair.kv_head, job.heads, [&](int i) { return job.row(i); });
   const float4 scales = value_scales(call, job.first.pair.kv_head, threadIdx.x % kQuads);
   loader.begin(shared);
-  queries.stage<kQueryParts>(call, shared.queries(), shared.sizes);
+  queries.stage<Format::digits>(call, shared.queries(), shared.sizes);
   __syncthreads();
-  uint4 q[kQueryParts][kSlices];
+  uint4 q[kQuerySets][kDepths];
 #pragma unroll
-  for (int i = 0; i < kQueryParts * kSlices; ++i) {
-    Tile<kHeads>& tile = shared.queries()[i / kSlices][i % kSlices / 4];
-    q[i / kSlices][i % kSlices] = load_matrices(tile.address(threadIdx.x % 16, i % 4 * 2 + lane_index() / 16));
+  for (int i = 0; i < kQuerySets * kDepths; ++i) {
+    const int set = i / kDepths, depth = i % kDepths;
+    Tile<kHeads>& tile = shared.queries()[set][depth / 4];
+    q[set][depth] = load_matrices(tile.address(threadIdx.x % 16, depth % 4 * 2 + lane_index() / 16));
   }
-  const float2 units = {shared.sizes[upper_head].unit, shared.sizes[upper_head + 8].unit};
+  // A unit that is NaN waits for the merge, which knows whether the row has any key.
+  const auto unit_of = [&](int head) { return fmaxf(shared.sizes[head].unit, kLeastUnit); };
+  const float2 units = {unit_of(upper_head), unit_of(upper_head + 8)};
 
   Tally tallies[2] = {{kMinusInfinity}, {kMinusInfinity}};
   float4 o[kWarpSlices][2] = {};
@@ -103,19 +122,18 @@ __device__ inline void attend_to_list(Shared& shared, const Call& call, const Jo
     Stage& used = shared.ring[stage];
     stage = stage == kStages - 1 ? 0 : stage + 1;
     const u32 marks = loader.land();
-    float4 s[2];
-    score(shared.ring[stage].keys, q, marks, s);
+    float4 s[2] = {};
+    if (marks) score(shared.ring[stage].keys, q, s);
+    mask_padding(marks, s);
     const float upper = max_of_lanes<1, 4>(fmaxf(fmaxf(s[0].x, s[0].y), fmaxf(s[1].x, s[1].y)));
     const float lower = max_of_lanes<1, 4>(fmaxf(fmaxf(s[0].z, s[0].w), fmaxf(s[1].z, s[1].w)));
     if (const int half = threadIdx.x % 4; half < 2) {
       shared.tops[upper_head + 8 * half][threadIdx.x / 32] = half ? lower : upper;
     }
-    const bool has_keys = __syncthreads_or(marks);
-    loader.refill(used);
-    if (!has_keys) continue;
-    weigh(shared, s, units, tallies, o);
     __syncthreads();
-    accumulate(shared, shared.ring[stage].values, o);
+    loader.refill(used);
+    weigh(shared, s, units, tallies, o);
+    if (__syncthreads_or(marks)) accumulate(shared, shared.ring[stage].values, o);
   }
   send_parts(shared, job, o, tallies);
   merge_parts(shared, call, job, scales);

@@ -3,7 +3,8 @@
 
 constexpr int kThreads = 32 * kWarps, kKeys = 16 * kWarps, kHeads = 16;
 constexpr int kWarpSlices = kSlices / kWarps, kQuads = kWidth / 4;
-constexpr int kQueryParts = kCodes ? 2 : 1;
+constexpr int kQuerySets = kCodes ? kDigits : 1, kDepths = kRowVectors / 2;  // one mma takes 32 bytes of a key
+constexpr int kParts = cdiv(kHeads, kSplits) * kSplits;
 static_assert(kWarpSlices >= 1 && kWarps % 4 == 0, "a warp sums 16 channels at least");
 
 __device__ inline int block_rank() { return blockIdx.x % kSplits; }
@@ -41,9 +42,9 @@ struct Shared {
   uint4 weights[kWarps][32];  // as fragments
   alignas(16) float tops[kHeads][kWarps], sums[kHeads][kWarps];
   Size sizes[kHeads];
-  uint4 tallies[kHeads];  // as `parts`: the top and the sum
+  uint4 tallies[kParts];  // as `parts`: the top and the sum
   Barrier received;
-  float4 inbox[kSplits > 1 ? kHeads * kQuads : 1];
+  float4 inbox[kSplits > 1 ? kParts * kQuads : 1];
 
   // In the stage that is filled last.
   __device__ auto* queries() { return reinterpret_cast<Queries<kHeads, kThreads>::Tiles*>(&ring[kStages - 1]); }

@@ -56,9 +56,9 @@ __device__ inline void merge_parts(Shared& shared, const Call& call, const Job& 
   for (int own = threadIdx.x / kQuads; own < merged_heads(job); own += kThreads / kQuads) {
     const int head = own * kSplits + block_rank();
     const uint4* tallies = shared.tallies + own * kSplits;
-    const float unit = shared.sizes[head].unit;
     Tally whole = {kMinusInfinity};
     for (int split = 0; split < kSplits; ++split) whole.top = fmaxf(whole.top, __uint_as_float(tallies[split].x));
+    const float unit = whole.top == kMinusInfinity ? 1.f : shared.sizes[head].unit;
     float4 sums = {};
 #pragma unroll
     for (int split = 0; split < kSplits; ++split) {

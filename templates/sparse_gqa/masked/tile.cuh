@@ -156,7 +156,8 @@ __device__ inline u32 prepare_rows(TileShared& shared, const Call& call, RowTile
   if (!__syncthreads_or(span)) return 0;
   if (threadIdx.x < 256) {
     const auto row_of = [&](int i) { return tile.row(call, i); };
-    Queries<kTileRows, 256>(call, tile.pair.kv_head, tile.count(call), row_of).stage<1>(call, &shared.q, shared.sizes);
+    const Queries<kTileRows, 256> queries(call, tile.pair.kv_head, tile.count(call), row_of);
+    queries.stage<Format::halves>(call, &shared.q, shared.sizes);
     fence_async_proxy();
   }
   __syncthreads();
