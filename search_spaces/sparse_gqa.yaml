@@ -58,7 +58,7 @@ variants:
       tokens: max(batch * q_len, 1)
       per_member: cdiv(4611686018427387904, max(group, 1))
       # Gathering one key costs as much as multiplying it with this many rows.
-      worth: 56 * kv_bytes * head_tiles
+      worth: 50 * kv_bytes * head_tiles
       most_span: 32768
       words: max(cdiv(min(min(capacity, most_span), k * worth // max(group, 1)), 64), 1)
     constraints:
