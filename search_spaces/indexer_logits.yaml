@@ -12,11 +12,10 @@ variants:
       waves: [1, 4]
     derived:
       paged: 0
-      least_steps: 1
       registers: 69 + tile_heads * (2 + 2 * overlap + tile_tokens) // 4
       resident: max(512 // registers, 1)
       jobs: &jobs max(cdiv(tokens, tile_tokens), 1)
-      splits: max(min(waves * resident * gpu.sms // jobs, cdiv(kv_len, 64 * least_steps)), 1)
+      splits: max(min(waves * resident * gpu.sms // jobs, cdiv(kv_len, 64)), 1)
     constraints:
       hopper: gpu.arch == 90
       aligned: aligned

@@ -13,13 +13,6 @@ __device__ inline uint4 load_vector(const void* global, bool inside) {
                : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w) : "l"(global), "r"(u32(inside)) : "memory");
   return v;
 }
-// The same through L1, for what other blocks on this SM read too.
-__device__ inline uint4 load_common_vector(const void* global, bool inside) {
-  uint4 v = {};
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4];}"
-               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w) : "l"(global), "r"(u32(inside)) : "memory");
-  return v;
-}
 // `word`, and no read, unless `inside`.
 __device__ inline u32 load_word(const void* global, bool inside, u32 word = 0) {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.L1::no_allocate.u32 %0, [%1];}"
@@ -62,6 +55,13 @@ __device__ inline void reload_vector(uint4& v, const void* global, bool inside) 
   if constexpr (kReadOnce) TILEFIT_RELOAD(".L1::no_allocate.L2::cache_hint.L2::128B", ", %6");
   else TILEFIT_RELOAD("", "");
 #undef TILEFIT_RELOAD
+}
+
+// As load_vector, but through L1, for what other blocks on this SM read too.
+__device__ inline uint4 load_common_vector(const void* global, bool inside) {
+  uint4 v = {};
+  reload_vector<false>(v, global, inside);
+  return v;
 }
 
 // As copy_async, for rows whose neighbours in memory may be of no use.

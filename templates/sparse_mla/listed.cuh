@@ -18,7 +18,6 @@ struct Call : Arguments {
   }
   __device__ int page(u32 token, int key) const { return load_now(entry_of(token, key)); }
   __device__ bool holds(int entry, int key, int length) const { return key < length & u32(entry) < cache_slots; }
-  __device__ u32 slot(int) const { return 0; }
   // Most caches have no gap between pages, which spares arithmetic that is slow beside the tensor cores.
   __device__ const char* cache_row(u32 entry, int) const {
     const i64 gap = page_stride - page_size * slot_stride;

@@ -12,7 +12,7 @@ struct Selection {
   u32 warp_counts[2][kWarps];
 
   // Calls store(i, place) for each i below k, in some block. The places ascend with i.
-  // Long before that, a warp calls foresee(place) for every 32nd place that it may store.
+  // Long before that, a warp calls foresee(place) for every 32nd place of its first round.
   template <class Store, class Foresee>
   __device__ void run(const float* scores, int length, int k, Store store, Foresee foresee) {
     const Samples samples(scores, length);

@@ -237,6 +237,7 @@ def a_pair_of_query_parts_gives_the_same_bits(attend, device, form):
 @case("sparse_mla")
 def lists_pass_the_gate(attend, device, form):
     sizes = [(18, 5, 150)]
-    sizes += itertools.product((5, 72, 128), (1, 7, 150), (2048, 2051)) if device == "cuda" else []
+    if device == "cuda":  # 129 heads leave a paired block with none, and 320 need several groups
+        sizes += [*itertools.product((5, 72, 128), (1, 7, 150), (2048, 2051)), (129, 3, 200), (320, 3, 200)]
     for heads, tokens, k in sizes:
         passes_the_gate("sparse_mla", attend, device, {"heads": heads, "tokens": tokens, "k": k, **form})

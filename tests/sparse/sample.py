@@ -9,6 +9,7 @@ from autotune.spaces.space import load_space
 OPS = ("indexer_logits", "paged_indexer_logits", "topk_indices", "sparse_mla", "sparse_gqa")
 SPACES = {op: load_space(operation(op)) for op in OPS}
 VARIANTS = [(op, name) for op, space in SPACES.items() for name in space.variants]
+DEALT_PAIRS = {("balanced", 0), ("paired", 1)}  # these two knobs meet in the schedule, so they are sampled together
 
 
 @functools.cache
@@ -31,5 +32,6 @@ def covering(op, name, gpu):
             if not (pool := [c for c in pool if not covered.issuperset(c.settings)]):
                 break
             chosen.append(max(pool, key=lambda candidate: len(set(candidate.settings) - covered)))
+        chosen += [c for c in searched(op, gpu, indices[0]) if c.variant == name and DEALT_PAIRS <= set(c.settings)][:1]
         pairs += zip(chosen, itertools.cycle(forms[::-1] if number // 2 % 2 else forms))
     return pairs

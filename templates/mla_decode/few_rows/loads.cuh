@@ -14,10 +14,10 @@ __device__ inline void fill_ring(Shared& shared, const Schedule& schedule, Pages
     const int end = schedule.end_step(job, length);
 #pragma unroll 1
     for (; step < end; at.advance<kStages>()) {
-      const char* rows[kKeySlices];
-      bool inside[kKeySlices];
+      const char* rows[kLoadedKeys];
+      bool inside[kLoadedKeys];
 #pragma unroll
-      for (int j = 0; j < kKeySlices; ++j) {
+      for (int j = 0; j < kLoadedKeys; ++j) {
         inside[j] = call.holds(pages.of_key[j], Pages::key(step, j), length);
         rows[j] = call.cache_row(inside[j] ? pages.of_key[j] : 0, Pages::key(step, j)) + 16 * vector;
       }
@@ -27,7 +27,7 @@ __device__ inline void fill_ring(Shared& shared, const Schedule& schedule, Pages
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
 #pragma unroll
-        for (int j = 0; j < kKeySlices; ++j) copy_key(shared.ring[at.stage], part, first_key, j, rows[j], inside[j]);
+        for (int j = 0; j < kLoadedKeys; ++j) copy_key(shared.ring[at.stage], part, first_key, j, rows[j], inside[j]);
         shared.filled[at.stage][part].arrive_after_copies();
       }
     }
