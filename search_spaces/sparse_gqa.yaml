@@ -49,12 +49,10 @@ variants:
 
   masked:
     template: sparse_gqa/masked.cu.j2
-    knobs:
-      warps: [4, 8]
-      stages: [2, 3]
+    knobs: {warps: [4]}  # of the gather, which the timed lists leave idle. So it gets the setting that wins prefill.
     derived:
       <<: [{shared_bytes: 'max(gather_bytes, tile_bytes)'}, *gather_derived,
-           {splits: 1, evict_first: 0, tile_bytes: 768 * head_dim + 2048}]
+           {stages: 1 + kv_bytes, splits: 1, evict_first: 0, tile_bytes: 768 * head_dim + 2048}]
       tokens: max(batch * q_len, 1)
       per_member: cdiv(4611686018427387904, max(group, 1))
       # Gathering one key costs as much as multiplying it with this many rows.

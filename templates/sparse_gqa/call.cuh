@@ -58,6 +58,7 @@ struct Call {
   __device__ const char* values(Pair at) const {
     return v_cache + (at.sequence * v_batch_stride + at.kv_head * v_head_stride) * kCacheBytes;
   }
+  __device__ const float* key_scales(u32 kv_head) const { return k_scale + kv_head * k_scale_stride; }
 
   __device__ i64 offset(Row row, i64 batch_stride, i64 token_stride, i64 head_stride) const {
     const u32 head = row.pair.kv_head * group + row.member;

@@ -8,12 +8,15 @@ enum class Format {
   digits,  // integers of 24 bits, as kDigits sets of tiles with one byte of each. The last byte has the sign.
 };
 constexpr int kDigits = 3;
-constexpr float kLeastUnit = 0x1p-120f;  // zero would turn a masked score into NaN
+
+// A row is too large for its format above these, with every scale applied. For halves the bound is on 128 times its
+// length: below it, rounding the query matters less than rounding the output does. For digits it is on their step.
+constexpr float kMostScore = 0.999f * (kDtype == Dtype::bf16 ? 16.f : 2.f), kMostStep = 0x1p-19f;
 
 // Of one staged row.
 struct Size {
-  float unit;        // its scores times this are in powers of two. NaN if its digits could not hold a value.
-  float most_score;  // as halves: 128 times its length, with every scale
+  float unit;  // its scores times this are in powers of two. For a row that is too large, they are the plain ones.
+  bool is_too_large;
 };
 
 // The block's first kThreads threads each hold 16 channels of some rows.
@@ -33,9 +36,7 @@ struct Queries {
       const Element* from = call.query(row_of(min(row(pass), count - 1))) + 16 * slice();
       for (int half = 0; half < 2; ++half) values[pass][half] = load(from + 8 * half);
     }
-    for (int i = 0; kCodes && i < 4; ++i) {
-      scales[i] = load(call.k_scale + kv_head * call.k_scale_stride + 16 * slice() + 4 * i);
-    }
+    for (int i = 0; kCodes && i < 4; ++i) scales[i] = load(call.key_scales(kv_head) + 16 * slice() + 4 * i);
   }
 
   // For a 16-bit cache the rows stay as they are.
@@ -45,17 +46,19 @@ struct Queries {
     for (int pass = 0; pass < kPasses; ++pass) {
       if (kRows * kSlices % kThreads && row(pass) >= kRows) break;
       const auto put = [&](int set, int place, uint4 vector) { to[set][place / 8].at(row(pass), place % 8) = vector; };
-      Size size = {call.softmax_scale};
+      float unit = call.softmax_scale;
+      bool fits = true;
       if constexpr (kCodes) {
         float x[16];
-        size.unit *= scale(values[pass], kFormat == Format::digits ? 8 * kDigits - 1 : 15, x);
-        if constexpr (kFormat == Format::digits) put_digits(x, put);
-        else size.most_score = 128.f * size.unit * put_halves(x, put);
+        const float step = unit * scale(values[pass], kFormat == Format::digits ? 8 * kDigits - 1 : 15, x);
+        if constexpr (kFormat == Format::digits) put_digits(x, put), fits = step <= kMostStep;
+        else fits = 128.f * step * put_halves(x, put) <= kMostScore;
+        if (fits) unit = step;
       } else {
         for (int half = 0; half < 2; ++half) put(0, 2 * slice() + half, values[pass][half]);
       }
-      size.unit = size.unit < kLeastUnit ? kLeastUnit : size.unit * kLog2E;
-      if (slice() == 0) sizes[row(pass)] = size;
+      // The unit is never zero, which would turn a masked score into NaN.
+      if (slice() == 0) sizes[row(pass)] = {fmaxf(unit * kLog2E, 0x1p-120f), !fits};
     }
   }
 
@@ -63,7 +66,7 @@ struct Queries {
   static __device__ int slice() { return threadIdx.x % kSlices; }
   static __device__ int row(int pass) { return (pass * kThreads + threadIdx.x) / kSlices; }
 
-  // Brings the row's largest product just below 2^bits, and gives the divisor that does so.
+  // Brings the row's largest product just below 2^bits, and gives the divisor that does so: NaN if it is not finite.
   __device__ float scale(const uint4 (&own)[2], int bits, float (&x)[16]) const {
     constexpr u32 kExponent = 0x7f800000;
     u32 exponent = __float_as_uint(0x1p-90f);

@@ -99,7 +99,7 @@ def each_token_sees_its_own_prefix_of_a_clamped_length(trial):
     for sequence, length in enumerate(seen[:, -1].tolist()):
         keys[sequence, 0, :length], values[sequence, 0, :length] = 0, trial.marks(length)
 
-    found = trial.attend(torch.ones(2, 1), keys, values, torch.arange(42).repeat(4, 3, 1), lengths)
+    found = trial.attend(torch.zeros(2, 1), keys, values, torch.arange(42).repeat(4, 3, 1), lengths)
 
     require_counts(trial, found, (torch.arange(40) < seen[..., None]).float())
 
@@ -142,6 +142,30 @@ def a_large_query_keeps_more_than_11_bits_of_its_scales(trial):
     require(found, math.e / (1 + math.e), math.log(1 + math.e))
 
 
+def a_huge_product_on_codes_of_zero_leaves_the_others_their_bits(trial):
+    """The first key scores 1 through a product that is under 2^-20 of the largest. The second head has no such one."""
+    q, k_scale = torch.zeros(2, trial.width), torch.ones(trial.width)
+    keys, values = torch.zeros(2, 1, 1, 2, trial.width)
+    q[0, 0], q[:, 37], k_scale[0], keys[..., 0, 37], values[..., 0, :] = 1024, 1 / 64 + 2**-12, 32, 64, 1
+    score = 1 + 2**-6
+
+    found = trial.attend(q, keys, values, [[[0, 1]]], None, 1.0, k_scale)
+
+    require(found, 1 / (1 + math.exp(-score)), math.log(1 + math.exp(score)))
+
+
+def a_query_of_nan_spoils_only_its_own_row_and_only_if_it_has_keys(trial):
+    keys, values = torch.zeros(1, 1, 2, trial.width), torch.ones(1, 1, 2, trial.width)
+    q = torch.zeros(2, trial.width)
+    q[0, 5] = NAN
+
+    out, lse = trial.attend(q, keys, values, [[[0, *[-1] * 130, 1], [-1] * 132]])
+
+    assert out[0, 0, 0].isnan().all() and lse[0, 0, 0].isnan()
+    require((out[0, 0, 1], lse[0, 0, 1]), 1, math.log(2))
+    require((out[0, 1], lse[0, 1]), 0, -INF)
+
+
 def each_head_uses_its_own_kv_head_and_scales(trial, group):
     """Head i wants the key that has a 1 in channel i % 32, which each KV head keeps at another position."""
     kv_head, position, channel = torch.arange(3)[:, None], torch.arange(32), torch.arange(trial.width)
@@ -177,20 +201,22 @@ def transposed_tensors_and_odd_offsets_are_honoured(trial, shift=0):
 
 
 def neighbouring_rows_keep_to_their_own_lists(trial, tokens=300, group=12):
-    """Each lists two thirds of its prefix, and later positions too. One alone lists a slot that is not finite."""
+    """Each lists two thirds of its prefix, and later positions too. One alone lists a slot, which then turns NaN."""
     length, lone = tokens + 20, tokens // 2
     position, token = torch.arange(length), torch.arange(tokens)[:, None]
     listed = ((position + token) % 3 != 0) & (position != 4)
     listed[lone, 4] = True
     keys, values = trial.unused(1, 1, length + 5)
     keys[0, 0, :length], values[0, 0, :length] = 0, trial.marks(length)
-    values[0, 0, 4] = NAN
     indices = position.where(listed, -1)[None, :, torch.randperm(length)]
+    counts, others = (listed & (position <= token + 20)).float()[None], token[:, 0] != lone
 
-    out, lse = trial.attend(torch.ones(group, 1), keys, values, indices, [length])
+    require_counts(trial, trial.attend(torch.zeros(group, 1), keys, values, indices, [length]), counts)
 
-    others = token[:, 0] != lone
-    require_counts(trial, (out[:, others], lse[:, others]), (listed & (position <= token + 20)).float()[None, others])
+    values[0, 0, 4] = NAN
+    out, lse = trial.attend(torch.zeros(group, 1), keys, values, indices, [length])
+
+    require_counts(trial, (out[:, others], lse[:, others]), counts[:, others])
     assert trial.is_int8 or out[0, lone].isnan().all()
 
 
@@ -201,7 +227,7 @@ def lists_may_span_a_long_cache(trial, tokens=200):
     keys, values = trial.unused(1, 1, length)
     keys[0, 0, indices], values[0, 0, indices] = 0, torch.eye(trial.width)[indices % 61]
 
-    found = trial.attend(torch.ones(2, 1), keys, values, indices[None], [length])
+    found = trial.attend(torch.zeros(2, 1), keys, values, indices[None], [length])
 
     require(found, torch.eye(trial.width)[indices % 61].mean(1)[:, None], math.log(3))
 
@@ -227,6 +253,8 @@ SHORT = for_groups(each_head_uses_its_own_kv_head_and_scales) | named(
     hugely_negative_scores_beat_padding,
     products_outside_the_range_of_fp16_are_right,
     a_large_query_keeps_more_than_11_bits_of_its_scales,
+    a_huge_product_on_codes_of_zero_leaves_the_others_their_bits,
+    a_query_of_nan_spoils_only_its_own_row_and_only_if_it_has_keys,
     transposed_tensors_and_odd_offsets_are_honoured,
 )
 LONG = (

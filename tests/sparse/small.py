@@ -38,6 +38,6 @@ def run(op, folder, form):
 if __name__ == "__main__":
     for job in json.loads(sys.argv[1]):
         run(*job)
-        if job[0] != "topk_indices":  # which has no ring
+        if "gpu.sms" in Path(job[1], "plan.py").read_text() and job[0] != "topk_indices":  # which has no ring
             with on_two_sms():
                 run(*job)

@@ -3,48 +3,7 @@
 #include "sparse_gqa/gather/layout.cuh"
 #include "sparse_gqa/gather/loads.cuh"
 #include "sparse_gqa/gather/merge.cuh"
-
-// Calls multiply(n, depth, left, right) for each 32 bytes of the warp's first (n = 0) and second 8 keys.
-template <class Multiply>
-__device__ inline void for_each_depth(const CacheRows& keys, Multiply multiply) {
-#pragma unroll
-  for (int i = 0; i < kDepths; ++i) {
-    const uint4 m = load_matrices(keys.address(threadIdx.x / 32 * 16 + threadIdx.x % 16, 2 * i + lane_index() / 16));
-    multiply(0, i, m.x, m.z), multiply(1, i, m.y, m.w);
-  }
-}
-
-// The heads' scores for the warp's 16 keys, as two fragments.
-__device__ inline void score(const CacheRows& keys, const uint4 (&q)[kQuerySets][kDepths], float4 (&s)[2]) {
-  if constexpr (kCodes) {
-    int4 sums[2][kDigits] = {};
-    for_each_depth(keys, [&](int n, int i, u32 left, u32 right) {
-      for (int d = 0; d < kQuerySets - 1; ++d) mma_bytes<false>(sums[n][d], q[d][i], left, right);
-      mma_bytes<true>(sums[n][kDigits - 1], q[kQuerySets - 1][i], left, right);
-    });
-    const auto joined = [](int low, int middle, int high) { return fmaf(high, 65536.f, 256 * middle + low); };
-    for (int n = 0; n < 2; ++n) {
-      const auto [a, b, c] = sums[n];
-      s[n] = {joined(a.x, b.x, c.x), joined(a.y, b.y, c.y), joined(a.z, b.z, c.z), joined(a.w, b.w, c.w)};
-    }
-  } else {
-    float4 sums[2][2] = {};  // two shorter chains of products for each fragment
-    for_each_depth(keys, [&](int n, int i, u32 left, u32 right) { mma<kMath>(sums[n][i % 2], q[0][i], left, right); });
-    for (int n = 0; n < 2; ++n) {
-      const auto [a, b] = sums[n];
-      s[n] = {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
-    }
-  }
-}
-
-__device__ inline void mask_padding(u32 marks, float4 (&s)[2]) {
-#pragma unroll
-  for (int n = 0; n < 2; ++n) {
-    const u32 own = marks >> (8 * n + threadIdx.x % 4 * 2);
-    if (!(own & 1)) s[n].x = s[n].z = kMinusInfinity;
-    if (!(own & 2)) s[n].y = s[n].w = kMinusInfinity;
-  }
-}
+#include "sparse_gqa/gather/scores.cuh"
 
 // Turns the warp's scores into weights in shared memory, once every warp has put its tops there.
 __device__ inline void weigh(Shared& shared, const float4 (&s)[2], float2 units, Tally (&tallies)[2],
@@ -110,9 +69,9 @@ __device__ inline void attend_to_list(Shared& shared, const Call& call, const Jo
     Tile<kHeads>& tile = shared.queries()[set][depth / 4];
     q[set][depth] = load_matrices(tile.address(threadIdx.x % 16, depth % 4 * 2 + lane_index() / 16));
   }
-  // A unit that is NaN waits for the merge, which knows whether the row has any key.
-  const auto unit_of = [&](int head) { return fmaxf(shared.sizes[head].unit, kLeastUnit); };
-  const float2 units = {unit_of(upper_head), unit_of(upper_head + 8)};
+  const Size sizes[2] = {shared.sizes[upper_head], shared.sizes[upper_head + 8]};
+  const float2 units = {sizes[0].unit, sizes[1].unit};
+  const bool is_any_too_large = kCodes && __any_sync(kAllLanes, sizes[0].is_too_large || sizes[1].is_too_large);
 
   Tally tallies[2] = {{kMinusInfinity}, {kMinusInfinity}};
   float4 o[kWarpSlices][2] = {};
@@ -124,6 +83,13 @@ __device__ inline void attend_to_list(Shared& shared, const Call& call, const Jo
     const u32 marks = loader.land();
     float4 s[2] = {};
     if (marks) score(shared.ring[stage].keys, q, s);
+    if (is_any_too_large && marks) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int head = min(upper_head + 8 * half, job.heads - 1);
+        if (shared.sizes[head].is_too_large) score_slowly(call, job.row(head), shared.ring[stage].keys, half, s);
+      }
+    }
     mask_padding(marks, s);
     const float upper = max_of_lanes<1, 4>(fmaxf(fmaxf(s[0].x, s[0].y), fmaxf(s[1].x, s[1].y)));
     const float lower = max_of_lanes<1, 4>(fmaxf(fmaxf(s[0].z, s[0].w), fmaxf(s[1].z, s[1].w)));

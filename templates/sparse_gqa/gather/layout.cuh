@@ -27,9 +27,13 @@ struct Job {
 struct alignas(1024) CacheRows {
   uint4 vectors[kKeys][kRowVectors];
 
-  __device__ u32 address(u32 key, u32 vector) const {
+  static __device__ u32 offset(u32 key, u32 vector) {
     const u32 swizzle = kRowVectors < 8 ? key / 2 % 4 : key % 8;
-    return shared_address(this) + 16 * (kRowVectors * key + (vector % 8 ^ swizzle)) + vector / 8 * 128;
+    return 16 * (kRowVectors * key + (vector % 8 ^ swizzle)) + vector / 8 * 128;
+  }
+  __device__ u32 address(u32 key, u32 vector) const { return shared_address(this) + offset(key, vector); }
+  __device__ const signed char* bytes(u32 key, u32 vector) const {
+    return reinterpret_cast<const signed char*>(this) + offset(key, vector);
   }
 };
 

@@ -58,7 +58,7 @@ __device__ inline void merge_parts(Shared& shared, const Call& call, const Job& 
     const uint4* tallies = shared.tallies + own * kSplits;
     Tally whole = {kMinusInfinity};
     for (int split = 0; split < kSplits; ++split) whole.top = fmaxf(whole.top, __uint_as_float(tallies[split].x));
-    const float unit = whole.top == kMinusInfinity ? 1.f : shared.sizes[head].unit;
+    const float unit = shared.sizes[head].unit;
     float4 sums = {};
 #pragma unroll
     for (int split = 0; split < kSplits; ++split) {

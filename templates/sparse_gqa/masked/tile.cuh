@@ -2,8 +2,6 @@
 #pragma once
 #include "sparse_gqa/masked/loads.cuh"
 
-// Below this bound on a row's scores, rounding its query to fp16 matters less than rounding the output does.
-constexpr float kMostScore = 0.999f * (kDtype == Dtype::bf16 ? 16.f : 2.f);
 constexpr int kKeyRing = 0, kValueRing = 1;
 
 // A pair's rows are its tokens' heads in turn. Those past the end stand for the last one.
@@ -161,7 +159,7 @@ __device__ inline u32 prepare_rows(TileShared& shared, const Call& call, RowTile
     fence_async_proxy();
   }
   __syncthreads();
-  if (kCodes && span && !(shared.sizes[threadIdx.x].most_score <= kMostScore)) call.left[token] = 1, span = 0;
+  if (kCodes && span && shared.sizes[threadIdx.x].is_too_large) call.left[token] = 1, span = 0;
   span = __reduce_max_sync(kAllLanes, span);
   if (lane_index() == 0 && span) atomicMax(&shared.span, span);
   __syncthreads();
