@@ -46,14 +46,15 @@ def checked_shape(signature: Signature, given: Shape) -> Shape:
         raise TypeError(f"{signature.name} has no size named {unknown[0]}. It takes {', '.join(names)}.")
     if missing := [name for name in names if name not in given and name in required]:
         raise TypeError(f"the shape lacks {' and '.join(missing)}. {signature.name} takes {', '.join(names)}.")
-    words = (*dtypes, *signature.compiled)
+    words = {*dtypes, *signature.compiled} - {parameter.name for parameter in parameters if parameter.annotation is int}
     sizes = {name: checked_size(name, value) for name, value in given.items() if name not in words}
-    return {**given, **sizes, **{name: _dtype_name(name, value) for name, value in given.items() if name in dtypes}}
+    spelled = {name: _dtype_name(name, value, signature) for name, value in given.items() if name in dtypes}
+    return {**given, **sizes, **spelled}
 
 
-def _dtype_name(name: str, value: Any) -> str:
+def _dtype_name(name: str, value: Any, signature: Signature) -> str:
     """`dtype` is the activations', and any other key is a cache's."""
-    allowed = ("bf16", "fp16") if name == "dtype" else ("bf16", "fp16", "fp8", "int8")
+    allowed = ("bf16", "fp16") if name == "dtype" else ("bf16", "fp16", signature.narrow_cache)
     spelling = DTYPE_NAMES.get(value) if isinstance(value, torch.dtype) else value
     if spelling not in allowed:
         raise ValueError(f"{name} must be {' or '.join(allowed)}, not {value!r}")

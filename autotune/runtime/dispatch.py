@@ -84,5 +84,8 @@ class Dispatcher:
             cards = [Gpu("any", arch, sms, MOST_SHARED_BYTES) for sms in range(1, MOST_SMS + 1)]
             uses += itertools.product(kernels, cards)
         plans = {kernel: load_plan(self.kernels / kernel) for kernel in dict(uses)}
-        fitting = ((plans[kernel], gpu) for kernel, gpu in uses if not plans[kernel].broken_constraint(call, gpu))
-        return max((plan.scratch_bytes(call, gpu) for plan, gpu in fitting), default=0)
+        # A kernel may take only the smaller values of an open size, and so it counts if it takes the least.
+        least = call._replace(**dict.fromkeys(self.signature.open_sizes, 1))
+        most = call._replace(**self.signature.open_sizes)
+        fitting = ((plans[kernel], gpu) for kernel, gpu in uses if not plans[kernel].broken_constraint(least, gpu))
+        return max((plan.scratch_bytes(most, gpu) for plan, gpu in fitting), default=0)

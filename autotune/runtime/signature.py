@@ -26,6 +26,9 @@ class Signature(NamedTuple):
     form_facts: Callable[[Shape], Mapping[str, int]] = _no_facts  # fields of a call that follow from the compiled keys
     # Operations that it runs. Its `launcher`, `define` and `scratch_bytes` take their dispatchers after its own.
     calls: tuple[str, ...] = ()
+    narrow_cache: str = "fp8"  # what `kv_dtype` may be besides 16 bits
+    # Fields of a call that scratch grows with and that no shape gives, each with its greatest value.
+    open_sizes: Mapping[str, int] = {}
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -125,6 +125,8 @@ def test_scratch_bytes_takes_sizes_in_place_of_a_derived_axis_and_any_spelling_o
     assert len(needs) == 1 and 0 < needs.pop() <= 64 << 20
     with pytest.raises(TypeError, match="lacks heads"):
         kernels.scratch_bytes("mla_decode", **sizes)
+    with pytest.raises(ValueError, match="kv_dtype must be bf16 or fp16 or fp8, not 'int8'"):
+        kernels.scratch_bytes("mla_decode", heads=16, kv_dtype="int8", **sizes)
 
 
 def test_one_compiled_graph_serves_every_batch(kernels):

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from ..arguments import ACTIVATIONS, DTYPE_NAMES, require_tensors
 from ..dispatch import Dispatcher, Memo
-from ..gqa.caches import MAX_CAPACITY, check_caches, check_scales, require_positive
+from ..gqa.caches import check_caches, check_scales, require_positive
+from ..gqa.sizes import MAX_CAPACITY
 from ..library import register
 from ..plans import Run
 from ..tensors import layouts, only_if_apart, require_no_self_overlap, require_tensor, rows_are_aligned, strides

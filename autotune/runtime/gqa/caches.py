@@ -7,8 +7,6 @@ from torch import Tensor
 
 from ..tensors import require_tensor
 
-MAX_CAPACITY = 2**31 - 1  # positions are int32, so a kernel sees no more of a cache than this
-
 
 def check_caches(
     k_cache: Tensor, v_cache: Tensor, dtypes: Collection[torch.dtype], tokens: Tensor, kv_heads: int | str = "kv_heads"

@@ -10,7 +10,8 @@ from ..arguments import ACTIVATIONS, DTYPE_NAMES, require_optional_tensors, requ
 from ..attention.rows import check_outputs, outputs_for
 from ..cache.checks import checked_scale
 from ..dispatch import Dispatcher, Memo
-from ..gqa.caches import MAX_CAPACITY, check_caches, check_scales
+from ..gqa.caches import check_caches, check_scales
+from ..gqa.sizes import MAX_CAPACITY
 from ..library import register
 from ..plans import Run
 from ..selection import NotTunedError

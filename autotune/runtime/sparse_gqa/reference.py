@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ..attention.softmax import MAX_SCORES, Piece, attended
-from ..gqa.caches import MAX_CAPACITY, require_positive
+from ..gqa.caches import require_positive
+from ..gqa.sizes import MAX_CAPACITY
 
 SHARED_SPREAD = 8  # tokens multiply the whole cache together where it is at most this many lists long
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ..gqa.sizes import MAX_CAPACITY
 from ..signature import Shape, Signature
 
 HEAD_DIMS = (256, 128, 64)
@@ -101,4 +102,6 @@ SIGNATURE = Signature(
     optional=("k_scale", "v_scale", "seq_lens"),
     lenders={"k": LISTED},
     form_facts=form_facts,
+    narrow_cache="int8",
+    open_sizes={"capacity": MAX_CAPACITY},
 )
