@@ -2,6 +2,7 @@
 
 from importlib import import_module
 
+import numpy as np
 import pytest
 import torch
 
@@ -63,6 +64,26 @@ def test_a_wrong_argument_is_named_even_after_a_right_call(kernels, op, changes,
     getattr(kernels, op)(**right_arguments(op))
     with pytest.raises(error, match=message):
         getattr(kernels, op)(**right_arguments(op) | changes)
+
+
+@pytest.mark.parametrize(("dtype", "other"), [(torch.float16, torch.bfloat16), (torch.bfloat16, torch.float16)])
+def test_autocast_to_the_other_dtype_changes_nothing(kernels, dtype, other):
+    state, q = State("cpu", dtype, 1, 8), torch.randn(1, 4, 128).to(dtype)
+    with torch.autocast("cpu", other):
+        for count in (6, 15):
+            raw, state.lengths = state.history[0, state.lengths[0] :][:count], [state.lengths[0] + count]
+            kernels.qsa_compress(raw, state.block_keys, state.ring, *state.packing([count]), **state.options)
+        [row] = kernels.qsa_select(q, state.block_keys, *state.packing([1]), **state.options, budget=8).tolist()
+
+    state.require_right_blocks()
+    state.require_right_row(row, q[0], 0, 20, 8)
+
+
+def test_eps_may_be_a_numpy_scalar(kernels):
+    state = State("cpu", torch.bfloat16, 1, 8)
+    state.options["eps"] = np.float32(1e-6)
+    state.feed(kernels, [9])
+    state.require_right_blocks()
 
 
 def test_one_compiled_graph_serves_every_number_of_tokens(kernels):

@@ -1,9 +1,10 @@
 """The inputs that pooling and scoring share, and their checks."""
 
 import math
+import numbers
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -76,10 +77,10 @@ def checked_count(name: str, value: object) -> int:
     return count
 
 
-def checked_eps(eps: object) -> float:
-    if isinstance(eps, bool) or not isinstance(eps, int | float):
+def checked_eps(eps: Any) -> float:
+    if type(eps) is not float and (isinstance(eps, bool) or not isinstance(eps, numbers.Real)):
         raise TypeError(f"eps must be a float, not {type(eps).__name__}")
-    if not 0 <= eps < math.inf:
+    if eps < 0 or not eps < math.inf:
         raise ValueError(f"eps must be finite and not negative, but it is {eps}")
     return float(eps)
 

@@ -26,7 +26,8 @@ def compress(inputs: Inputs, recent_keys: Tensor, ratio: int, eps: float) -> Non
         past = length - len(rows)
         first, last = past // ratio, length // ratio
         positions = torch.arange(first * ratio, length, device=raw_k.device)
-        keys = torch.cat([recent_keys[b, positions[: past % ratio] % slots], raw_k[rows.start : rows.stop]])
+        with torch.autocast(raw_k.device.type, enabled=False):
+            keys = torch.cat([recent_keys[b, positions[: past % ratio] % slots], raw_k[rows.start : rows.stop]])
         closed = (last - first) * ratio
         pooled = keys[:closed].float().unflatten(0, (last - first, ratio)).mean(1, keepdim=True)
         inputs.block_keys[b, first:last] = prepared(pooled, inputs, b, positions[:closed:ratio], eps)[:, 0]
