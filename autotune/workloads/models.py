@@ -99,6 +99,8 @@ def _own_keys(config: dict[str, Any], path: Path) -> dict[str, Any]:
     elif any(config.get(key) is not None for key in QWEN_KEYS if key.startswith("indexer_")):
         own = {key: config[key] for key in (*QWEN_KEYS, "dtype", "torch_dtype") if config.get(key) is not None}
         missing = [key for key in QWEN_KEYS if key not in own]
+        if (shared := config.get("indexer_kv_heads")) not in (None, 1):
+            raise UserError(f"{path}: indexer_kv_heads is {shared!r}, but the indexer's heads share one key. Give 1.")
     else:
         raise UserError(
             f"{path} has no kv_lora_rank, so it is not an MLA model, and no indexer_budget, so it does not have "
@@ -130,6 +132,8 @@ def read_model(name: str) -> Model:
             raise UserError(f"{path}: {key} is {value}. Give a size from 1 to {1 << 20}.")
     if model.num_attention_heads % (model.num_key_value_heads or 1):
         raise UserError(f"{path}: num_key_value_heads does not divide num_attention_heads. Correct one of them.")
+    if (model.indexer_budget or 0) % (model.indexer_compress_ratio or 1):
+        raise UserError(f"{path}: indexer_compress_ratio does not divide indexer_budget. Correct one of them.")
     return model
 
 

@@ -80,6 +80,8 @@ def test_the_dtype_is_the_one_asked_for_or_else_the_checkpoints(tmp_path, own, a
         ({"kv_lora_rank": 512}, "the key 'hidden_size' is missing"),
         (QWEN | {"indexer_budget": None}, "the key 'indexer_budget' is missing"),
         (QWEN | {"head_dim": 0}, "head_dim is 0"),
+        (QWEN | {"indexer_budget": 2050}, "indexer_compress_ratio does not divide indexer_budget"),
+        (QWEN | {"indexer_kv_heads": 2}, "indexer_kv_heads is 2"),
         (QWEN | {"num_key_value_heads": 5}, "num_key_value_heads does not divide num_attention_heads"),
         (QWEN | {"num_key_value_heads": 3}, "24 heads and 3 KV heads .* 1, 3, 6, 12, 24"),
     ],

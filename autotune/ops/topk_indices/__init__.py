@@ -16,7 +16,7 @@ def keys_for(deployment: Deployment) -> list[Shape]:
     """Qwen's indexer picks among blocks of `ratio` tokens, which only `grid` needs to know."""
     model = deployment.model
     if model.indexer_budget and (ratio := model.indexer_compress_ratio):
-        return [{"k": max(model.indexer_budget // ratio, 1), "ratio": ratio}]
+        return [{"k": model.indexer_budget // ratio, "ratio": ratio}]
     return [{"k": model.index_topk}] if model.index_topk else []
 
 
