@@ -45,7 +45,8 @@ def bench(
     from ..measure.reports import Failure, TooLarge
     from ..measure.worker import Worker
 
-    settings, tunable = Settings(dtype, kv_dtype, page_size, q_len), options.tuned_operations(ops)
+    settings = Settings(dtype, kv_dtype, page_size, q_len)
+    tunable = options.tuned_operations(ops, with_shape=bool(shapes))
     deployments, results = [settings.deploy(model, tp) for model in models or ()], options.readable(folder)
     asked = asked_shapes(tunable, shapes, workload, settings)
     jobs = [(load_space(op, spaces or ()), results.tables(op), settings.of(op)) for op in tunable]

@@ -77,9 +77,15 @@ def parse_shape(
     return op.checked_shape(spelled(given, place), place, needs_axes=needs_axes)
 
 
-def tuned_operations(names: Sequence[str] | None) -> list[Operation]:
+def tuned_operations(names: Sequence[str] | None, *, with_shape: bool = False) -> list[Operation]:
     """The named ones, or all, less those that have nothing to search."""
     ops = operations(names)
+    for op in ops if names and with_shape else ():
+        if steps := op.signature.calls:
+            raise UserError(
+                f"{op.name} takes no --shape, because its steps count their sizes differently. "
+                f"Name {' or '.join(steps)} instead."
+            )
     tuned = [op for op in ops if op.signature.tuned]
     if not tuned:
         subject = " and ".join(op.name for op in ops)

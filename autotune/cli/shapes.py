@@ -1,5 +1,6 @@
 """Turns --model, --shape and --workload into the shapes of each operation."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -41,21 +42,28 @@ class Settings(NamedTuple):
         return replace(plain, fp8_cache=cache == "fp8", int8_cache=cache == "int8", page_size=page_size)
 
 
-def _fitting(ops: Sequence[Operation], given: Given, needs_axes: bool) -> list[Operation]:
+def _nearest(ops: Sequence[Operation], given: Given) -> Operation:
+    """The one that has most of these names. A name that only one operation has settles a tie."""
+    shared = {op.name: given.keys() & set(op.signature.names) for op in ops}
+    owners = Counter(name for names in shared.values() for name in names)
+    return max(ops, key=lambda op: (len(shared[op.name]), any(owners[name] == 1 for name in shared[op.name])))
+
+
+def _fitting(ops: Sequence[Operation], given: Given, settings: Settings, needs_axes: bool) -> list[Operation]:
     """Those that have all of these names, and rather those that need one of them. Or else the nearest, to refuse it.
 
     Among all operations, the sparse ones get only a shape that no other takes, and Qwen's come last of those.
     """
     fitting = [op for op in ops if given.keys() <= set(op.signature.names)]
     if len(ops) == len(tuned_operations(None)):
-        if given.get("kv_dtype") == "int8":
+        if (cache := given.get("kv_dtype", settings.kv_dtype)) and kv_dtype_name(str(cache)) == "int8":
             fitting = [op for op in fitting if op.for_qwen] or fitting
         fitting = [op for op in fitting if not op.is_sparse] or [op for op in fitting if not op.for_qwen] or fitting
     if needs_axes and all(op.is_sparse for op in fitting):
         whole = [op for op in fitting if set(op.signature.sizes or op.signature.axes) <= {*given, *op.defaults}]
         fitting = whole or fitting
     needing = [op for op in fitting if given.keys() - {*op.defaults, *op.signature.compiled}]
-    return needing or fitting or [max(ops, key=lambda op: len(given.keys() & set(op.signature.names)))]
+    return needing or fitting or [_nearest(ops, given)]
 
 
 def asked_shapes(
@@ -69,7 +77,7 @@ def asked_shapes(
     """By operation. A --shape goes to each of `ops` that its names fit. A workload's rows always need their axes."""
     shapes: dict[str, list[Shape]] = {op.name: [] for op in ops}
     for text in texts or ():
-        for op in _fitting(ops, read_sizes(text), needs_axes):
+        for op in _fitting(ops, spelled(read_sizes(text), f"--shape {text!r}"), settings, needs_axes):
             shapes[op.name].append(parse_shape(op, text, needs_axes=needs_axes, defaults=settings.of(op)))
     if workload:
         requests = read_workload(workload, {op.name: op.signature.names for op in tuned_operations(None)}, say)

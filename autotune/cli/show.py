@@ -27,7 +27,8 @@ def show(
     """Print the tables, or which kernel a shape gets and why. Needs no GPU."""
     if source and shape is None:
         raise UserError("--source prints one kernel. Say which, as in --shape m=8,n=2112,k=7168.")
-    ops, results = options.tuned_operations(None if name is None else [name]), options.readable(folder)
+    ops = options.tuned_operations(None if name is None else [name], with_shape=shape is not None)
+    results = options.readable(folder)
     asked = asked_shapes(ops, [] if shape is None else [shape], None, Settings())
     ops = [op for op in ops if asked[op.name]] or ops
     tables = [(op, slug, table) for op in ops for slug, table in results.tables(op, slugs).items()]

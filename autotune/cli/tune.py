@@ -57,7 +57,7 @@ def tune(
         raise UserError("nothing to tune. Name a model, as in --model deepseek-v3 --tp 8, a --shape or a --workload.")
     settings, scope = Settings(dtype, kv_dtype, page_size, q_len), Scope(quick, max_batch, max_len, q_len or 1)
     deployments, jobs = [settings.deploy(model, tp) for model in models or ()], []
-    tunable = options.tuned_operations(ops)
+    tunable = options.tuned_operations(ops, with_shape=bool(shapes))
     asked = asked_shapes(tunable, shapes, workload, settings, needs_axes=False)
     for op in tunable:
         if wanted := [*asked[op.name], *(fixed for deployment in deployments for fixed in op.keys_for(deployment))]:

@@ -44,6 +44,8 @@ def table(tmp_path):
         ("--shape k=2048,kv_dtype=bf16", {"sparse_mla"}),
         ("--shape heads=24,kv_heads=2", {"sparse_gqa"}),
         ("--shape heads=24,kv_dtype=int8", {"sparse_gqa"}),
+        ("--shape heads=24,kv_dtype=torch.int8", {"sparse_gqa"}),
+        ("--shape heads=24 --kv-dtype INT8", {"sparse_gqa"}),
         ("--model deepseek-v3", {"mla_decode", "mla_gen_pre", "mla_gen_post", "qkv_a_gemm"}),
     ],
 )
@@ -137,11 +139,19 @@ def test_every_query_token_of_a_batch_goes_through_the_projection(listed):
         ("--shape heads=16,batch=1,kvlen=8", "Did you mean kv_len?"),
         ("--shape heads=24,kv_heads=5", "kv_heads does not divide heads"),
         ("sparse_gqa --shape head_dim=96", "head_dim cannot be 96"),
+        ("--shape heads=24,kv_heads=2,kv_len=8192", "sparse_gqa has no size named 'kv_len'"),
+        ("qsa_scores --shape head_dim=512", "no kernels for that head_dim. Give up to 256"),
         ("append_mla --model deepseek-v3", "append_mla: there is nothing to tune"),
     ],
 )
 def test_a_bad_choice_is_refused(cli, arguments, phrase):
     assert_refused(cli("tune", "--dry-run", *arguments.split()), phrase)
+
+
+@pytest.mark.parametrize("command", ["tune", "show", "bench"])
+def test_a_shape_of_qsa_select_is_not_taken_for_one_of_its_top_k(cli, command):
+    outcome = cli(command, "qsa_select", "--shape", "tokens=8,kv_len=32768")
+    assert_refused(outcome, "Name qsa_scores or topk_indices instead")
 
 
 def test_a_table_of_aiconfigurators_gives_its_shapes(listed, table):

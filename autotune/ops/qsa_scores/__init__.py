@@ -35,6 +35,11 @@ def flops(shape: Shape) -> int:
     return int(2 * shape["batch"] * shape["q_len"] * shape["heads"] * shape["head_dim"] * seen)
 
 
+def flaw(shape: Shape) -> str | None:
+    too_wide = shape["head_dim"] > MAX_HEAD_DIM
+    return f"qsa_scores has no kernels for that head_dim. Give up to {MAX_HEAD_DIM}." if too_wide else None
+
+
 OPERATION = Operation(
     signature=SIGNATURE,
     keys_for=keys_for,
@@ -47,4 +52,5 @@ OPERATION = Operation(
     has_library=False,
     is_sparse=True,
     for_qwen=True,
+    flaw=flaw,
 )
