@@ -32,6 +32,6 @@ def covering(op, name, gpu):
             if not (pool := [c for c in pool if not covered.issuperset(c.settings)]):
                 break
             chosen.append(max(pool, key=lambda candidate: len(set(candidate.settings) - covered)))
-        chosen += [c for c in searched(op, gpu, indices[0]) if c.variant == name and DEALT_PAIRS <= set(c.settings)][:1]
+        chosen += [c for c in searched(op, gpu, indices[0]) if c.variant == name and set(c.settings) >= DEALT_PAIRS][:1]
         pairs += zip(chosen, itertools.cycle(forms[::-1] if number // 2 % 2 else forms))
     return pairs
