@@ -51,48 +51,49 @@ struct Rivals {
 };
 
 // Lies in shared memory. Pass 0 bins by a ruler, and passes 1 to 3 by digits of the keys.
+// Peers may still read one pass's histogram while this block counts the next, so two of them take turns.
 struct Cutter {
   static constexpr int kPasses = 4;
 
-  alignas(16) int bins[kBins + 4];      // keys with another prefix are counted past the end, which spares a branch
-  alignas(16) u32 groups[kBlocks][32];  // sums of 64 bins each
-  alignas(16) u32 rivals[kMostRivals];  // the keys in the ruler's bin of the cut, block after block
+  alignas(16) int bins[2][kBins + 4];      // keys with another prefix are counted past the end, which spares a branch
+  alignas(16) u32 groups[2][kBlocks][32];  // sums of 64 bins each
+  alignas(16) u32 rivals[kMostRivals];     // the keys in the ruler's bin of the cut, block after block
   Barrier summed[kPasses], listed;
   Ruler ruler;
   Cut cut;
   int own_rivals;
 
   __device__ void prepare() {
-    clear();
+    clear(0);
     if (threadIdx.x > 0) return;
     own_rivals = 0;
     if constexpr (kBlocks > 1) {
-      for (Barrier& barrier : summed) barrier.init(1), barrier.arrive_expecting(sizeof(groups));
+      for (Barrier& barrier : summed) barrier.init(1), barrier.arrive_expecting(sizeof(groups[0]));
       listed.init(1);
       fence_barrier_init();
     }
   }
 
-  // Peers may go on reading this block's histogram until they next arrive at the cluster's barrier.
+  // Peers may go on reading this block's histograms until they next arrive at the cluster's barrier.
   __device__ Cut run(Items& own, int k) {
     if constexpr (kBlocks > 1) arrive_at_cluster();
     __syncthreads();
     const Ruler own_ruler = ruler;
-    own.for_each_score([&](float score) { atomicAdd(&bins[own_ruler.bin(score)], 1); }, true);
+    own.for_each_score([&](float score) { atomicAdd(&bins[0][own_ruler.bin(score)], 1); }, true);
     if constexpr (kBlocks > 1) wait_for_cluster();
     const Cut rough = narrowed({0, k}, 0, 0);
     return rough.tied.all <= kMostRivals ? among_rivals(own, own_ruler, rough) : by_digits(own, k);
   }
 
  private:
-  __device__ void clear() {
-    for (int i = threadIdx.x; i < kBins / 4; i += kThreads) reinterpret_cast<int4*>(bins)[i] = {};
+  __device__ void clear(int pass) {
+    for (int i = threadIdx.x; i < kBins / 4; i += kThreads) reinterpret_cast<int4*>(bins[pass % 2])[i] = {};
   }
 
   // From the whole cluster, once it has counted: the cut in one bin. Its prefix is that bin plus `first_prefix`.
   __device__ Cut narrowed(Cut old, int pass, u32 first_prefix) {
     const int warp = threadIdx.x / 32, lane = lane_index();
-    const int2* pairs = reinterpret_cast<const int2*>(bins);
+    const int2* pairs = reinterpret_cast<const int2*>(bins[pass % 2]);
     __syncthreads();
     if (warp < 8) {
       const auto sum = [&](int i) {
@@ -100,7 +101,7 @@ struct Cutter {
         return __reduce_add_sync(kAllLanes, u32(pair.x + pair.y));
       };
       const uint4 sums = {sum(0), sum(1), sum(2), sum(3)};
-      uint4* to = reinterpret_cast<uint4*>(groups[block_rank()]) + warp;
+      uint4* to = reinterpret_cast<uint4*>(groups[pass % 2][block_rank()]) + warp;
       if (kBlocks == 1 && lane == 0) *to = sums;
       if (kBlocks > 1 && lane < kBlocks) send(address_in_block(to, lane), sums, address_in_block(&summed[pass], lane));
     }
@@ -109,7 +110,7 @@ struct Cutter {
       if constexpr (kBlocks > 1) summed[pass].wait(0), acquire_from_cluster();
       Count group = {}, upper = {}, lower = {};
 #pragma unroll
-      for (int rank = 0; rank < kBlocks; ++rank) group.add(groups[rank][31 - lane], rank);
+      for (int rank = 0; rank < kBlocks; ++rank) group.add(groups[pass % 2][rank][31 - lane], rank);
       const int top_pair = 32 * (31 - old.find(group)) + 31;
 #pragma unroll
       for (int rank = 0; rank < kBlocks; ++rank) {
@@ -165,12 +166,12 @@ struct Cutter {
 #pragma unroll 1
     for (int pass = 1; pass < kPasses; ++pass) {
       const u32 shift = max(32 - 11 * pass, 0), digits = pass < 3 ? kBins : kBins / 2, first = found.prefix * digits;
-      if constexpr (kBlocks > 1) sync_cluster();  // peers have read the last histogram
-      clear();
-      __syncthreads();
+      clear(pass);
+      if constexpr (kBlocks > 1) sync_cluster();  // racecheck takes no order from st.async
+      else __syncthreads();
       own.for_each_score([&](float score) {
         const u32 digit = (key_of(score) >> shift) - first;
-        atomicAdd(&bins[digit < digits ? digit : kBins], 1);
+        atomicAdd(&bins[pass % 2][digit < digits ? digit : kBins], 1);
       });
       found = narrowed(found, pass, first);
     }

@@ -39,7 +39,7 @@ struct Selection {
       deliver(first, own.warp_start(round) + 32 * lane_index(), sure, ties, cut.wanted - ties_before, store);
       above += counts.y & 0xffff, tied += counts.y >> 16;
     });
-    if constexpr (kBlocks > 1) wait_for_cluster();  // peers may still be reading this block's histogram
+    if constexpr (kBlocks > 1) wait_for_cluster();  // peers may still be reading this block's histograms
   }
 
  private:
