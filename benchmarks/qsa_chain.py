@@ -74,9 +74,8 @@ def ours(kernels: Any, s: Step) -> tuple[Tensor, Tensor]:
     kernels.append_kv_int8(s.k, s.v, s.k_cache, s.v_cache, s.seq_lens, **scales)
     kernels.qsa_compress(s.raw_k, s.block_keys, s.recent_keys, *packing, norm_weight=s.k_weight, **tables)
     indices = kernels.qsa_select(s.raw_q, s.block_keys, *packing, norm_weight=s.q_weight, **tables)
-    return kernels.sparse_gqa(s.q, s.k_cache, s.v_cache, indices[None], softmax_scale=SOFTMAX_SCALE, **scales)[
-        0
-    ], indices
+    out, _ = kernels.sparse_gqa(s.q, s.k_cache, s.v_cache, indices[None], softmax_scale=SOFTMAX_SCALE, **scales)
+    return out, indices
 
 
 def prepared(x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -129,7 +128,7 @@ def main(folder: str | None = None) -> None:
     if not torch.cuda.is_available():
         sys.exit("This needs a CUDA GPU, and torch finds none.")
     torch.manual_seed(0)
-    compiled = torch.compile(in_pytorch, fullgraph=True, dynamic=False, options={"coordinate_descent_tuning": True})
+    compiled = torch.compile(in_pytorch, fullgraph=True, dynamic=False)
     chains: list[Chain] = [functools.partial(ours, autotune.load(folder)), compiled]
     lines, cold_bytes = [], timer.L2_MULTIPLE * torch.cuda.get_device_properties().L2_cache_size
     for context in CONTEXTS:
