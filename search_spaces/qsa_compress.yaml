@@ -8,16 +8,20 @@ variants:
     knobs: {tile_width: [256], warps: [4]}
     derived:
       chained: gpu.arch >= 90
+      jobs: cdiv(tokens, ratio) + batch - 1
+      # For each request: programs that prefetch, and its part of the 8 MiB that arrive while pooling runs.
+      warmers: gpu.sms // max(batch, 1) if chained else 0
+      most_warmed: 4194304 // max(batch * head_dim, 1)
     constraints:
       head_fits_the_tile: head_dim <= tile_width
     launches:
       - entry: compress
-        grid: ["cdiv(tokens, ratio) + batch - 1"]
+        grid: [jobs + batch * warmers]
         warps: warps
         stages: 1
         chained: chained
         args: [raw_k, block_keys, cu_seqlens, seq_lens, norm_weight, cos, sin, recent_keys, eps,
-               tokens, batch, head_dim, ratio, longest, slots, wide_weight, pairs,
+               tokens, batch, head_dim, ratio, longest, slots, wide_weight, pairs, jobs, warmers, most_warmed,
                raw_stride, keys_batch_stride, keys_stride, ring_batch_stride, ring_stride,
                cos_batch_stride, cos_stride, sin_batch_stride, sin_stride]
 
