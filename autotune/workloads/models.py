@@ -121,8 +121,8 @@ def read_model(name: str) -> Model:
         config = read_json(path)
     else:
         raise UserError(f"unknown model {name!r}. {choices(name, presets())} Or give the path of a config.json.")
-    if isinstance(config, dict):
-        config = config.get("text_config") or config
+    if isinstance(config, dict) and isinstance(text := config.get("text_config") or config, dict):
+        config = {key: config[key] for key in ("dtype", "torch_dtype") if key in config} | text
     if isinstance(config, dict):
         config = _own_keys(config, path)
     model = parse(Model, config, f"{path}:")

@@ -39,6 +39,15 @@ def test_a_config_is_read_from_its_file_or_its_folder(tmp_path, config):
         assert OP.keys_for(deploy(name)) == [{"n": 1600, "k": 4096, "dtype": "bf16"}]
 
 
+def test_a_dtype_beside_the_text_config_is_the_models(tmp_path):
+    text = {key: value for key, value in CONFIG.items() if "dtype" not in key}
+    assert deploy(write_config(tmp_path, {"dtype": "float16", "text_config": text})).dtype == "fp16"
+    assert (
+        deploy(write_config(tmp_path, {"dtype": "float16", "text_config": text | {"dtype": "bfloat16"}})).dtype
+        == "bf16"
+    )
+
+
 def test_qwens_config_gives_the_preset_and_no_shape_of_mla(tmp_path):
     deployment = deploy(write_config(tmp_path, {"text_config": QWEN | {"hidden_size": 96, "indexer_kv_heads": 1}}))
 
