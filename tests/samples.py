@@ -16,6 +16,7 @@ from autotune.tables.rows import build_forms, fingerprint
 OP = operation("qkv_a_gemm")
 H100 = Gpu("NVIDIA H100 80GB HBM3", 90, 132, 232448)
 A100 = Gpu("NVIDIA A100-SXM4-80GB", 80, 108, 166912)
+L4 = Gpu("NVIDIA L4", 89, 58, 101376)
 
 TEMPLATE = """#include "./value.cuh"
 extern "C" __global__ void fill(short* out) { out[threadIdx.x] = kValue * {{ tile }}; }

@@ -1,6 +1,7 @@
 """Argument checks that operations share. Each error names the argument."""
 
 import inspect
+import numbers
 import operator
 from collections.abc import Collection
 from typing import Any
@@ -67,6 +68,11 @@ def checked_size(name: str, value: Any) -> int:
     if value < 0:
         raise ValueError(f"{name} must not be negative, but it is {value}")
     return operator.index(value)
+
+
+def require_real(name: str, value: object) -> None:
+    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
+        raise TypeError(f"{name} must be a float, not {type(value).__name__}")
 
 
 def row_stride(matrix: torch.Tensor) -> int:

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 Shape = Mapping[str, Any]  # sizes, and dtypes by name
 
+MAX_POSITIONS = 2**31 - 1  # lengths and indices are int32, so a kernel sees no more of a cache than this
+
 
 def _no_facts(form: Shape) -> Mapping[str, int]:
     return {}

@@ -3,13 +3,8 @@
 import pytest
 import torch
 
-from autotune.codegen.builder import Builder
-from autotune.emit.cached import cached_package, import_package
-from autotune.emit.package import visible_archs
-from autotune.ops import operation
-from autotune.spaces.space import load_space
-from autotune.tables.catalog import Listing
 from tests.cache.cases import CASES, E4M3, OPS, ints, the_largest_fp16_values_come_back_finite
+from tests.packages import untuned_package
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -17,11 +12,8 @@ pytestmark = pytest.mark.filterwarnings("error:append|gather|quantize")
 
 
 @pytest.fixture(scope="module")
-def kernels():
-    """A package of these alone, with no table."""
-    listings = [Listing(load_space(operation(name)), {}, visible_archs()) for name in OPS]
-    with Builder() as builder:
-        return import_package(cached_package(listings, builder, pytest.fail))
+def kernels(builder):
+    return untuned_package(builder, OPS)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -2,8 +2,6 @@
 
 from unittest import mock
 
-import torch
-
 from tests.gqa.cases import Trial
 from tests.kernels import interpreter
 
@@ -12,7 +10,3 @@ def run_attention(case, form, folder):
     """On a card of two SMs, a call with few rows is split, and each of its splits still has several steps."""
     with mock.patch.object(interpreter, "A100", interpreter.A100._replace(sms=2)):
         case(Trial(interpreter.Interpreted(folder).sparse_gqa, "cpu", form))
-
-
-def run_append(case, folder):
-    case(interpreter.Interpreted(folder).append_kv_int8, "cpu", torch.float16)

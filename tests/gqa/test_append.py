@@ -7,8 +7,8 @@ from autotune.ops import operation
 from autotune.runtime.arguments import ACTIVATIONS
 from autotune.spaces.space import load_space
 from tests.cache.cases import ints
+from tests.cache.interpreted import run_case
 from tests.gqa.appends import CASES
-from tests.gqa.interpreted import run_append
 from tests.kernels.test_gpu_kernels import late_copier
 
 
@@ -16,12 +16,12 @@ from tests.kernels.test_gpu_kernels import late_copier
 @pytest.mark.parametrize("case", CASES)
 def test_in_the_package(kernels, case, device):
     for dtype in ACTIVATIONS:
-        case(kernels.append_kv_int8, device, dtype)
+        case(kernels, device, dtype)
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_in_the_interpreter(process, tmp_path, case):
-    process.call(120, run_append, case, tmp_path)
+    process.call(120, run_case, case, tmp_path)
 
 
 def test_it_compiles_without_spills(builder):

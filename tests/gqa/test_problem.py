@@ -9,6 +9,7 @@ from autotune.measure import gate
 from autotune.ops.attention_answer import answer
 from autotune.ops.sparse_gqa import problem
 from autotune.runtime.sparse_gqa.reference import occurrences, pieces, visible
+from tests.sparse.small import require_right
 
 SMALL = {"heads": 6, "kv_heads": 2, "batch": 9, "q_len": 3, "head_dim": 64, "k": 40, "dtype": "fp16"}
 
@@ -27,11 +28,6 @@ def by_the_book(q, k_cache, v_cache, indices, seq_lens, softmax_scale, k_scale=N
         out[b, s] = (scores.softmax(-1) @ v_cache[b][:, kept].double()).flatten(0, 1)
         lse[b, s] = scores.logsumexp(-1).flatten()
     return {"out": out, "lse": lse}
-
-
-def require_right(found, expected):
-    for name, right in expected.items():
-        gate.checked_error(name, found[name], right)
 
 
 @pytest.mark.parametrize("kv_dtype", ["fp16", "int8"])

@@ -7,11 +7,8 @@ import pytest
 from autotune.ops import Scope
 from autotune.runtime.mla_decode.signature import dense_call
 from autotune.runtime.plans import load_plan
-from autotune.runtime.selection import Gpu
 from tests.mla_decode.sample import OP, SPACE, builds_for, shape
-from tests.samples import A100, H100
-
-L4 = Gpu("NVIDIA L4", 89, 58, 101376)
+from tests.samples import A100, H100, L4
 
 
 def shared_bytes(kernel):

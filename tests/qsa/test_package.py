@@ -6,12 +6,10 @@ import pytest
 
 from autotune.emit.cached import import_package
 from autotune.ops import operation
-from autotune.runtime.selection import Gpu
 from autotune.spaces.space import load_space
 from tests.qsa.sample import CANDIDATES, INDEXERS, SPACE, small_shape, usual_shapes
-from tests.samples import A100, H100
+from tests.samples import A100, H100, L4
 
-L4 = Gpu("NVIDIA L4", 89, 58, 101376)
 MIB = 1 << 20
 
 

@@ -4,20 +4,15 @@ import functools
 
 import pytest
 
-from autotune.emit.cached import cached_package, import_package
-from autotune.emit.package import visible_archs
-from autotune.ops import operation
 from autotune.runtime.launcher import describe_gpu
-from autotune.spaces.space import load_space
-from autotune.tables.catalog import Listing
 from tests.cache.cases import OPS as WRITERS
+from tests.packages import untuned_package
 from tests.sparse.sample import OPS, SPACES, covering
 
 
 @pytest.fixture(scope="session")
 def kernels(builder):
-    listings = [Listing(load_space(operation(op)), {}, visible_archs()) for op in (*OPS, *WRITERS)]
-    return import_package(cached_package(listings, builder, pytest.fail))
+    return untuned_package(builder, [*OPS, *WRITERS])
 
 
 @pytest.fixture(scope="session")

@@ -26,12 +26,12 @@ def covering(op, name, gpu):
     for number, (_, family) in enumerate(families):
         indices, forms = zip(*family, strict=True)
         chosen = [c for c in space.fallbacks if c.variant == name]
-        pool = [c for c in searched(op, gpu, indices[0]) if c.variant == name]
+        pool = own = [c for c in searched(op, gpu, indices[0]) if c.variant == name]
         while True:
             covered = {setting for candidate in chosen for setting in candidate.settings}
             if not (pool := [c for c in pool if not covered.issuperset(c.settings)]):
                 break
             chosen.append(max(pool, key=lambda candidate: len(set(candidate.settings) - covered)))
-        chosen += [c for c in searched(op, gpu, indices[0]) if c.variant == name and set(c.settings) >= DEALT_PAIRS][:1]
+        chosen += [c for c in own if set(c.settings) >= DEALT_PAIRS][:1]
         pairs += zip(chosen, itertools.cycle(forms[::-1] if number // 2 % 2 else forms))
     return pairs

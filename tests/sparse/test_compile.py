@@ -6,11 +6,9 @@ import pytest
 
 from autotune.ops import Scope
 from autotune.runtime.plans import load_plan
-from autotune.runtime.selection import Gpu
-from tests.samples import A100, H100
+from tests.samples import A100, H100, L4
 from tests.sparse.sample import OPS, SPACES, VARIANTS, covering
 
-L4 = Gpu("NVIDIA L4", 89, 58, 101376)
 MIB = 1 << 20
 OUTPUT_BYTES = {
     "topk_indices": lambda call: 4 * call.tokens * call.k,

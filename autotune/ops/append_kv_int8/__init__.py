@@ -3,4 +3,4 @@
 from ...runtime.append_kv_int8.signature import SIGNATURE
 from ..definition import Operation
 
-OPERATION = Operation(signature=SIGNATURE, forms=[{"dtype": "bf16"}, {"dtype": "fp16"}], for_qwen=True)
+OPERATION = Operation(signature=SIGNATURE, forms=[{"dtype": "bf16"}, {"dtype": "fp16"}])

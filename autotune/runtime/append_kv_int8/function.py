@@ -8,9 +8,9 @@ from torch import Tensor
 from ..arguments import ACTIVATIONS, DTYPE_NAMES, require_tensors
 from ..dispatch import Dispatcher, Memo
 from ..gqa.caches import check_caches, check_scales, require_positive
-from ..gqa.sizes import MAX_CAPACITY
 from ..library import register
 from ..plans import Run
+from ..signature import MAX_POSITIONS
 from ..tensors import layouts, only_if_apart, require_no_self_overlap, require_tensor, rows_are_aligned, strides
 from .signature import SIGNATURE, Call
 
@@ -45,7 +45,7 @@ def check_arguments(
 def describe_call(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, k_scale: Tensor, v_scale: Tensor) -> Call:
     tensors = k, v, k_cache, v_cache, k_scale, v_scale
     return Call._make((
-        *k.shape, min(k_cache.shape[2], MAX_CAPACITY), DTYPE_NAMES[k.dtype], all(map(rows_are_aligned, tensors)),
+        *k.shape, min(k_cache.shape[2], MAX_POSITIONS), DTYPE_NAMES[k.dtype], all(map(rows_are_aligned, tensors)),
         *(stride for tensor in tensors for stride in strides(tensor)[:-1]),
     ))  # fmt: skip
 

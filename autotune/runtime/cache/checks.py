@@ -1,11 +1,11 @@
 """The checks of a cache and its scale."""
 
-import numbers
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..arguments import require_real
 from ..tensors import ALIGNMENT, require_tensor, rows_are_aligned, strides
 from .layout import INDEX_BYTES, SCALED_WIDTH, WIDTH
 
@@ -53,8 +53,7 @@ def require_pages_inside(name: str, pages: Tensor, count: int) -> None:
 
 
 def checked_scale(name: str, value: Any) -> float:
-    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
-        raise TypeError(f"{name} must be a float, not {type(value).__name__}")
+    require_real(name, value)
     if value < LEAST_SCALE or not value <= MOST_SCALE:
         raise ValueError(f"{name} must be positive and finite as a float32, but it is {value}")
     return float(value)

@@ -9,10 +9,9 @@ from ..arguments import DTYPE_NAMES, require_optional_tensors, require_tensors
 from ..attention.rows import check_query
 from ..cache.checks import check_cache, holds_scales
 from ..cache.layout import ROPE, SCALED_WIDTH, WIDTH
+from ..signature import MAX_POSITIONS
 from ..tensors import require_tensor, rows_are_aligned, strides
 from .signature import Call
-
-MAX_LENGTH = 2**31 - 1
 
 
 def require_types(kv_cache: Any, block_table: Any, seq_lens: Any, out: Any, lse: Any) -> None:
@@ -42,7 +41,7 @@ def check_inputs(q: Tensor, q_rope: Tensor | None, kv_cache: Tensor, block_table
 
 def length_bound(kv_cache: Tensor, block_table: Tensor, max_seq_len: int | None) -> int:
     addressed = block_table.shape[1] * kv_cache.shape[1] if len(kv_cache) else 0
-    return min(addressed, MAX_LENGTH, MAX_LENGTH if max_seq_len is None else max_seq_len)
+    return min(addressed, MAX_POSITIONS, MAX_POSITIONS if max_seq_len is None else max_seq_len)
 
 
 def describe_call(

@@ -1,7 +1,6 @@
 """The inputs that pooling and scoring share, and their checks."""
 
 import math
-import numbers
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..arguments import ACTIVATIONS, checked_size
+from ..arguments import ACTIVATIONS, checked_size, require_real
 from ..tensors import require_tensor, strides
 from .sizes import MAX_HEAD_DIM, MAX_SIZE
 
@@ -78,8 +77,7 @@ def checked_count(name: str, value: object) -> int:
 
 
 def checked_eps(eps: Any) -> float:
-    if type(eps) is not float and (isinstance(eps, bool) or not isinstance(eps, numbers.Real)):
-        raise TypeError(f"eps must be a float, not {type(eps).__name__}")
+    require_real("eps", eps)
     if eps < 0 or not eps < math.inf:
         raise ValueError(f"eps must be finite and not negative, but it is {eps}")
     return float(eps)

@@ -11,10 +11,10 @@ from ..attention.rows import check_outputs, outputs_for
 from ..cache.checks import checked_scale
 from ..dispatch import Dispatcher, Memo
 from ..gqa.caches import check_caches, check_scales
-from ..gqa.sizes import MAX_CAPACITY
 from ..library import register
 from ..plans import Run
 from ..selection import NotTunedError
+from ..signature import MAX_POSITIONS
 from ..tensors import layouts, only_if_apart, require_tensor, rows_are_aligned, strides
 from .reference import reference
 from .signature import HEAD_DIMS, SIGNATURE, Call
@@ -59,7 +59,7 @@ def describe_call(
     aligned = all(rows_are_aligned(one) for one in (q, k_cache, v_cache, k_scale, v_scale, out) if one is not None)
     return Call._make((
         heads, kv_heads, batch, q_len, heads // kv_heads, batch * kv_heads, indices.shape[2],
-        min(capacity, MAX_CAPACITY), head_dim, DTYPE_NAMES[q.dtype], DTYPE_NAMES[k_cache.dtype], k_cache.itemsize,
+        min(capacity, MAX_POSITIONS), head_dim, DTYPE_NAMES[q.dtype], DTYPE_NAMES[k_cache.dtype], k_cache.itemsize,
         aligned, seq_lens is not None,
         *strides(q)[:3], *strides(k_cache)[:3], *strides(v_cache)[:3], *strides(indices)[:2],
         *(0 if scale is None else strides(scale)[0] for scale in (k_scale, v_scale)), *strides(out)[:3], *strides(lse),

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..attention.softmax import MAX_SCORES, Piece, attended
 from ..gqa.caches import require_positive
-from ..gqa.sizes import MAX_CAPACITY
+from ..signature import MAX_POSITIONS
 
 SHARED_SPREAD = 8  # tokens multiply the whole cache together where it is at most this many lists long
 
@@ -21,7 +21,7 @@ def seen_by(seq_lens: Tensor, q_len: int, capacity: int) -> Tensor:
 
 def visible(indices: Tensor, seq_lens: Tensor | None, capacity: int) -> Tensor:
     """The indices, with -1 for each that is skipped."""
-    seen = min(capacity, MAX_CAPACITY) if seq_lens is None else seen_by(seq_lens, indices.shape[1], capacity)
+    seen = min(capacity, MAX_POSITIONS) if seq_lens is None else seen_by(seq_lens, indices.shape[1], capacity)
     return indices.long().masked_fill((indices < 0) | (indices >= seen), -1)
 
 

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from ..gqa.sizes import MAX_CAPACITY
-from ..signature import Shape, Signature
+from ..signature import MAX_POSITIONS, Shape, Signature
 
 HEAD_DIMS = (256, 128, 64)
 LISTED = 2051  # Qwen's 512 blocks of four tokens, and a tail of up to three
@@ -103,5 +102,5 @@ SIGNATURE = Signature(
     lenders={"k": LISTED},
     form_facts=form_facts,
     narrow_cache="int8",
-    open_sizes={"capacity": MAX_CAPACITY},
+    open_sizes={"capacity": MAX_POSITIONS},
 )

@@ -13,6 +13,7 @@ from ..cache.layout import ROPE, SCALED_WIDTH, WIDTH
 from ..dispatch import Dispatcher, Memo
 from ..library import register
 from ..plans import Run
+from ..signature import MAX_POSITIONS
 from ..tensors import layouts, only_if_apart, require_tensor, rows_are_aligned, strides
 from .reference import as_pages, reference
 from .signature import SIGNATURE, Call
@@ -21,7 +22,6 @@ __all__ = ["SIGNATURE", "define", "launcher"]
 
 Attend = Callable[..., tuple[Tensor, Tensor]]
 
-MAX_SLOTS = 2**31 - 1
 SCHEMA = "(Tensor q, Tensor? q_rope, Tensor kv, Tensor indices, float softmax_scale, Tensor(a!) out, Tensor(b!) lse)"
 
 
@@ -44,7 +44,7 @@ def describe_call(q: Tensor, q_rope: Tensor, kv: Tensor, indices: Tensor, out: T
     """`q_rope` is `q` again for a joined query."""
     pages = as_pages(kv)
     return Call._make((
-        q.shape[1], len(q), indices.shape[1], pages.shape[1], min(pages.shape[:2].numel(), MAX_SLOTS),
+        q.shape[1], len(q), indices.shape[1], pages.shape[1], min(pages.shape[:2].numel(), MAX_POSITIONS),
         DTYPE_NAMES[q.dtype], DTYPE_NAMES[kv.dtype], int(holds_scales(kv)),
         all(map(rows_are_aligned, (q, q_rope, kv, out))), q_rope.shape[2] - ROPE,
         *strides(q)[:2], *strides(q_rope)[:2], *strides(pages)[:2], strides(indices)[0],
