@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import UserError
-from ..ops import Operation
+from ..ops import Operation, Use
 from ..runtime.cache.layout import PAGE_SIZE
 from ..runtime.signature import Shape
 from ..workloads.models import Deployment, deploy, kv_dtype_name
@@ -52,14 +52,14 @@ def _nearest(ops: Sequence[Operation], given: Given) -> Operation:
 def _fitting(ops: Sequence[Operation], given: Given, settings: Settings, needs_axes: bool) -> list[Operation]:
     """Those that have all of these names, and rather those that need one of them. Or else the nearest, to refuse it.
 
-    Among all operations, the sparse ones get only a shape that no other takes, and Qwen's come last of those.
+    Among all operations, only those of the first `Use` that fits.
     """
     fitting = [op for op in ops if given.keys() <= set(op.signature.names)]
     if len(ops) == len(tuned_operations(None)):
         if (cache := given.get("kv_dtype", settings.kv_dtype)) and kv_dtype_name(str(cache)) == "int8":
-            fitting = [op for op in fitting if op.for_qwen] or fitting
-        fitting = [op for op in fitting if not op.is_sparse] or [op for op in fitting if not op.for_qwen] or fitting
-    if needs_axes and all(op.is_sparse for op in fitting):
+            fitting = [op for op in fitting if op.use is Use.QWEN] or fitting
+        fitting = [op for op in fitting if op.use == min(one.use for one in fitting)]
+    if needs_axes and all(op.use is not Use.DECODE for op in fitting):
         whole = [op for op in fitting if set(op.signature.sizes or op.signature.axes) <= {*given, *op.defaults}]
         fitting = whole or fitting
     needing = [op for op in fitting if given.keys() - {*op.defaults, *op.signature.compiled}]

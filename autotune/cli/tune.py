@@ -62,12 +62,9 @@ def tune(
     for op in tunable:
         if wanted := [*asked[op.name], *(fixed for deployment in deployments for fixed in op.keys_for(deployment))]:
             jobs.append((load_space(op, spaces or ()), planned_shapes(op, wanted, scope)))
-        elif deployments and all(one.model.is_mla == op.for_qwen for one in deployments):
+        elif deployments and all(op.use.unused_by(deployment) for deployment in deployments):
             if ops:
-                say(f"Skipped: {op.name} is for {'Qwen' if op.for_qwen else 'MLA'} models, and that is not one.")
-        elif deployments and op.is_sparse and not (op.for_qwen or any(one.model.index_topk for one in deployments)):
-            if ops:
-                say(f"Skipped: {op.name} is for sparse attention, and that model has no index_topk.")
+                say(f"Skipped: {op.name} {op.use.unused_by(deployments[0])}.")
         elif deployments:
             say(f"Skipped: {op.name} has no kernels for that model's head dimensions.")
     if not jobs:

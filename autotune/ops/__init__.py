@@ -5,9 +5,9 @@ import pkgutil
 from collections.abc import Sequence
 
 from ..errors import UserError, choices
-from .definition import Operation, Scope
+from .definition import Operation, Scope, Use
 
-__all__ = ["Operation", "Scope", "operation", "operation_names", "operations"]
+__all__ = ["Operation", "Scope", "Use", "operation", "operation_names", "operations"]
 
 
 def operation_names() -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import NamedTuple
 
 from ..errors import UserError, choices
@@ -9,6 +10,25 @@ from ..runtime.signature import Shape, Signature, describe
 from ..workloads.models import Deployment
 
 MAX_SIZE = 2**31 - 1
+
+
+class Use(IntEnum):
+    """What an operation is for. A --shape that fits several, with none of them named, goes to those that come first."""
+
+    DECODE = 0
+    SPARSE = 1  # DeepSeek's sparse attention
+    QWEN = 2
+    PREFILL = 3
+    FP8_WEIGHTS = 4
+
+    def unused_by(self, deployment: Deployment) -> str | None:
+        """Why that deployment never calls such an operation, whatever its sizes."""
+        model = deployment.model
+        if model.is_mla == (self is Use.QWEN):
+            return f"is for {'Qwen' if model.is_mla else 'MLA'} models, and that is not one"
+        if self is Use.SPARSE and not model.index_topk:
+            return "is for sparse attention, and that model has no index_topk"
+        return None
 
 
 class Scope(NamedTuple):
@@ -53,8 +73,7 @@ class Operation:
     # Other shapes that a row's cubin serves, such as other page sizes. A winner passes the gate on those that it takes.
     also_serves: Callable[[Shape], list[Shape]] = lambda shape: []
     has_library: bool = True  # False where no library does the job: the first fallback that fits is then the baseline
-    is_sparse: bool = False  # dense models never call it, so it takes only what is plainly meant for it
-    for_qwen: bool = False  # MLA models never call it, so it takes only what no operation of theirs does
+    use: Use = Use.DECODE
     flaw: Callable[[Shape], str | None] = lambda shape: None  # why a user's sizes do not go together, and the fix
 
     @property

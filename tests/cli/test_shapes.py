@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from autotune.ops import operation
+from autotune.ops import Use, operation
 from tests.samples import assert_refused
 
 BMM = """framework,version,device,op_name,kernel_source,bmm_dtype,num_tokens,num_heads,latency
@@ -66,7 +66,7 @@ def test_flags_fit_a_deployment(listed, source):
 def test_only_a_model_with_an_indexer_gets_the_sparse_operations(cli):
     def heads(*arguments):
         rows = cli("tune", *arguments, "--dry-run", "--json").json()
-        return {(row["op"], row["shape"].get("heads")) for row in rows if operation(row["op"]).is_sparse}
+        return {(row["op"], row["shape"].get("heads")) for row in rows if operation(row["op"]).use is Use.SPARSE}
 
     logits = {("indexer_logits", 32), ("paged_indexer_logits", 32)}
     assert heads("--model", "glm-5", "--tp", 8) == {*logits, ("topk_indices", None), ("sparse_mla", 8)}
@@ -115,7 +115,7 @@ def test_a_dense_config_may_null_its_indexer(cli, tmp_path):
 
     rows = cli("tune", "--model", tmp_path, "--dry-run", "--json").json()
 
-    assert rows and not any(operation(row["op"]).is_sparse for row in rows)
+    assert rows and all(operation(row["op"]).use is Use.DECODE for row in rows)
 
 
 def test_a_whole_shape_goes_to_the_sparse_operation_that_it_completes(cli):

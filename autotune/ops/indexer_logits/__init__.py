@@ -4,7 +4,7 @@ import itertools
 
 from ...runtime.indexer_logits.signature import SIGNATURE
 from ...runtime.signature import Shape
-from ..definition import Operation, Scope
+from ..definition import Operation, Scope, Use
 from ..indexer_shapes import FLOPS_PER_PAIR, HEADS, heads_for
 
 TOKENS, KEYS = (32, 512, 4096), 8192
@@ -28,5 +28,5 @@ OPERATION = Operation(
     baseline="portable",
     grid=grid,
     has_library=False,
-    is_sparse=True,
+    use=Use.SPARSE,
 )

@@ -6,7 +6,7 @@ from ...runtime.cache.layout import PAGE_SIZE
 from ...runtime.paged_indexer_logits.signature import SIGNATURE
 from ...runtime.signature import Shape
 from ...workloads.models import Deployment
-from ..definition import Operation, Scope, up_to
+from ..definition import Operation, Scope, Use, up_to
 from ..indexer_shapes import FLOPS_PER_PAIR, HEADS, heads_for
 from ..mla_decode.lengths import UNBOUNDED, mean_keys
 
@@ -48,5 +48,5 @@ OPERATION = Operation(
     defaults={"q_len": 1, "page_size": PAGE_SIZE},
     also_serves=also_serves,
     has_library=False,
-    is_sparse=True,
+    use=Use.SPARSE,
 )

@@ -4,7 +4,7 @@ from ...runtime.qsa.sizes import HEAD_DIM, HEADS, MAX_HEAD_DIM, RATIO
 from ...runtime.qsa_scores.signature import SIGNATURE
 from ...runtime.signature import Shape
 from ...workloads.models import Deployment
-from ..definition import Operation, Scope, up_to
+from ..definition import Operation, Scope, Use, up_to
 
 PREFILL = 1024  # tokens: one of qsa_select's chunks
 BATCHES, QUICK_BATCHES = {1: (1, 8, 64), 8: (1, 16), PREFILL: (1,)}, {1: (1, 64), PREFILL: (1,)}  # by q_len
@@ -50,7 +50,6 @@ OPERATION = Operation(
     defaults={"q_len": 1, "heads": HEADS, "head_dim": HEAD_DIM},
     also_serves=lambda shape: [{**shape, "q_len": 37, "batch": RAGGED_BATCH, "kv_len": RAGGED_BOUND}],
     has_library=False,
-    is_sparse=True,
-    for_qwen=True,
+    use=Use.QWEN,
     flaw=flaw,
 )

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from ...runtime.signature import Shape
 from ...runtime.sparse_gqa.signature import HEAD_DIMS, LISTED, SIGNATURE, dense_call, picks
 from ...workloads.models import Deployment
-from ..definition import Operation, Scope, up_to
+from ..definition import Operation, Scope, Use, up_to
 
 GROUP, KV_HEADS = 12, 2
 # For each q_len, its batches. Larger calls clamp to the last q_len, and to the last batch of each.
@@ -81,7 +81,6 @@ OPERATION = Operation(
     defaults={"q_len": 1, "k": LISTED},
     also_serves=also_serves,
     has_library=False,
-    is_sparse=True,
-    for_qwen=True,
+    use=Use.QWEN,
     flaw=flaw,
 )

@@ -6,7 +6,7 @@ from ...runtime.cache.layout import FORMS, LATENT, ROPE, TOP_K
 from ...runtime.signature import Shape
 from ...runtime.sparse_mla.signature import SIGNATURE
 from ...workloads.models import Deployment
-from ..definition import Operation, Scope, up_to
+from ..definition import Operation, Scope, Use, up_to
 from ..mla_decode.lengths import FLOPS_PER_PAIR
 
 HEADS = (16, 32, 64, 128)
@@ -38,5 +38,5 @@ OPERATION = Operation(
     defaults={"k": TOP_K},
     also_serves=lambda shape: [{**shape, "k": ODD_K, "tokens": ODD_TOKENS}],
     has_library=False,
-    is_sparse=True,
+    use=Use.SPARSE,
 )

@@ -4,7 +4,7 @@ from ...runtime.cache.layout import TOP_K
 from ...runtime.signature import Shape
 from ...runtime.topk_indices.signature import SIGNATURE
 from ...workloads.models import Deployment
-from ..definition import Operation, Scope, up_to
+from ..definition import Operation, Scope, Use, up_to
 from ..qsa_scores import CONTEXTS
 
 TOKENS, QUICK_TOKENS = (1, 8, 32, 64, 256, 4096), (1, 64, 4096)
@@ -42,5 +42,5 @@ OPERATION = Operation(
     grid=grid,
     defaults={"k": TOP_K},
     has_library=False,
-    is_sparse=True,
+    use=Use.SPARSE,
 )
