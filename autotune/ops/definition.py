@@ -70,6 +70,7 @@ class Operation:
     at_axes: Callable[[Shape, Mapping[str, int]], Shape] = lambda shape, values: {**shape, **values}
     family: Callable[[Shape], Hashable] = lambda form: None  # forms of one family inherit each other's configs
     defaults: Mapping[str, int] = field(default_factory=dict)  # for sizes and keys that a user leaves out
+    implied: Callable[[Shape], Shape] = lambda given: {}  # defaults that follow from the sizes that were given
     # Other shapes that a row's cubin serves, such as other page sizes. A winner passes the gate on those that it takes.
     also_serves: Callable[[Shape], list[Shape]] = lambda shape: []
     has_library: bool = True  # False where no library does the job: the first fallback that fits is then the baseline
@@ -130,7 +131,7 @@ class Operation:
         if form is None:
             forms = " or ".join(map(describe, self.forms))
             raise UserError(f"{place}: {self.name} has no kernels for {describe(chosen)}. Give {forms}.")
-        shape = {**self.defaults, **form, **given}
+        shape = {**self.defaults, **self.implied(given), **form, **given}
         if not needs_axes and any(name not in shape for name in names):  # a grid follows, which a default would narrow
             shape = {name: value for name, value in shape.items() if name in given or name in self.signature.keys}
         if missing := [name for name in (names if needs_axes else self.signature.keys) if name not in shape]:

@@ -6,8 +6,9 @@ import pytest
 
 from autotune.runtime.launcher import describe_gpu
 from tests.cache.cases import OPS as WRITERS
+from tests.covering import covering, space_of
 from tests.packages import untuned_package
-from tests.sparse.sample import OPS, SPACES, covering
+from tests.sparse.sample import OPS
 
 
 @pytest.fixture(scope="session")
@@ -21,7 +22,7 @@ def gpu_kernels(builder):
     def built(op, name):
         """(folder, form) pairs. Only Hopper has every variant."""
         gpu = describe_gpu(0)
-        builds = [(builder.build(SPACES[op], c, form, gpu.arch), form) for c, form in covering(op, name, gpu)]
+        builds = [(builder.build(space_of(op), c, form, gpu.arch), form) for c, form in covering(op, name, gpu)]
         return [(build.result().folder, form) for build, form in builds]
 
     return built

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from autotune.measure import gate
 from autotune.measure.pinned import pinned
@@ -20,6 +21,7 @@ SHAPES = {
     "topk_indices": {"tokens": 3, "kv_len": 9001, "k": 512},
     "sparse_mla": {"heads": 20, "tokens": 3, "k": 500},
     "sparse_gqa": {"heads": 24, "kv_heads": 2, "batch": 2, "q_len": 14, "k": 211},
+    "mla_prefill": {"heads": 3, "batch": 3, "q_len": 420, "kv_len": 500, "tokens": 800},
 }
 
 
@@ -31,7 +33,7 @@ def require_right(outputs, expected):
 def run(op, folder, form):
     inputs, expected = gate.pose(problem(op), SHAPES[op] | form, "cpu")
     outputs = problem(op).outputs(SHAPES[op] | form, "cuda")
-    pinned(op, Path(folder))(**{name: x.cuda() if torch.is_tensor(x) else x for name, x in inputs.items()}, **outputs)
+    pinned(op, Path(folder))(**tree_map_only(torch.Tensor, torch.Tensor.cuda, inputs), **outputs)
     require_right(outputs, expected)
 
 

@@ -3,10 +3,11 @@
 import pytest
 
 from autotune.measure.pinned import pinned
+from tests.covering import covering
 from tests.samples import A100
 from tests.sparse.cases import CASES
 from tests.sparse.interpreted import run_case
-from tests.sparse.sample import SPACES, VARIANTS, covering
+from tests.sparse.sample import SPACES, VARIANTS
 
 ON_VARIANTS = [(op, name, case) for op, name in VARIANTS for own, case in CASES if own == op]
 

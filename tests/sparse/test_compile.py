@@ -6,8 +6,9 @@ import pytest
 
 from autotune.ops import Scope
 from autotune.runtime.plans import load_plan
+from tests.covering import covering
 from tests.samples import A100, H100, L4
-from tests.sparse.sample import OPS, SPACES, VARIANTS, covering
+from tests.sparse.sample import OPS, SPACES, VARIANTS
 
 MIB = 1 << 20
 OUTPUT_BYTES = {

@@ -67,16 +67,20 @@ def check_kv_scale(kv_cache: Tensor, kv_scale: float | Tensor | None) -> None:
     if kv_cache.dtype not in FP8_CACHES and kv_scale is not None:
         raise ValueError(f"kv_scale is only for an e4m3 cache, but kv_cache is {kv_cache.dtype}. Leave it out.")
     if isinstance(kv_scale, Tensor):
-        if kv_scale.numel() != 1:
-            raise ValueError(f"kv_scale must hold one number, but its shape is {list(kv_scale.shape)}")
-        require_tensor("kv_scale", kv_scale, [torch.float32], kv_cache.device, kv_scale.shape)
+        check_scalar("kv_scale", kv_scale, kv_cache.device)
 
 
-def scale_parts(kv_scale: float | Tensor | None) -> tuple[Tensor | None, float]:
+def check_scalar(name: str, scale: Tensor, device: torch.device) -> None:
+    if scale.numel() != 1:
+        raise ValueError(f"{name} must hold one number, but its shape is {list(scale.shape)}")
+    require_tensor(name, scale, [torch.float32], device, scale.shape)
+
+
+def scale_parts(scale: float | Tensor | None, name: str = "kv_scale") -> tuple[Tensor | None, float]:
     """As a kernel takes it: the device's scalar or None, and the host's factor or 1."""
-    if kv_scale is None or isinstance(kv_scale, Tensor):
-        return kv_scale, 1.0
-    return None, checked_scale("kv_scale", kv_scale)
+    if scale is None or isinstance(scale, Tensor):
+        return scale, 1.0
+    return None, checked_scale(name, scale)
 
 
 def cpu_scale(kv_scale: Tensor | None, kv_factor: float) -> Tensor:

@@ -1,0 +1,1 @@
+"""Joins the attention of the same queries over two sets of keys."""

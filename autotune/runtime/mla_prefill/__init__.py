@@ -1,0 +1,1 @@
+"""Attention of packed sequences over their own expanded keys and values."""

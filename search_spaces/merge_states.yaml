@@ -1,0 +1,33 @@
+# Joins two parts of an attention. Nothing is searched: the first fallback that fits is the kernel.
+format: 1
+op: merge_states
+
+variants:
+  # No promise of alignment, for layouts that `portable` does not take.
+  unaligned: &unaligned
+    template: merge_states/portable.py.j2
+    knobs: {tile_rows: [16], warps: [4]}
+    derived:
+      chained: gpu.arch >= 90
+      rows: batch * tokens * heads
+    launches:
+      - entry: merge
+        grid: ["cdiv(rows, tile_rows)"]
+        warps: warps
+        chained: chained
+        args: [out_a, lse_a, out_b, lse_b, out, lse, rows, tokens, heads, width,
+               a_batch_stride, a_token_stride, a_head_stride, lse_a_batch_stride, lse_a_token_stride, lse_a_head_stride,
+               b_batch_stride, b_token_stride, b_head_stride, lse_b_batch_stride, lse_b_token_stride, lse_b_head_stride,
+               out_batch_stride, out_token_stride, out_head_stride, lse_batch_stride, lse_token_stride, lse_head_stride]
+
+  portable:
+    <<: *unaligned
+    constraints:
+      aligned: aligned
+    divisible: {out_a: 16, out_b: 16, out: 16, width: 8, a_batch_stride: 8, a_token_stride: 8, a_head_stride: 8,
+                b_batch_stride: 8, b_token_stride: 8, b_head_stride: 8,
+                out_batch_stride: 8, out_token_stride: 8, out_head_stride: 8}
+
+fallbacks:
+  - {variant: portable, config: {tile_rows: 16, warps: 4}}
+  - {variant: unaligned, config: {tile_rows: 16, warps: 4}}

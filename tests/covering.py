@@ -1,0 +1,39 @@
+"""A few configs of a variant, with every knob value between them."""
+
+import functools
+import itertools
+
+from autotune.ops import Scope, operation
+from autotune.spaces.space import load_space
+
+DEALT_PAIRS = {("balanced", 0), ("paired", 1)}  # these two knobs meet in the schedule, so they are sampled together
+
+
+@functools.cache
+def space_of(op):
+    return load_space(operation(op))
+
+
+@functools.cache
+def searched(op, gpu, form_index):
+    space = space_of(op)
+    fixed = space.op.checked_shape(space.op.forms[form_index], op, needs_axes=False)
+    return sorted({c for shape in space.op.usual_shapes(fixed, Scope()) for c in space.feasible(shape, gpu)})
+
+
+def covering(op, name, gpu):
+    """(candidate, form) pairs: the variant's fallbacks, then what a search would try. A family's dtypes take turns."""
+    space, pairs = space_of(op), []
+    families = itertools.groupby(enumerate(space.op.forms), lambda item: space.op.family(item[1]))
+    for number, (_, family) in enumerate(families):
+        indices, forms = zip(*family, strict=True)
+        chosen = [c for c in space.fallbacks if c.variant == name]
+        pool = own = [c for c in searched(op, gpu, indices[0]) if c.variant == name]
+        while True:
+            covered = {setting for candidate in chosen for setting in candidate.settings}
+            if not (pool := [c for c in pool if not covered.issuperset(c.settings)]):
+                break
+            chosen.append(max(pool, key=lambda candidate: len(set(candidate.settings) - covered)))
+        chosen += [c for c in own if set(c.settings) >= DEALT_PAIRS][:1]
+        pairs += zip(chosen, itertools.cycle(forms[::-1] if number // 2 % 2 else forms))
+    return pairs

@@ -1,0 +1,90 @@
+"""Every hard case on the CPU reference, on the Triton kernels in the interpreter, and on each variant on a GPU."""
+
+import pytest
+import torch
+
+from autotune.measure import gate
+from autotune.measure.pinned import pinned
+from tests.covering import space_of
+from tests.prefill.cases import CASES, DTYPES, PROBLEM, Trial, odd_addresses_and_strides_are_honoured, offsets, require
+from tests.prefill.interpreted import run_attention, run_merge
+from tests.prefill.merges import MERGES
+from tests.sparse.test_functions import DEVICES
+
+SPACE = space_of("mla_prefill")
+FORMS = SPACE.op.forms
+WITH_MISALIGNED = [*CASES.values(), odd_addresses_and_strides_are_honoured]
+
+
+@pytest.mark.parametrize("case", WITH_MISALIGNED)
+def test_the_reference(kernels, case):
+    for form in FORMS:
+        case(Trial(kernels.mla_prefill, "cpu", form))
+
+
+@pytest.mark.parametrize(("turn", "case"), list(enumerate(WITH_MISALIGNED)))
+def test_in_the_interpreter(process, tmp_path, turn, case):
+    """Its bf16 product is wrong, and it is slow, so the cases take turns at the other forms."""
+    form = FORMS[2] if "scales" in case.__name__ else [FORMS[1], FORMS[5], FORMS[2], FORMS[4]][turn % 4]
+    process.call(120, run_attention, case, form, tmp_path)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("case", MERGES)
+def test_merging(kernels, device, case):
+    for dtype in (torch.bfloat16, torch.float16):
+        case(kernels.merge_states, device, dtype)
+
+
+@pytest.mark.parametrize("case", MERGES)
+def test_merging_in_the_interpreter(process, tmp_path, case):
+    process.call(120, run_merge, case, tmp_path)
+
+
+def real_sizes_pass_the_gate(trial):
+    for heads, batch, q_len, tokens in [(16, 1, 2048, 2048), (20, 40, 700, 9000)]:
+        sizes = {"heads": heads, "batch": batch, "q_len": q_len, "kv_len": q_len + 300, "tokens": tokens}
+        gate.verify(PROBLEM, trial.function, sizes | trial.form, "cuda")
+
+
+def more_sequences_than_a_grid_axis_holds(trial):
+    q, k, v = trial.zeros(66_000, 66_000)
+    values, cu = torch.arange(66_000.0)[:, None] % 15, offsets([1] * 66_000)
+    require(trial.attend(q, k, v + values[..., None], cu, cu), values, 0)
+
+
+def rows_beyond_32_bits_of_elements_are_reached(trial):
+    """All four tensors are columns of one buffer, whose last rows alone are set."""
+    buffer = torch.empty(2**12 + 3, 1, 2**20, dtype=torch.int16, device="cuda")
+    width, value, cu = trial.form["head_dim"], trial.form["v_head_dim"], offsets([3], 2**12)
+    inputs = buffer.view(DTYPES[trial.form["kv_dtype"]])
+    inputs[-3:, :, :width] = trial.put(torch.ones(()))
+    q, out = inputs[..., :width], buffer.view(DTYPES[trial.form["dtype"]])[..., 512 : 512 + value]
+
+    found = trial.call(q, q, q[..., :value], cu, cu, out=out)
+
+    require([result[-3:] for result in found], 1, width + torch.arange(1.0, 4).log()[:, None])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "case",
+    [
+        *CASES.values(),
+        real_sizes_pass_the_gate,
+        more_sequences_than_a_grid_axis_holds,
+        rows_beyond_32_bits_of_elements_are_reached,
+    ],
+)
+@pytest.mark.parametrize("variant", SPACE.variants)
+def test_on_a_gpu(gpu_kernels, variant, case):
+    for folder, form in gpu_kernels("mla_prefill", variant) or pytest.skip("not for this card"):
+        print(folder.joinpath("plan.py").read_text().splitlines()[0], form)  # shown on a failure
+        case(Trial(pinned("mla_prefill", folder, dirty_scratch=True), "cuda", form))
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:.* is not tuned for")
+def test_the_package_serves_misaligned_tensors_in_every_form(kernels):
+    for form in FORMS:
+        odd_addresses_and_strides_are_honoured(Trial(kernels.mla_prefill, "cuda", form))
