@@ -105,8 +105,8 @@ class Variant:
                 self.expression(size, f"scratch.{name}.shape")
         for name, box in self.entry.tensor_maps.items():
             where = f"tensor_maps.{name}"
-            if box.of not in self.signature.tensors:
-                raise UserError(f"{self.place}.{where}: unknown tensor. {choices(box.of, self.signature.tensors)}")
+            if box.of not in (tensors := {*self.signature.tensors, *self.entry.scratch}):
+                raise UserError(f"{self.place}.{where}: unknown tensor. {choices(box.of, tensors)}")
             if not len(box.shape) == len(box.box) == len(box.strides) + 1 or box.swizzle not in (0, 32, 64, 128):
                 raise UserError(
                     f"{self.place}.{where}: give a shape and a box of one length, a stride for every axis but the "
