@@ -13,7 +13,7 @@ from ..ops.definition import MAX_SIZE
 from ..runtime.signature import Shape
 from ..tables.format import Table
 from ..tables.store import Results
-from ..workloads.models import Deployment, deploy, dtype_name, kv_dtype_name
+from ..workloads.models import Deployment, deploy, dtype_name, kv_dtype_name, x_dtype_name
 from .output import say
 
 Ops = Annotated[list[str] | None, Argument(metavar="[OP]...", help="Operations. Default: all.", show_default=False)]
@@ -38,7 +38,7 @@ Json = Annotated[bool, Option("--json", help="Print one JSON value.")]
 
 Given = Mapping[str, int | str]  # sizes and dtypes as a user wrote them
 
-_SPELLINGS = {"dtype": dtype_name, "kv_dtype": kv_dtype_name}
+_SPELLINGS = {"dtype": dtype_name, "kv_dtype": kv_dtype_name, "x_dtype": x_dtype_name}
 
 
 def deployments(models: Sequence[str] | None, tp: int, dtype: str | None = None) -> list[Deployment]:

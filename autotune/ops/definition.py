@@ -28,6 +28,8 @@ class Use(IntEnum):
             return f"is for {'Qwen' if model.is_mla else 'MLA'} models, and that is not one"
         if self is Use.SPARSE and not model.index_topk:
             return "is for sparse attention, and that model has no index_topk"
+        if self is Use.FP8_WEIGHTS and not deployment.fp8_weights:
+            return "is for block-fp8 weights, and that model has none"
         return None
 
 

@@ -8,10 +8,11 @@ from ..errors import UserError, choices
 from ..files import read_json, read_yaml
 from ..paths import SEARCH_SPACES
 from ..records import parse
-from ..runtime.cache.layout import INDEX_WIDTH, PAGE_SIZE
+from ..runtime.cache.layout import GROUP, INDEX_WIDTH, PAGE_SIZE
 
 DTYPE_SPELLINGS = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "float16": "fp16", "half": "fp16"}
 FP8_SPELLINGS = ("fp8", "e4m3", "fp8_e4m3", "float8_e4m3fn")
+FLOAT_SPELLINGS = DTYPE_SPELLINGS | dict.fromkeys(FP8_SPELLINGS, "fp8")
 MLA_KEYS = ("hidden_size", "num_attention_heads", "kv_lora_rank", "qk_rope_head_dim", "q_lora_rank")
 QWEN_KEYS = (
     "num_attention_heads", "num_key_value_heads", "head_dim",
@@ -48,6 +49,17 @@ class Model:
         """Otherwise it has Qwen's sparse attention."""
         return self.kv_lora_rank > 0
 
+    @property
+    def has_fp8_weights(self) -> bool:
+        """Whether its checkpoint holds e4m3 with a scale for each block of 128 x 128."""
+        scheme = self.extra.get("quantization_config")
+        return (
+            isinstance(scheme, dict)
+            and scheme.get("quant_method") == "fp8"
+            and scheme.get("weight_block_size") == [GROUP, GROUP]
+            and scheme.get("fmt") in (None, *FP8_SPELLINGS)
+        )
+
 
 @dataclass(frozen=True)
 class Deployment:
@@ -57,6 +69,7 @@ class Deployment:
     fp8_cache: bool = False
     page_size: int = PAGE_SIZE
     int8_cache: bool = False
+    fp8_weights: bool = False
 
     @property
     def heads(self) -> int:
@@ -72,23 +85,41 @@ class Deployment:
     def kv_dtype(self) -> str:
         return "fp8" if self.fp8_cache else "int8" if self.int8_cache else self.dtype
 
+    @property
+    def projections(self) -> dict[str, tuple[int, int]]:
+        """The (n, k) of each weight of an MLA layer, on one GPU. With no q_lora_rank, q_b is q_proj."""
+        model = self.model
+        if not model.is_mla:
+            return {}
+        nope, rope = model.qk_nope_head_dim, model.qk_rope_head_dim
+        return {
+            "qkv_a": ((model.q_lora_rank or 0) + model.kv_lora_rank + rope, model.hidden_size),
+            "q_b": (self.heads * (nope + rope), model.q_lora_rank or model.hidden_size),
+            "kv_b": (self.heads * (nope + model.v_head_dim), model.kv_lora_rank),
+            "o": (model.hidden_size, self.heads * model.v_head_dim),
+        }
+
 
 def presets() -> dict[str, Path]:
     return {path.stem: path for path in (SEARCH_SPACES / "models").glob("*.yaml")}
 
 
-def dtype_name(spelling: str) -> str:
-    if name := DTYPE_SPELLINGS.get(spelling.lower().removeprefix("torch.")):
+def _one_name(kind: str, spelling: str, names: dict[str, str]) -> str:
+    if name := names.get(spelling.lower().removeprefix("torch.")):
         return name
-    raise UserError(f"unknown dtype {spelling!r}. {choices(spelling, set(DTYPE_SPELLINGS.values()))}")
+    raise UserError(f"unknown {kind} {spelling!r}. {choices(spelling, set(names.values()))}")
+
+
+def dtype_name(spelling: str) -> str:
+    return _one_name("dtype", spelling, DTYPE_SPELLINGS)
+
+
+def x_dtype_name(spelling: str) -> str:
+    return _one_name("x_dtype", spelling, FLOAT_SPELLINGS)
 
 
 def kv_dtype_name(spelling: str) -> str:
-    plain = spelling.lower().removeprefix("torch.")
-    names = {**DTYPE_SPELLINGS, **dict.fromkeys(FP8_SPELLINGS, "fp8"), "int8": "int8"}
-    if plain in names:
-        return names[plain]
-    raise UserError(f"unknown cache dtype {spelling!r}. {choices(spelling, set(names.values()))}")
+    return _one_name("cache dtype", spelling, FLOAT_SPELLINGS | {"int8": "int8"})
 
 
 def _own_keys(config: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -122,7 +153,8 @@ def read_model(name: str) -> Model:
     else:
         raise UserError(f"unknown model {name!r}. {choices(name, presets())} Or give the path of a config.json.")
     if isinstance(config, dict) and isinstance(text := config.get("text_config") or config, dict):
-        config = {key: config[key] for key in ("dtype", "torch_dtype") if key in config} | text
+        scheme = {"quantization_config": text.get("quantization_config") or config.get("quantization_config")}
+        config = {key: config[key] for key in ("dtype", "torch_dtype") if key in config} | text | scheme
     if isinstance(config, dict):
         config = _own_keys(config, path)
     model = parse(Model, config, f"{path}:")
@@ -150,4 +182,4 @@ def deploy(name: str, tp: int = 1, dtype: str | None = None) -> Deployment:
         divided = f"{heads} heads" if model.is_mla else f"{heads} heads and {kv_heads} KV heads"
         raise UserError(f"--tp {tp} does not divide the {divided} of {name}. Choose from: {fitting}.")
     own = DTYPE_SPELLINGS.get(model.dtype or model.torch_dtype or "", "bf16")
-    return Deployment(model, tp, dtype_name(dtype) if dtype else own)
+    return Deployment(model, tp, dtype_name(dtype) if dtype else own, fp8_weights=model.has_fp8_weights)

@@ -9,3 +9,4 @@ v_head_dim: 128
 index_n_heads: 64
 index_head_dim: 128
 index_topk: 2048
+quantization_config: {quant_method: fp8, fmt: e4m3, weight_block_size: [128, 128], scale_fmt: ue8m0}

@@ -46,7 +46,8 @@ def table(tmp_path):
         ("--shape heads=24,kv_dtype=int8", {"sparse_gqa"}),
         ("--shape heads=24,kv_dtype=torch.int8", {"sparse_gqa"}),
         ("--shape heads=24 --kv-dtype INT8", {"sparse_gqa"}),
-        ("--model deepseek-v3", {"mla_decode", "mla_gen_pre", "mla_gen_post", "qkv_a_gemm"}),
+        ("--model deepseek-v3", {"mla_decode", "mla_gen_pre", "mla_gen_post", "qkv_a_gemm", "fp8_block_gemm"}),
+        ("--shape n=3072,k=1536,x_dtype=E4M3", {"fp8_block_gemm"}),
     ],
 )
 def test_a_shape_goes_to_the_operations_that_its_names_fit(listed, arguments, ops):

@@ -15,9 +15,8 @@ QUICK_TOKENS = (8, 16, 64, 128, 16384)
 
 def keys_for(deployment: Deployment) -> list[Shape]:
     """Every rank holds the whole weight, so the tensor-parallel size changes nothing."""
-    model = deployment.model
-    n = (model.q_lora_rank or 0) + model.kv_lora_rank + model.qk_rope_head_dim
-    return [{"n": n, "k": model.hidden_size, "dtype": deployment.dtype}] if model.is_mla else []
+    sizes = deployment.projections.get("qkv_a")
+    return [{"n": sizes[0], "k": sizes[1], "dtype": deployment.dtype}] if sizes else []
 
 
 def points(quick: bool, most_tokens: int | None) -> list[Shape]:

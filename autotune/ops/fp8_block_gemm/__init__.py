@@ -1,0 +1,37 @@
+"""The shapes of the projections of a checkpoint with block-fp8 weights."""
+
+from ...runtime.fp8_block_gemm.signature import SIGNATURE
+from ...runtime.signature import Shape
+from ...workloads.models import Deployment
+from ..definition import Operation, Use, up_to
+
+TOKENS = (8, 16, 32, 64, 128, 256, 512, 1024, 4096, 16384)  # larger calls clamp to the top one
+QUICK_TOKENS = (16, 128, 16384)
+FORMS = (
+    {"dtype": "bf16", "x_dtype": "bf16"},
+    {"dtype": "fp16", "x_dtype": "fp16"},
+    {"dtype": "bf16", "x_dtype": "fp8"},
+    {"dtype": "fp16", "x_dtype": "fp8"},
+)
+
+
+def keys_for(deployment: Deployment) -> list[Shape]:
+    sizes = deployment.projections.values() if deployment.fp8_weights else ()
+    return [{"n": n, "k": k, "dtype": deployment.dtype, "x_dtype": deployment.dtype} for n, k in sizes]
+
+
+def points(quick: bool, most_tokens: int | None) -> list[Shape]:
+    return [{"m": m} for m in up_to(QUICK_TOKENS if quick else TOKENS, most_tokens)]
+
+
+OPERATION = Operation(
+    signature=SIGNATURE,
+    keys_for=keys_for,
+    points=points,
+    forms=FORMS,
+    flops=lambda shape: int(shape["m"] * shape["n"] * shape["k"]),  # half, as e4m3 has twice the floor's rate
+    baseline="portable",
+    family=lambda form: form["x_dtype"] == "fp8",
+    has_library=False,
+    use=Use.FP8_WEIGHTS,
+)
