@@ -34,8 +34,8 @@ class Memo(threading.local):
 class Dispatcher:
     """One operation's kernels. A kernel's name is its folder under `kernels`."""
 
-    def __init__(self, signature: Signature, catalog: Catalog, kernels: Path) -> None:
-        self.signature, self.catalog, self.kernels = signature, catalog, kernels
+    def __init__(self, signature: Signature, catalog: Catalog, kernels: Path, *, warns: bool = True) -> None:
+        self.signature, self.catalog, self.kernels, self._warns = signature, catalog, kernels, warns
         self._warned: set[str] = set()
 
     def choose(self, call: Any, gpu: Gpu) -> Path:
@@ -43,7 +43,7 @@ class Dispatcher:
             return load_plan(self.kernels / kernel).broken_constraint(call, gpu)
 
         choice = select(self.catalog, self.signature, call, gpu, broken_constraint)
-        if choice.warning and choice.warning not in self._warned:
+        if self._warns and choice.warning and choice.warning not in self._warned:
             self._warned.add(choice.warning)
             warnings.warn(choice.warning, UntunedWarning, stacklevel=6)
         return self.kernels / choice.kernel
