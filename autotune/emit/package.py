@@ -17,6 +17,7 @@ from ..errors import UserError
 from ..files import digest
 from ..ops import operation_names
 from ..paths import PACKAGE
+from ..runtime import layer
 from ..tables.catalog import Listing
 from ..tables.rows import build_forms, freshness
 
@@ -53,7 +54,8 @@ def package_files(listings: Sequence[Listing], builder: Builder, say: Callable[[
     """The files, and the package's version, which ends in a hash of them so that pip sees each change."""
     ops = {listing.space.op.name: listing.space.op.signature.calls for listing in listings}
     files: Files = {"py.typed": b""}
-    left_out = set(operation_names()) - set(ops)
+    has_layer = set(layer.OPERATIONS) <= set(ops)
+    left_out = set(operation_names()) - set(ops) | (set() if has_layer else {"layer"})
     for path in (PACKAGE / "runtime").rglob("*.py"):
         if path.parent.name not in left_out:
             files[str(path.relative_to(PACKAGE))] = path.read_bytes()
@@ -61,9 +63,10 @@ def package_files(listings: Sequence[Listing], builder: Builder, say: Callable[[
         files |= _kernel_files(listing, builder)
         _report_unmeasured(listing, builder, say)
     files["table.py"] = render("table.py", listings=listings, python=ascii)
-    files["__init__.py"] = render("__init__.py", ops=ops, version="")  # so that the hash covers it too
+    contents = {"ops": ops, "glue": layer.GLUE, "layer_ops": layer.OPERATIONS if has_layer else ()}
+    files["__init__.py"] = render("__init__.py", **contents, version="")  # so that the hash covers it too
     version = f"{__version__}+h{digest(*(part for item in sorted(files.items()) for part in item))[:8]}"
-    files["__init__.py"] = render("__init__.py", ops=ops, version=version)
+    files["__init__.py"] = render("__init__.py", **contents, version=version)
     return files, version
 
 

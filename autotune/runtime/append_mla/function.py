@@ -1,4 +1,4 @@
-"""The public append_mla: argument checks and the CPU reference."""
+"""The public append_mla: its argument checks and dispatch."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..arguments import ACTIVATIONS, DTYPE_NAMES, require_tensors
-from ..cache.checks import FP8_CACHES, check_cache, check_kv_scale, cpu_scale, holds_scales, scale_parts
+from ..cache.checks import check_cache, check_kv_scale, holds_scales, scale_parts
 from ..cache.layout import LATENT, ROPE
-from ..cache.scaled import E4M3_MAX, packed_rows
+from ..cache.store import store_rows
 from ..dispatch import Dispatcher, Memo
 from ..library import register
 from ..plans import Run
@@ -19,23 +19,6 @@ from .signature import SIGNATURE, Call
 __all__ = ["SIGNATURE", "define", "launcher"]
 
 SCHEMA = "(Tensor latent, Tensor k_rope, Tensor(a!) kv_cache, Tensor slots, Tensor? device_scale, float? host_scale)"
-
-
-def reference(
-    latent: Tensor, k_rope: Tensor, kv_cache: Tensor, slots: Tensor, kv_scale: Tensor | None, kv_factor: float
-) -> None:
-    pages, page_size, _ = kv_cache.shape
-    kept = (slots >= 0) & (slots.long() < pages * page_size)
-    if not kept.any():
-        return
-    latent, k_rope, slots, cache = latent.detach()[kept], k_rope.detach()[kept], slots[kept], kv_cache.detach()
-    with torch.autocast(latent.device.type, enabled=False):
-        rows = packed_rows(latent, k_rope) if holds_scales(cache) else torch.cat([latent, k_rope], 1)
-    if cache.dtype in FP8_CACHES and not holds_scales(cache):
-        rows = (rows.float() / cpu_scale(kv_scale, kv_factor)).clamp_(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
-    if cache.dtype in FP8_CACHES:
-        rows, cache = rows.view(torch.uint8), cache.view(torch.uint8)
-    cache[slots // page_size, slots % page_size] = rows
 
 
 def check_arguments(latent: Tensor, k_rope: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
@@ -68,7 +51,7 @@ def launcher(dispatcher: Dispatcher) -> Callable[..., None]:
         scale, _ = scale_parts(kv_scale)
         tensors = dict(zip(SIGNATURE.tensors, (latent, k_rope, kv_cache, slots, scale), strict=True))
         call = describe_call(latent, k_rope, kv_cache, scale)
-        run = dispatcher.bind(call, latent.get_device()) if latent.is_cuda else reference
+        run = dispatcher.bind(call, latent.get_device()) if latent.is_cuda else store_rows
         return only_if_apart(run, tensors, ["kv_cache"])
 
     def launch(

@@ -1,0 +1,37 @@
+"""The functions of one package that its layer calls."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..dispatch import Dispatcher
+from ..layer_prepare import function as layer_prepare
+from ..layer_rows import function as layer_rows
+from ..qkv_a_gemm import function as qkv_a_gemm
+
+Pair = tuple[Tensor, Tensor]
+
+
+class Kernels(NamedTuple):
+    qkv_a_gemm: Callable[..., Tensor]
+    fp8_block_gemm: Callable[..., Tensor]
+    mla_gen_pre: Callable[..., Tensor]
+    mla_decode: Callable[..., Pair]
+    mla_gen_post: Callable[..., Tensor]
+    gather_mla: Callable[..., Tensor]
+    mla_prefill: Callable[..., Pair]
+    merge_states: Callable[..., Pair]
+    layer_prepare: Callable[..., Any]
+    layer_rows: Callable[..., Tensor]
+    gemm: Callable[..., Tensor]  # qkv_a_gemm for the other 16-bit projections, which `tune --model` leaves to cuBLAS
+
+
+def kernels_of(dispatchers: Mapping[str, Dispatcher], **public: Callable[..., Any]) -> Kernels:
+    products = dispatchers["qkv_a_gemm"]
+    return Kernels(
+        **public,
+        layer_prepare=layer_prepare.launcher(dispatchers["layer_prepare"]),
+        layer_rows=layer_rows.launcher(dispatchers["layer_rows"]),
+        gemm=qkv_a_gemm.launcher(Dispatcher(products.signature, products.catalog, products.kernels, warns=False)),
+    )

@@ -1,0 +1,145 @@
+"""From one attention module of a checkpoint to the tensors that one rank holds. No weight is quantised again."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..arguments import ACTIVATIONS
+from ..cache.layout import GROUP, LATENT, ROPE, WIDTH
+from ..cache.scaled import E4M3
+from ..layer_prepare.tensors import fixed_point
+from ..tensors import require_tensor
+from .config import Config
+
+FLOATS = (*ACTIVATIONS, torch.float32)
+UNUSED = ("rotary_emb.inv_freq",)  # older checkpoints hold it, and it follows from the config
+
+
+class Weights(NamedTuple):
+    """A matrix is 16-bit and has no scale, or is e4m3 and has one for each block."""
+
+    qkv_a: Tensor  # q_a_proj on top of kv_a_proj_with_mqa
+    qkv_a_scale: Tensor | None
+    q_b: Tensor  # or q_proj
+    q_b_scale: Tensor | None
+    kv_b: Tensor
+    kv_b_scale: Tensor | None
+    o: Tensor
+    o_scale: Tensor | None
+    absorb: Tensor | None  # this rank's kv_b in 16 bits, where it is e4m3
+    q_norm: Tensor | None  # float32, like kv_norm
+    kv_norm: Tensor
+    frequencies: Tensor
+
+    @property
+    def wide_kv_b(self) -> Tensor:
+        """It is in the layer's dtype."""
+        return self.kv_b if self.absorb is None else self.absorb
+
+
+class Matrix(NamedTuple):
+    weight: Tensor
+    scale: Tensor | None = None
+
+    def rows(self, rank: int, count: int) -> "Matrix":
+        """A rank's rows are the last `count` of these, as e4m3 ones start where their first block does."""
+        if self.scale is None:
+            return Matrix(self.weight[rank * count : (rank + 1) * count])
+        block, end = rank * count // GROUP, (rank + 1) * count
+        return Matrix(self.weight[block * GROUP : end], self.scale[block : -(-end // GROUP)])
+
+    def columns(self, rank: int, count: int) -> "Matrix":
+        """A head's values are whole blocks."""
+        blocks = None if self.scale is None else self.scale.split(count // GROUP, 1)[rank]
+        return Matrix(self.weight.split(count, 1)[rank], blocks)
+
+    def on_top_of(self, other: "Matrix") -> "Matrix":
+        """Rows of zeros complete the last block of an e4m3 one."""
+        if self.scale is None or other.scale is None:
+            return Matrix(torch.cat([self.real(), other.real()]))
+        top = pad(self.weight.view(torch.uint8), (0, 0, 0, -len(self.weight) % GROUP))
+        return Matrix(torch.cat([top, other.weight.view(torch.uint8)]).view(E4M3), torch.cat([self.scale, other.scale]))
+
+    def real(self) -> Tensor:
+        if self.scale is None:
+            return self.weight
+        scales = self.scale.repeat_interleave(GROUP, 0).repeat_interleave(GROUP, 1)
+        return self.weight.float() * scales[: self.weight.shape[0], : self.weight.shape[1]]
+
+    def kept(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+        if self.scale is None:
+            return _copy(self.weight, dtype), None
+        return _copy(self.weight, E4M3), _copy(self.scale, torch.float32)
+
+
+def _copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """So that the layer neither keeps the other ranks' shares alive nor changes the caller's tensors."""
+    return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+class Checkpoint:
+    """The tensors under a prefix. Each is checked as it is taken."""
+
+    def __init__(self, weights: Mapping[str, Tensor], prefix: str) -> None:
+        if not isinstance(weights, Mapping):
+            raise TypeError(f"weights must be a dict of tensors, not {type(weights).__name__}. Pass its state_dict().")
+        self.prefix, self.taken = prefix, list[Tensor]()
+        self.left = {name.removeprefix(prefix): weights[name] for name in weights if name.startswith(prefix)}
+
+    def take(self, name: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...] = FLOATS) -> Tensor:
+        label = f"weights[{self.prefix + name!r}]"
+        if name not in self.left:
+            longer = next((self.prefix + key.removesuffix(name) for key in self.left if key.endswith(name)), None)
+            fix = f"To load that module, pass prefix={longer!r}." if longer else f"Add it, with shape {list(shape)}."
+            raise ValueError(f"{label} is missing. {fix}")
+        if not isinstance(tensor := self.left.pop(name), Tensor):
+            raise TypeError(f"{label} must be a torch.Tensor, not {type(tensor).__name__}")
+        if tensor.shape != shape:
+            raise ValueError(
+                f"{label} must be {list(shape)} for this config, but its shape is {list(tensor.shape)}. "
+                "Pass the whole tensor, and not one rank's share, with the config.json of the same checkpoint."
+            )
+        require_tensor(label, tensor, dtypes, (self.taken or [tensor])[0].device, shape, any_strides=True)
+        self.taken.append(tensor)
+        return tensor.detach()
+
+    def matrix(self, name: str, rows: int, columns: int) -> Matrix:
+        weight = self.take(f"{name}.weight", (rows, columns), (*FLOATS, E4M3))
+        if weight.dtype != E4M3:
+            return Matrix(weight)
+        blocks = -(-rows // GROUP), -(-columns // GROUP)
+        return Matrix(weight, self.take(f"{name}.weight_scale_inv", blocks, (*FLOATS, torch.float8_e8m0fnu)).float())
+
+    def require_all_taken(self) -> None:
+        for name in self.left:
+            if name not in UNUSED:
+                cause = {"bias": "its projections have no bias", "weight_scale_inv": "that weight is not e4m3"}.get(
+                    name.rpartition(".")[2], "a dense attention module of this config has no such tensor"
+                )
+                raise ValueError(
+                    f"the layer cannot use weights[{self.prefix + name!r}]: {cause}. "
+                    "Remove it if the model is right without it."
+                )
+
+
+def read_weights(config: Config, checkpoint: Checkpoint, tp: int, rank: int, dtype: torch.dtype | None) -> Weights:
+    hidden, q_rank, heads = config.hidden, config.q_rank, config.heads // tp
+    q_rows, kv_rows, values = heads * (config.nope + ROPE), heads * (config.nope + config.value), heads * config.value
+    qkv_a, q_norm = checkpoint.matrix("kv_a_proj_with_mqa", WIDTH, hidden), None
+    if q_rank:
+        qkv_a = checkpoint.matrix("q_a_proj", q_rank, hidden).on_top_of(qkv_a)
+        q_norm = _copy(checkpoint.take("q_a_layernorm.weight", (q_rank,)), torch.float32)
+    q_b = checkpoint.matrix("q_b_proj" if q_rank else "q_proj", tp * q_rows, q_rank or hidden).rows(rank, q_rows)
+    kv_b = checkpoint.matrix("kv_b_proj", tp * kv_rows, LATENT).rows(rank, kv_rows)
+    o = checkpoint.matrix("o_proj", hidden, tp * values).columns(rank, values)
+    kv_norm = _copy(checkpoint.take("kv_a_layernorm.weight", (LATENT,)), torch.float32)
+    checkpoint.require_all_taken()
+    dtype = dtype or next((tensor.dtype for tensor in checkpoint.taken if tensor.dtype in ACTIVATIONS), config.dtype)
+    absorb = None if kv_b.scale is None else _copy(kv_b.real()[-kv_rows:], dtype)
+    frequencies = fixed_point(config.rope.frequencies).to(kv_norm.device)
+    return Weights(
+        *qkv_a.kept(dtype), *q_b.kept(dtype), *kv_b.kept(dtype), *o.kept(dtype), absorb, q_norm, kv_norm, frequencies
+    )

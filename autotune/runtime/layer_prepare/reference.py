@@ -1,0 +1,73 @@
+"""layer_prepare in PyTorch, for CPU tensors."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..attention.rotary import turned
+from ..cache.layout import LATENT, ROPE, WIDTH
+from ..cache.store import store_rows
+from .signature import Schedule
+from .tensors import Absorbed, Expanded, Inputs
+
+
+def prepare(
+    inputs: Inputs, outputs: Expanded | Absorbed, schedule: Schedule, interleaved: bool,
+    kv_scale: Tensor | None, eps: float, rope_factor: float, kv_factor: float,
+) -> None:  # fmt: skip
+    qkv, bounds, page_size = inputs.qkv, inputs.cu_seqlens.long(), inputs.kv_cache.shape[1]
+    counts, token = bounds.diff(), torch.arange(len(qkv), device="cpu")
+    lengths = inputs.seq_lens.long().clamp(0, schedule.kv_len) * (counts > 0)
+    _check_bounds(bounds, lengths, len(qkv), schedule)
+    sequence = torch.searchsorted(bounds[1:-1].contiguous(), token, right=True)
+    owned, to_end = (token >= bounds[0]) & (token < bounds[-1]), bounds[sequence + 1] - token
+    placed = owned & (to_end <= lengths[sequence])
+    position = (lengths[sequence] - to_end) * placed
+
+    coarse, fine = inputs.frequencies.double()
+    angles = position[:, None] * (coarse + fine / 2**32) * (math.tau / 2**32)
+    outputs.turns.copy_(torch.cat([angles.cos(), angles.sin()], 1) * rope_factor)
+    if inputs.q_norm is not None:
+        q_a = qkv[:, : len(inputs.q_norm)]
+        q_a.copy_(_normed(q_a, inputs.q_norm, eps))
+    latent, k_rope = qkv[:, -WIDTH:].split([LATENT, ROPE], 1)
+    slots = inputs.block_table[sequence, position // page_size].long() * page_size + position % page_size
+    key = _normed(latent, inputs.kv_norm, eps), turned(k_rope, outputs.turns, interleaved)
+    store_rows(*key, inputs.kv_cache, slots.where(placed, -1), kv_scale, kv_factor)
+
+    if isinstance(outputs, Expanded):
+        outputs.heads[~owned] = 0
+        _plan_passes(outputs.spans, lengths, (lengths - counts).clamp(min=0), len(qkv), schedule)
+    else:
+        outputs.lengths.copy_(lengths)
+        outputs.places.copy_(((sequence + 1) * schedule.q_len - to_end).where(owned, -1))
+        outputs.sources.fill_(-1)[outputs.places[owned]] = token[owned].int()
+
+
+def _check_bounds(bounds: Tensor, lengths: Tensor, tokens: int, schedule: Schedule) -> None:
+    """A kernel has to take the host's word for these."""
+    counts = bounds.diff()
+    if bounds[0] < 0 or bounds[-1] > tokens or counts.min() < 0:
+        raise ValueError(f"cu_seqlens must ascend within the {tokens} rows of hidden, but it is {bounds.tolist()}")
+    if (most := int(counts.max())) > schedule.q_len:
+        raise ValueError(f"a sequence has {most} new tokens, which is more than max_seqlen_q. Pass {most} or more.")
+    if schedule.passes and (total := int(lengths.sum())) > schedule.total:
+        raise ValueError(f"seq_lens add up to {total}, which is more than max_total_len. Pass {total} or more.")
+
+
+def _normed(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
+
+
+def _plan_passes(spans: Tensor, lengths: Tensor, contexts: Tensor, tokens: int, schedule: Schedule) -> None:
+    spans[:, 0, 0] = 0
+    if schedule.passes == 1:
+        spans[0, 0, 1:], spans[0, 1, :-1] = lengths.cumsum(0), 0
+        return
+    spans[0, 0, 1:], spans[0, 1, :-1] = (lengths - contexts).cumsum(0), contexts
+    for number in range(1, schedule.passes):
+        reach = contexts.cumsum(0) - (number - 1) * schedule.chunk
+        spans[number, 0, 1:] = reach.clamp(0, schedule.rows(number, tokens))
+        spans[number, 1, :-1] = (contexts - reach).clamp(min=0).minimum(contexts)

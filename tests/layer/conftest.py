@@ -1,0 +1,17 @@
+"""`kernels` is an emitted package with no table."""
+
+import pytest
+import torch
+
+from autotune.runtime.layer import OPERATIONS
+from tests.packages import untuned_package
+
+
+@pytest.fixture(scope="session")
+def kernels(builder):
+    return untuned_package(builder, OPERATIONS)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

@@ -1,0 +1,33 @@
+"""The layer's own kernels: interpreted, compiled for each card, and on a GPU."""
+
+import pytest
+import torch
+
+from autotune.ops import operation
+from autotune.runtime.layer import GLUE
+from autotune.spaces.space import load_space
+from tests.layer.glue import CASES
+from tests.layer.interpreted import run_case
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_in_the_interpreter(process, tmp_path, case):
+    process.call(120, run_case, case, tmp_path)
+
+
+def test_every_form_compiles_without_spills(builder):
+    builds = [
+        builder.build(space, candidate, form, arch)
+        for space in (load_space(operation(name)) for name in GLUE)
+        for candidate in space.fallbacks
+        for form in space.op.forms
+        for arch in (80, 90)
+    ]
+    assert [build.result().spills for build in builds] == [0] * 12
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("case", CASES)
+def test_on_a_gpu(kernels, case, dtype):
+    case(kernels.MLALayer.kernels, "cuda", dtype)

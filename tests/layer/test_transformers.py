@@ -1,0 +1,128 @@
+"""The layer on CPU tensors against the attention modules of transformers, which see each request whole, in float32."""
+
+import copy
+import functools
+import importlib
+
+import pytest
+import torch
+
+from autotune.runtime.layer.config import read_config
+from autotune.workloads.models import presets, read_model
+from tests.layer.models import FP8, ROPES, checkpoint, config_of, quantized, yarn
+from tests.layer.serving import FORMS, STEPS, Server, error, requests_for
+
+transformers = pytest.importorskip("transformers")
+
+FAMILIES = {
+    "deepseek-v2-lite": ("DeepseekV2", "deepseek_v2"),
+    "deepseek-v3": ("DeepseekV3", "deepseek_v3"),
+    "kimi-k2": ("DeepseekV3", "deepseek_v3"),
+    "glm-4.7-flash": ("Glm4MoeLite", "glm4_moe_lite"),
+}
+FP16_ERROR = 4 * torch.finfo(torch.float16).eps  # a score follows six roundings, and the softmax magnifies them
+E4M3_ERROR = 0.25  # the same for rounded activations, with 3 bits. A neighbour's scale is 2 to 16 times off.
+OTHER_YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
+VARIANTS = [
+    {"rope_interleave": False},
+    {"rope_scaling": None},
+    {"rope_scaling": yarn(40) | {"mscale": 2.0}},
+    {"rope_scaling": None, "rope_parameters": OTHER_YARN},
+    {"rope_scaling": None, "rope_parameters": OTHER_YARN | {"attention_factor": 0.8, "truncate": False}},
+]
+
+
+def modules(name, config):
+    family, package = FAMILIES[name]
+    modeling = importlib.import_module(f"transformers.models.{package}.modeling_{package}")
+    given = {key: value for key, value in copy.deepcopy(config).items() if value is not None or key == "q_lora_rank"}
+    theirs = getattr(transformers, f"{family}Config")(**given, num_key_value_heads=config["num_attention_heads"])
+    theirs._attn_implementation = "eager"
+    return getattr(modeling, f"{family}Attention")(theirs, 0), getattr(modeling, f"{family}RotaryEmbedding")(theirs)
+
+
+@torch.no_grad()
+def oracle(name, config, weights, requests):
+    module, rotary = modules(name, config)
+    module.load_state_dict(weights)
+    outputs = []
+    for request in requests:
+        hidden, length = request.float()[None], len(request)
+        mask = torch.full((1, 1, length, length), -torch.inf).triu(1)
+        angles = rotary(hidden, torch.arange(length)[None])
+        outputs.append(module(hidden_states=hidden, position_embeddings=angles, attention_mask=mask)[0][0])
+    return torch.cat(outputs)
+
+
+def test_every_dense_preset_is_compared():
+    assert {name for name in presets() if read_model(name).is_mla and not read_model(name).index_topk} == set(ROPES)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"), [*((name, {}) for name in ROPES), *(("deepseek-v3", v) for v in VARIANTS)]
+)
+def test_every_form_matches(kernels, name, changes):
+    config = config_of(name, **changes)
+    weights, requests = checkpoint(config), requests_for(config)
+    layer, theirs = kernels.MLALayer.from_state_dict(config, weights), oracle(name, config, weights, requests)
+    for form, options in ({"chosen": {}} | FORMS).items():
+        assert error(Server(requests).serve(layer, STEPS, **options), theirs) < FP16_ERROR, form
+
+    module, rotary = modules(name, config)  # short requests hardly turn the slow pairs, which are YaRN's
+    torch.testing.assert_close(torch.tensor(read_config(config).rope.frequencies), rotary.inv_freq, rtol=1e-6, atol=0)
+    assert layer.shape.softmax_scale == pytest.approx(module.scaling)
+
+
+@pytest.mark.parametrize("name", ["deepseek-v2-lite", "glm-4.7-flash"])
+def test_the_ranks_add_up_in_bf16_among_padded_rows(kernels, name):
+    config = config_of(name)
+    weights, requests = checkpoint(config, torch.bfloat16), requests_for(config, dtype=torch.bfloat16)
+    ranks = [kernels.MLALayer.from_state_dict(config, weights, tp=2, rank=rank) for rank in range(2)]
+    theirs = oracle(name, config, weights, requests)
+    for form, options in FORMS.items():
+        ours = sum(Server(requests).serve(layer, STEPS, before=1, after=2, **options).float() for layer in ranks)
+        assert error(ours, theirs) < 8 * FP16_ERROR, form
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "names"),
+    [
+        ("deepseek-v3", {"q_lora_rank": 200}, None),  # q_a ends inside a block, and so does every other head of q_b
+        ("deepseek-v2-lite", {}, None),
+        ("glm-4.7-flash", {}, None),  # blocks of kv_b straddle its heads
+        ("kimi-k2", {}, ["q_a_proj.weight", "o_proj.weight"]),
+    ],
+)
+def test_fp8_weights_match_on_each_rank(kernels, monkeypatch, name, changes, names):
+    config = config_of(name, **changes)
+    (stored, real), requests = quantized(checkpoint(config), names), requests_for(config)
+    theirs, scheme = oracle(name, config, real, requests), FP8 | {"scale_fmt": "ue8m0" if "lite" in name else None}
+    load = functools.partial(kernels.MLALayer.from_state_dict, config | {"quantization_config": scheme}, stored)
+
+    def worst(tp):
+        ranks, forms = [load(tp=tp, rank=rank) for rank in range(tp)], (FORMS["chunks"], FORMS["absorbed"])
+        terms = ([Server(requests).serve(layer, STEPS, **form).float() for layer in ranks] for form in forms)
+        return max(error(sum(outputs), theirs) for outputs in terms)
+
+    def unrounded(x, weight, scale, *, ue8m0, **_):
+        assert ue8m0 == ("lite" in name)
+        blocks = torch.kron(scale, torch.ones(128, 128))[: weight.shape[0], : weight.shape[1]]
+        return (x.float() @ (weight.float() * blocks).T).to(x.dtype)
+
+    assert worst(tp=2) < E4M3_ERROR
+    # Rounded activations would hide a small fault in the weights.
+    monkeypatch.setattr(kernels.MLALayer, "kernels", kernels.MLALayer.kernels._replace(fp8_block_gemm=unrounded))
+    assert worst(tp=4) < FP16_ERROR
+
+
+@pytest.mark.parametrize("kv_scale", [None, 0.02, torch.tensor(0.02)])
+def test_an_e4m3_cache_matches_and_the_forms_agree_on_it(kernels, kv_scale):
+    config = config_of("deepseek-v3")
+    weights, requests = checkpoint(config), requests_for(config)
+    layer = kernels.MLALayer.from_state_dict(config, weights)
+    whole, *others = (
+        Server(requests, torch.float8_e4m3fn).serve(layer, STEPS, kv_scale=kv_scale, **options)
+        for options in FORMS.values()
+    )
+    assert error(whole, oracle("deepseek-v3", config, weights, requests)) < E4M3_ERROR
+    assert max(error(other, whole) for other in others) < FP16_ERROR
