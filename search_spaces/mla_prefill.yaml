@@ -3,6 +3,65 @@ format: 1
 op: mla_prefill
 
 variants:
+  persistent:
+    template: mla_prefill/persistent.cu.j2
+    knobs:
+      tile_rows: [64, 128]
+      tile_keys: [64, 80, 96, 128]
+      stages: [2, 3]
+      turns: [0, 1]
+      sorts: [0, 1]
+    derived:
+      shared_bytes: 2 * tile_rows * head_dim + 2 * stages * tile_keys * (head_dim + v_head_dim) + 1024
+      most_jobs: heads * ((tokens + batch * (tile_rows - 1)) // tile_rows)
+      line: 128 // kv_bytes  # channels
+      rope_heads: heads if rope_head_stride else 1
+    constraints:
+      hopper: gpu.arch == 90
+      aligned: aligned
+      fits_shared_memory: shared_bytes <= gpu.shared_bytes_per_block
+      counts_fit_32_bits: &counts_fit_32_bits heads * (tokens + batch * tile_rows) < 2147480000 and keys < 2147480000
+      turns_take_two_groups: tile_rows == 128 or not turns
+      widens_whole_passes: kv_bytes == 2 or tile_keys % 32 == 0
+      rows_do_not_repeat: >-
+        q_token_stride > 0 and q_head_stride > 0 and k_token_stride > 0 and k_head_stride > 0 and
+        rope_token_stride > 0 and v_token_stride > 0 and v_head_stride > 0
+    heuristics:
+      fills_shared_memory: shared_bytes > 180000
+      short_tiles_for_little_work: tile_rows == 128 or q_len <= 128 or pairs * q_len <= 512 * gpu.sms
+      # Unsorted, a long sequence that comes last in a batch finishes alone.
+      sorts_what_can_be_uneven: sorts == (batch > 1 and most_jobs > gpu.sms) or (sorts and most_jobs > 2 * gpu.sms)
+    scratch:
+      order: {dtype: int32, shape: [batch + 1]}
+    tensor_maps:
+      q_map: {of: q, shape: [tokens, heads, head_dim], strides: [q_token_stride, q_head_stride],
+              box: [tile_rows, 1, line], swizzle: 128}
+      k_map: {of: k, shape: [keys, heads, head_dim - 64], strides: [k_token_stride, k_head_stride],
+              box: [tile_keys, 1, line], swizzle: 128}
+      rope_map: {of: k_rope, shape: [keys, rope_heads, rope_offset + 64],
+                 strides: [rope_token_stride, rope_head_stride if rope_head_stride else rope_token_stride],
+                 box: [tile_keys, 1, line], swizzle: 128}
+      # A sequence's first row, and a row from there on. So what lies before a sequence is outside, and reads as zeros.
+      v_map: {of: v, shape: [keys, keys, heads, v_head_dim], strides: [v_token_stride, v_token_stride, v_head_stride],
+              box: [1, tile_keys, 1, line], swizzle: 128}
+    launches:
+      - entry: sort_sequences
+        when: sorts
+        grid: ["cdiv(batch, 256)"]
+        threads: 256
+        chained: true
+        args: [cu_seqlens_k, order, batch, keys]
+      - entry: attend
+        grid: ["min(most_jobs, gpu.sms)"]
+        threads: 2 * tile_rows + 128
+        shared: shared_bytes
+        chained: true
+        args: [q, k, k_rope, v, cu_seqlens_q, cu_seqlens_k, q_scale, k_scale, v_scale, out, lse, order,
+               softmax_scale, v_factor, causal, heads, batch, tokens, keys, rope_offset,
+               q_token_stride, q_head_stride, k_token_stride, k_head_stride, rope_token_stride, rope_head_stride,
+               v_token_stride, v_head_stride, out_token_stride, out_head_stride, lse_token_stride, lse_head_stride,
+               q_map, k_map, rope_map, v_map]
+
   portable:
     template: mla_prefill/portable.py.j2
     knobs:
@@ -13,14 +72,17 @@ variants:
       chained: gpu.arch >= 90
       warps: max(4, tile_rows * v_head_dim // 2048) if tile_rows <= 64 else 8
       tiles: tokens // tile_rows + batch
-      # As many heads as have their longest sequence's keys and values in 24 MiB of L2.
-      section_heads: max(1, min(heads, 25165824 // (max(q_len, cdiv(keys, batch)) * (head_dim + v_head_dim) * kv_bytes)))
-      buffers: stages if gpu.arch >= 90 else stages - 1
-      shared_bytes: 2 * tile_rows * (head_dim + tile_keys) + 2 * (buffers + 2 - kv_bytes) * tile_keys * (head_dim + v_head_dim)
+      head_bytes: max(q_len, cdiv(keys, batch)) * (head_dim + v_head_dim) * kv_bytes
+      section_heads: max(1, min(heads, 24 * 1024 * 1024 // head_bytes))  # whose keys and values share L2
+      step_bytes: tile_keys * (head_dim + v_head_dim)
+      # At most. Hopper keeps every stage in shared memory, and e4m3 has a widened copy beside its stages.
+      shared_bytes: >-
+        2 * tile_rows * (head_dim + tile_keys) + kv_bytes * step_bytes * (stages - (gpu.arch != 90))
+        + 2 * step_bytes * (kv_bytes == 1)
     constraints:
       aligned: aligned
       fits_shared_memory: shared_bytes <= gpu.shared_bytes_per_block
-      counts_fit_32_bits: &counts_fit_32_bits heads * (tokens + batch * tile_rows) < 2147483648 and keys < 2147480000
+      counts_fit_32_bits: *counts_fit_32_bits
     heuristics:
       fits_registers: v_head_dim + 2 * tile_keys <= 384
     divisible: {q: 16, k: 16, k_rope: 16, v: 16, out: 16, rope_offset: 64,

@@ -41,6 +41,14 @@ __device__ inline void tma_load(void* tile, const TensorMap& map, int matrix, in
 #undef TILEFIT_TMA
 }
 
+// One box of a tensor of four dimensions, the outermost first.
+__device__ inline void tma_load(void* tile, const TensorMap& map, int4 corner, Barrier& filled) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3, %4, %5}], [%6];"
+               ::"r"(shared_address(tile)), "l"(&map), "r"(corner.w), "r"(corner.z), "r"(corner.y), "r"(corner.x),
+               "r"(shared_address(&filled)) : "memory");
+}
+
 __device__ inline void tma_prefetch(const TensorMap& map, int matrix, int row, int column) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
                ::"l"(&map), "r"(column), "r"(row), "r"(matrix) : "memory");

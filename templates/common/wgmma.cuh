@@ -25,6 +25,11 @@ __device__ inline void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillRunning) : "memory");
 }
 
+// Two warpgroups start their products by turns, so that one's softmax runs beside the other's products. These take
+// barriers 1 and 2. Group 1 passes once at the start, and group 0 waits once more at the end.
+__device__ inline void wait_for_turn(int group) { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
+__device__ inline void pass_turn(int group) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory"); }
+
 // Rows of 16 elements with no swizzle: one slice of an operand, for when a whole tile does not fit.
 template <int kRows>
 struct alignas(128) Strip {

@@ -135,9 +135,10 @@ def every_head_and_channel_is_its_own_in_an_engines_layout(trial):
     by_head = trial.put(q.transpose(0, 1).contiguous()).transpose(0, 1)
     lse, cu = torch.empty(heads, tokens, device=trial.device).T, offsets([tokens])
     joined = trial.attend(q, k, v, cu, cu, 0.05)
+    options = {"lse": lse, "max_seqlen_q": 16384}  # so loose a bound makes Triton take the heads in sections
 
     for rope in (projected[:, -64:], projected[:, None, -64:]):
-        found = trial.call(by_head, (expanded[..., :nope], rope), expanded[..., nope:], cu, cu, 0.05, lse=lse)
+        found = trial.call(by_head, (expanded[..., :nope], rope), expanded[..., nope:], cu, cu, 0.05, **options)
         assert all(map(torch.equal, found, joined))
     scores = torch.einsum("thc,shc->hts", q, k) * 0.05 + torch.full((tokens, tokens), -INF).triu(1)
     torch.testing.assert_close(joined[0], torch.einsum("hts,shc->thc", scores.softmax(-1), v), rtol=0, atol=0.02)

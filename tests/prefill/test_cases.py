@@ -1,5 +1,7 @@
 """Every hard case on the CPU reference, on the Triton kernels in the interpreter, and on each variant on a GPU."""
 
+import math
+
 import pytest
 import torch
 
@@ -47,6 +49,15 @@ def real_sizes_pass_the_gate(trial):
         gate.verify(PROBLEM, trial.function, sizes | trial.form, "cuda")
 
 
+def heads_whose_keys_outgrow_the_l2_cache_go_in_uneven_sections(trial):
+    q, k, v = trial.zeros(130, 18_000, heads=5)
+    values = torch.arange(1.0, 6)
+
+    found = trial.attend(q, k, v + values[:, None], offsets([130]), offsets([18_000]), causal=False)
+
+    require(found, values, math.log(18_000))
+
+
 def more_sequences_than_a_grid_axis_holds(trial):
     q, k, v = trial.zeros(66_000, 66_000)
     values, cu = torch.arange(66_000.0)[:, None] % 15, offsets([1] * 66_000)
@@ -72,6 +83,7 @@ def rows_beyond_32_bits_of_elements_are_reached(trial):
     [
         *CASES.values(),
         real_sizes_pass_the_gate,
+        heads_whose_keys_outgrow_the_l2_cache_go_in_uneven_sections,
         more_sequences_than_a_grid_axis_holds,
         rows_beyond_32_bits_of_elements_are_reached,
     ],

@@ -17,10 +17,6 @@ struct RowTile {
   __device__ u32 token(const Call& call, int i) const { return pair.sequence * call.q_len + row(call, i).token; }
 };
 
-// The two warpgroups start their products by turns, so that one's softmax runs beside the other's products.
-__device__ inline void wait_for_turn(int group) { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
-__device__ inline void pass_turn(int group) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory"); }
-
 // Of a thread's two rows, which are 8 apart.
 struct Softmax {
   Tally tallies[2] = {{kMinusInfinity}, {kMinusInfinity}};

@@ -1,0 +1,98 @@
+// What a multiplying thread does with its two rows, which are 8 apart. It follows layout.cuh.
+// Element i of an accumulator is in row i / 2 % 2, and in column i / 4 * 8 + i % 2 from the lane's first.
+#pragma once
+
+using Scores = float[kTileKeys / 2];
+using Weights = uint4[kTileKeys / 16];
+using Sums = float[kValueWidth / 2];
+
+// Both are in powers of two.
+constexpr float kMostLag = 8;         // of a row's top behind its largest score, so that the sums seldom have to fade
+constexpr float kMostFusedTop = 512;  // up to this, rounding the scaled top moves a weight by under 2^-15
+
+__device__ inline int upper_row() { return threadIdx.x / 32 * 16 + lane_index() / 4; }
+
+__device__ inline void hide_unseen(Scores& scores, const Job& job, int step, bool causal) {
+  const int first_key = job.first_key(step), keys_left = job.key_end - first_key;
+  if (first_key >= 0 && (!causal || keys_left - kTileKeys >= kTileRows - 1)) return;
+  const int own_column = threadIdx.x % 4 * 2, start = -first_key - own_column;
+  const int end = keys_left - own_column - causal * (kTileRows - 1 - upper_row()), ends[2] = {end, end + 8 * causal};
+#pragma unroll
+  for (int i = 0; i < kTileKeys / 2; ++i) {
+    const int column = i / 4 * 8 + i % 2;
+    if (column < start || column >= ends[i / 2 % 2]) scores[i] = kMinusInfinity;
+  }
+}
+
+struct Softmax {
+  float scale;
+  Tally tallies[2] = {{kMinusInfinity}, {kMinusInfinity}};  // each lane sums its own columns
+
+  // Turns scores into weights. Gives what each row's earlier sums must be multiplied by.
+  __device__ float2 weigh(Scores& scores) {
+    float fades[2], offsets[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      Tally& tally = tallies[half];
+      float left = scores[2 * half], right = scores[2 * half + 1];
+#pragma unroll
+      for (int i = 4 + 2 * half; i < kTileKeys / 2; i += 4) {
+        left = fmaxf(left, scores[i]), right = fmaxf(right, scores[i + 1]);
+      }
+      const float largest = max_of_lanes<1, 4>(fmaxf(left, right));
+      const bool rises = (largest - tally.top) * scale > kMostLag;
+      tally.sum *= fades[half] = rises ? softmax_weight(tally.top, largest, scale) : 1.f;
+      tally.top = rises ? largest : tally.top;
+      offsets[half] = finite_top(tally.top) * scale;
+    }
+    if (__any_sync(kAllLanes, fmaxf(fabsf(offsets[0]), fabsf(offsets[1])) > kMostFusedTop)) {
+#pragma unroll
+      for (int i = 0; i < kTileKeys / 2; ++i) scores[i] -= finite_top(tallies[i / 2 % 2].top);
+      offsets[0] = offsets[1] = 0.f;
+    }
+#pragma unroll
+    for (int i = 0; i < kTileKeys / 2; ++i) {
+      tallies[i / 2 % 2].sum += scores[i] = fast_exp2(fmaf(scores[i], scale, -offsets[i / 2 % 2]));
+    }
+    return {fades[0], fades[1]};
+  }
+};
+
+__device__ inline void round_weights(const Scores& scores, Weights& weights) {
+#pragma unroll
+  for (int slice = 0; slice < kTileKeys / 16; ++slice) {
+    const auto pair = [&](int i) { return pack<kMath>(scores[8 * slice + 2 * i], scores[8 * slice + 2 * i + 1]); };
+    weights[slice] = {pair(0), pair(1), pair(2), pair(3)};
+  }
+}
+
+__device__ inline void fade(Sums& sums, float2 fades) {
+  if (!__any_sync(kAllLanes, fades.x != 1.f || fades.y != 1.f)) return;
+#pragma unroll
+  for (int i = 0; i < kValueWidth / 2; ++i) sums[i] *= i / 2 % 2 ? fades.y : fades.x;
+}
+
+// Neighbouring lanes trade a pair of channels, so that the four of a row fill a 32-byte sector.
+__device__ inline void store_rows(const Call& call, const Job& job, const Softmax& softmax, const Sums& sums,
+                                  float value_scale) {
+  const bool odd = threadIdx.x % 2;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = upper_row() + 8 * half, token = job.first_token + row;
+    const Tally whole = {softmax.tallies[half].top, sum_of_lanes<1, 4>(softmax.tallies[half].sum)};
+    const float factor = divide_or_zero(value_scale, whole.sum);
+    Element* out = call.out + token * call.out_token_stride + job.head * call.out_head_stride;
+    out = held(out + 8 * odd + (threadIdx.x & 2) * 2);
+#pragma unroll
+    for (int slice = 0; slice < kValueWidth / 16; ++slice) {
+      const float* own = sums + 8 * slice + 2 * half;
+      const u32 left = pack<kDtype>(own[0] * factor, own[1] * factor);
+      const u32 right = pack<kDtype>(own[4] * factor, own[5] * factor);
+      const u32 traded = __shfl_xor_sync(kAllLanes, odd ? left : right, 1);
+      store_pair(out + 16 * slice, odd ? traded : left, odd ? right : traded, row >= job.first_row);
+    }
+    if (row >= job.first_row && threadIdx.x % 4 == 0) {
+      call.lse[token * call.lse_token_stride + job.head * call.lse_head_stride] = whole.lse(softmax.scale);
+    }
+  }
+}
