@@ -1,0 +1,39 @@
+"""Every variant compiles for each card that it claims, with no GPU."""
+
+import re
+
+import pytest
+
+from autotune.ops import Scope
+from autotune.runtime.plans import load_plan
+from tests.covering import covering, space_of
+from tests.samples import A100, H100, L4
+
+SPACE = space_of("mla_prefill")
+
+
+def usual_shapes(form):
+    return SPACE.op.usual_shapes(form, Scope())
+
+
+@pytest.mark.parametrize(("name", "gpu"), [("persistent", H100), ("portable", H100), ("portable", A100)])
+def test_every_knob_value_compiles_within_its_shared_memory_and_scratch(builder, name, gpu):
+    """Triton is slow, so each card gets one head size."""
+    widths = {192, 256} if name == "persistent" else {192 if gpu is H100 else 256}
+    pairs = [(c, form) for c, form in covering("mla_prefill", name, gpu) if form["head_dim"] in widths]
+    builds = [(c, form, builder.build(SPACE, c, form, gpu.arch)) for c, form in pairs]
+    assert builds
+    for candidate, form, build in builds:
+        kernel, top = build.result(), usual_shapes(form)[-1]
+        shared = max(map(int, re.findall(r"shared=(\d+),", (kernel.folder / "plan.py").read_text())))
+        assert shared <= SPACE.traits(candidate, top, gpu)["shared_bytes"], candidate
+        assert not kernel.spills or name == "portable" or form["kv_dtype"] == "fp8", candidate
+        call = SPACE.op.signature.dense_call(**top)
+        assert load_plan(kernel.folder).scratch_bytes(call, gpu) <= 4 * (call.batch + 1)
+
+
+@pytest.mark.parametrize("gpu", [A100, L4, H100], ids=lambda gpu: gpu.name)
+def test_every_shape_of_the_grid_has_a_candidate_and_a_fast_fallback(gpu):
+    for shape in (shape for form in SPACE.op.forms for shape in usual_shapes(form)):
+        assert ("persistent" in {c.variant for c in SPACE.feasible(shape, gpu)}) == (gpu is H100)
+        assert SPACE.first_fitting(SPACE.fallbacks, shape, gpu).variant == "portable"
