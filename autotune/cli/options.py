@@ -96,5 +96,6 @@ def tuned_operations(names: Sequence[str] | None, *, with_shape: bool = False) -
 def narrowed(op: Operation, table: Table, wanted: Sequence[Deployment]) -> Table:
     """The rows that serve those deployments, in any dtype and at any page size. With no deployment, all."""
     names = [name for name in op.signature.keys if name not in (*op.signature.compiled, *op.signature.lenders)]
-    keys = [[fixed[name] for name in names] for deployment in wanted for fixed in op.keys_for(deployment)]
+    called = [fixed for deployment in wanted for fixed in (*op.keys_for(deployment), *op.further_keys(deployment))]
+    keys = [[fixed[name] for name in names] for fixed in called]
     return replace(table, rows=[row for row in table.rows if not wanted or [row.shape[name] for name in names] in keys])

@@ -59,6 +59,8 @@ class Operation:
     signature: Signature
     # What a deployment fixes of the shapes that it calls: every key, and sizes such as its heads.
     keys_for: Callable[[Deployment], list[Shape]] = lambda deployment: []
+    # Keys that a deployment calls too, but that are tuned only when asked for. `emit --model` keeps their rows.
+    further_keys: Callable[[Deployment], list[Shape]] = lambda deployment: []
     # (quick, most decode tokens) -> the sizes to tune. What a deployment or a user fixes replaces theirs.
     points: Callable[[bool, int | None], list[Shape]] = lambda quick, most_tokens: [{}]
     forms: Sequence[Shape] = ({},)  # the values that the compiled keys can take; the first that fits is the default

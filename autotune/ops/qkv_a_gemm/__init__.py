@@ -19,6 +19,11 @@ def keys_for(deployment: Deployment) -> list[Shape]:
     return [{"n": sizes[0], "k": sizes[1], "dtype": deployment.dtype}] if sizes else []
 
 
+def further_keys(deployment: Deployment) -> list[Shape]:
+    """MLALayer sends its other projections here too."""
+    return [{"n": n, "k": k, "dtype": deployment.dtype} for n, k in deployment.projections.values()]
+
+
 def points(quick: bool, most_tokens: int | None) -> list[Shape]:
     return [{"m": m} for m in up_to(QUICK_TOKENS if quick else TOKENS, most_tokens)]
 
@@ -26,6 +31,7 @@ def points(quick: bool, most_tokens: int | None) -> list[Shape]:
 OPERATION = Operation(
     signature=SIGNATURE,
     keys_for=keys_for,
+    further_keys=further_keys,
     points=points,
     forms=({"dtype": "bf16"}, {"dtype": "fp16"}),
     flops=lambda shape: int(2 * shape["m"] * shape["n"] * shape["k"]),

@@ -1,0 +1,29 @@
+"""Which packages hold MLALayer, and what `emit --model` keeps for it."""
+
+import importlib
+
+import pytest
+
+from autotune.runtime.layer import GLUE, OPERATIONS
+from tests.packages import untuned_package
+from tests.samples import OP, fresh, row, write_results
+
+
+def test_a_package_with_all_its_operations_exports_the_layer_and_not_its_glue(builder):
+    kernels = untuned_package(builder, OPERATIONS)
+    assert "MLALayer" in kernels.__all__ and kernels.MLALayer.__module__ == kernels.__name__
+    assert all(hasattr(kernels, name) for name in kernels.__all__)
+    assert not any(hasattr(kernels, name) for name in GLUE)
+
+
+@pytest.mark.parametrize("names", [GLUE[:1], GLUE[1:], [name for name in OPERATIONS if name != "merge_states"]])
+def test_a_package_with_fewer_imports_and_has_no_layer(builder, names):
+    kernels = untuned_package(builder, names)
+    assert not hasattr(kernels, "MLALayer") and not importlib.util.find_spec(f"{kernels.__name__}.runtime.layer")
+
+
+def test_a_model_keeps_the_rows_of_its_other_projections_at_its_own_size(cli, tmp_path):
+    rows = [row(64), row(64, n=3072, k=1536), row(64, n=4096, k=512), row(64, n=7168, k=2048), row(64, n=7168, k=4096)]
+    results = write_results(tmp_path / "results", fresh(rows))
+    options = "--model=deepseek-v3", "--tp=8", "--results", results, "--out", tmp_path / "out", "--json"
+    assert cli("emit", OP.name, *options).json()["rows"] == 4
