@@ -2,6 +2,7 @@
 
 import functools
 
+import pytest
 import torch
 
 from autotune.runtime.layer_prepare import function as layer_prepare
@@ -96,6 +97,14 @@ def the_farthest_position_has_exact_angles(kernels, device, dtype):
     torch.testing.assert_close(turns[2].cpu(), torch.cat([angles.cos(), angles.sin()]).float(), rtol=0, atol=2e-6)
 
 
+def a_norm_that_was_replaced_by_a_narrower_one_is_refused(kernels, device, dtype):
+    inputs, _ = copied(inputs_for([1], [1], dtype), device)
+    with pytest.raises(TypeError, match=r"kv_norm must be torch\.float32"):
+        kernels.layer_prepare(
+            inputs._replace(kv_norm=inputs.kv_norm.to(dtype)), Schedule(1, 1), HEADS, True, 1, 1, None
+        )
+
+
 def rows_are_moved_and_turned(kernels, device, dtype):
     """The heads are the last columns of a wider product, and are more than one program takes."""
     picks, angles = torch.tensor([2, -1, 0, 2]).int(), torch.randn(3, 64)
@@ -124,5 +133,6 @@ CASES = [
     a_page_outside_the_cache_is_skipped,
     more_sequences_than_one_step_plans,
     the_farthest_position_has_exact_angles,
+    a_norm_that_was_replaced_by_a_narrower_one_is_refused,
     rows_are_moved_and_turned,
 ]

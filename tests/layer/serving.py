@@ -4,6 +4,8 @@ import itertools
 
 import torch
 
+FP16_ERROR = 4 * torch.finfo(torch.float16).eps  # a score follows six roundings, and the softmax magnifies them
+E4M3_ERROR = 0.25  # the same for rounded activations, with 3 bits. A neighbour's scale is 2 to 16 times off.
 FORMS = {
     "whole": {"form": "expanded"},
     "chunks": {"form": "expanded", "chunk_size": 50},

@@ -10,7 +10,7 @@ import torch
 from autotune.runtime.layer.config import read_config
 from autotune.workloads.models import presets, read_model
 from tests.layer.models import FP8, ROPES, checkpoint, config_of, quantized, yarn
-from tests.layer.serving import FORMS, STEPS, Server, error, requests_for
+from tests.layer.serving import E4M3_ERROR, FORMS, FP16_ERROR, STEPS, Server, error, requests_for
 
 transformers = pytest.importorskip("transformers")
 
@@ -20,8 +20,6 @@ FAMILIES = {
     "kimi-k2": ("DeepseekV3", "deepseek_v3"),
     "glm-4.7-flash": ("Glm4MoeLite", "glm4_moe_lite"),
 }
-FP16_ERROR = 4 * torch.finfo(torch.float16).eps  # a score follows six roundings, and the softmax magnifies them
-E4M3_ERROR = 0.25  # the same for rounded activations, with 3 bits. A neighbour's scale is 2 to 16 times off.
 OTHER_YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
 VARIANTS = [
     {"rope_interleave": False},
@@ -71,6 +69,7 @@ def test_every_form_matches(kernels, name, changes):
     module, rotary = modules(name, config)  # short requests hardly turn the slow pairs, which are YaRN's
     torch.testing.assert_close(torch.tensor(read_config(config).rope.frequencies), rotary.inv_freq, rtol=1e-6, atol=0)
     assert layer.shape.softmax_scale == pytest.approx(module.scaling)
+    assert kernels.MLALayer.from_state_dict(module.config.to_dict(), module.state_dict(), eps=1e-6).shape == layer.shape
 
 
 @pytest.mark.parametrize("name", ["deepseek-v2-lite", "glm-4.7-flash"])
@@ -107,7 +106,7 @@ def test_fp8_weights_match_on_each_rank(kernels, monkeypatch, name, changes, nam
     def unrounded(x, weight, scale, *, ue8m0, **_):
         assert ue8m0 == ("lite" in name)
         blocks = torch.kron(scale, torch.ones(128, 128))[: weight.shape[0], : weight.shape[1]]
-        return (x.float() @ (weight.float() * blocks).T).to(x.dtype)
+        return (x.float() @ (weight.view(torch.float8_e4m3fn).float() * blocks).T).to(x.dtype)
 
     assert worst(tp=2) < E4M3_ERROR
     # Rounded activations would hide a small fault in the weights.

@@ -75,7 +75,9 @@ class Layer(torch.nn.Module):
         read, tp, rank = read_config(config), checked_size("tp", tp), checked_size("rank", rank)
         if not tp or read.heads % tp:
             sizes = ", ".join(str(size) for size in range(1, min(read.heads, 256) + 1) if not read.heads % size)
-            raise ValueError(f"tp is {tp}, which does not divide the {read.heads} num_attention_heads. Give {sizes}.")
+            raise ValueError(
+                f"tp is {tp}, which does not divide the {read.heads} num_attention_heads. Choose from: {sizes}."
+            )
         if rank >= tp:
             raise ValueError(f"rank is {rank}, but tp is {tp}. Give a rank from 0 to {tp - 1}.")
         if dtype is not None and dtype not in ACTIVATIONS:

@@ -21,6 +21,7 @@ def read_rope(config: Settings) -> Rope:
     theta = holder.number("rope_theta", THETA, above=1)
     for one in (own, config):
         one.choice("partial_rotary_factor", [1], f"The layer turns all {ROPE} RoPE channels. Give 1.", 1)
+    own.choice("llama_4_scaling_beta", [0], "The layer does not scale queries by their position. Give 0.", 0)
     fix = "The layer has plain RoPE and YaRN only. Give 'default' or 'yarn'."
     unnamed = None if "factor" in own else "default"
     kind = own.choice("type" if "rope_type" not in own else "rope_type", ("default", "yarn"), fix, unnamed)

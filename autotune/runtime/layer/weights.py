@@ -19,7 +19,10 @@ UNUSED = ("rotary_emb.inv_freq",)  # older checkpoints hold it, and it follows f
 
 
 class Weights(NamedTuple):
-    """A matrix is 16-bit and has no scale, or is e4m3 and has one for each block."""
+    """A matrix is 16-bit and has no scale, or is e4m3 and has one for each block.
+
+    e4m3 is kept as bytes, because pickle cannot load a float8 tensor.
+    """
 
     qkv_a: Tensor  # q_a_proj on top of kv_a_proj_with_mqa
     qkv_a_scale: Tensor | None
@@ -72,7 +75,7 @@ class Matrix(NamedTuple):
     def kept(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
         if self.scale is None:
             return _copy(self.weight, dtype), None
-        return _copy(self.weight, E4M3), _copy(self.scale, torch.float32)
+        return _copy(self.weight.view(torch.uint8), torch.uint8), _copy(self.scale, torch.float32)
 
 
 def _copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,4 +1,4 @@
-"""layer_prepare. Only the layer calls it, and has checked its arguments."""
+"""layer_prepare. Only the layer calls it, and has checked the caller's arguments."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ..arguments import DTYPE_NAMES
 from ..cache.checks import scale_parts
-from ..cache.layout import ROPE
+from ..cache.layout import LATENT, ROPE
 from ..dispatch import Dispatcher, Memo
 from ..plans import Run
-from ..tensors import layouts, rows_are_aligned, strides
+from ..tensors import layouts, require_tensor, rows_are_aligned, strides
 from .reference import prepare
 from .signature import SIGNATURE, Call, Schedule
 from .tensors import Absorbed, Expanded, Inputs
@@ -25,6 +25,15 @@ def outputs_for(inputs: Inputs, schedule: Schedule, head_shape: tuple[int, int])
     if schedule.passes:
         return Expanded(turns, indices((schedule.passes, 2, batch + 1)), inputs.qkv.new_empty((tokens, *head_shape)))
     return Absorbed(turns, indices(batch * schedule.q_len), indices(batch), indices(tokens))
+
+
+def check_constants(inputs: Inputs) -> None:
+    """These are buffers of the layer, which a user can replace."""
+    device = inputs.qkv.device
+    if inputs.q_norm is not None:
+        require_tensor("q_norm", inputs.q_norm, [torch.float32], device, ("q_lora_rank",))
+    require_tensor("kv_norm", inputs.kv_norm, [torch.float32], device, (LATENT,))
+    require_tensor("frequencies", inputs.frequencies, [torch.int32], device, (ROPE,))
 
 
 def describe_call(inputs: Inputs, schedule: Schedule, heads_width: int, interleaved: bool, on_device: bool) -> Call:
@@ -42,6 +51,7 @@ def launcher(dispatcher: Dispatcher) -> Callable[..., Any]:
     memo = Memo()
 
     def bind(inputs: Inputs, schedule: Schedule, heads_width: int, interleaved: bool, on_device: bool) -> Run:
+        check_constants(inputs)
         call = describe_call(inputs, schedule, heads_width, interleaved, on_device)
         return dispatcher.bind(call, inputs.qkv.get_device())
 
@@ -55,7 +65,7 @@ def launcher(dispatcher: Dispatcher) -> Callable[..., Any]:
             prepare(inputs, outputs, schedule, interleaved, scale, eps, rope_factor, factor)
             return outputs
         options = schedule, head_shape[0] * head_shape[1], interleaved, scale is not None
-        key = layouts(*inputs[:3], inputs.kv_cache, inputs.block_table), options
+        key = layouts(*inputs[:6]), options
         run = memo.runs.get(key) or memo.remember(key, bind(inputs, *options))
         plan = (*outputs[1:], None, None, None) if schedule.passes else (None, None, *outputs[1:])
         run(*inputs, scale, outputs.turns, *plan, eps, rope_factor, factor)

@@ -25,7 +25,7 @@ def prepare(
     placed = owned & (to_end <= lengths[sequence])
     position = (lengths[sequence] - to_end) * placed
 
-    coarse, fine = inputs.frequencies.double()
+    coarse, fine = inputs.frequencies.double().chunk(2)
     angles = position[:, None] * (coarse + fine / 2**32) * (math.tau / 2**32)
     outputs.turns.copy_(torch.cat([angles.cos(), angles.sin()], 1) * rope_factor)
     if inputs.q_norm is not None:

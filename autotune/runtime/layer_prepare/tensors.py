@@ -33,7 +33,7 @@ class Absorbed(NamedTuple):
 
 
 def fixed_point(frequencies: Sequence[float]) -> Tensor:
-    """Radians a position as int32 [2, pairs]: (coarse + fine / 2^32) / 2^32 of a turn. Both parts are signed."""
+    """Each in radians, as (coarse + fine / 2^32) / 2^32 of a turn: each coarse part, then each fine one, all signed."""
     steps = [round(frequency / math.tau * 2**64) + 2**31 for frequency in frequencies]
-    parts = [[step >> 32 for step in steps], [step % 2**32 - 2**31 for step in steps]]
+    parts = [step >> 32 for step in steps] + [step % 2**32 - 2**31 for step in steps]
     return torch.tensor(parts, device="cpu").int()
