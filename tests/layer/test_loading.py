@@ -1,11 +1,14 @@
 """What from_state_dict takes and refuses, and the layer as a torch module."""
 
 import copy
+import json
 import pickle
 
 import pytest
 import torch
 
+from autotune.ops import operation
+from autotune.workloads.models import deploy
 from tests.layer.models import FP8, checkpoint, config_of, quantized, yarn
 from tests.layer.serving import STEPS, Server, error, requests_for
 
@@ -118,6 +121,15 @@ def test_text_config_is_read_with_the_dtype_and_the_quantisation_beside_it(load)
     layer = load(outer | {"torch_dtype": "float16"}, wide)
     assert layer.shape.ue8m0 and contents(layer) == contents(load(CONFIG, STORED))
     assert load(outer, wide).absorb.dtype == load(outer, STORED, dtype=torch.bfloat16).absorb.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("name", ["deepseek-v2-lite", "glm-4.7-flash"])
+def test_tuning_a_model_covers_the_fp8_weights_of_each_rank(load, tmp_path, name):
+    config = config_of(name, quantization_config=FP8)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    stored, tuned = quantized(checkpoint(config))[0], operation("fp8_block_gemm").keys_for(deploy(str(tmp_path), 4))
+    held = {x.shape for rank in range(4) for x in load(config, stored, tp=4, rank=rank).buffers() if x.itemsize == 1}
+    assert held == {(key["n"], key["k"]) for key in tuned}
 
 
 def test_eps_is_the_configs_unless_it_is_given(load):

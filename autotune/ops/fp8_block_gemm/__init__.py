@@ -1,5 +1,6 @@
 """The shapes of the projections of a checkpoint with block-fp8 weights."""
 
+from ...runtime.cache.layout import GROUP
 from ...runtime.fp8_block_gemm.signature import SIGNATURE
 from ...runtime.signature import Shape
 from ...workloads.models import Deployment
@@ -16,7 +17,12 @@ FORMS = (
 
 
 def keys_for(deployment: Deployment) -> list[Shape]:
-    sizes = deployment.projections.values() if deployment.fp8_weights else ()
+    """A rank's rows of q_b and kv_b start where their first block does, so some ranks can have more than others."""
+    sizes = dict.fromkeys(
+        (n + (rank * n % GROUP if name in ("q_b", "kv_b") else 0), k)
+        for name, (n, k) in deployment.projections.items()
+        for rank in range(deployment.tp if deployment.fp8_weights else 0)
+    )
     return [{"n": n, "k": k, "dtype": deployment.dtype, "x_dtype": deployment.dtype} for n, k in sizes]
 
 
