@@ -34,6 +34,12 @@ _PEERS = {
         ("FlashAttention-3", "sglang-kernel", "sgl_kernel.flash_attn", "flash_attention"),
         ("FlashInfer", "flashinfer-python", "flashinfer", "flashinfer"),
     ),
+    "mla_prefill": (
+        ("FlashAttention-3", "sglang-kernel", "sgl_kernel.flash_attn", "flash_attention"),
+        ("FlashAttention-3 packed", "sglang-kernel", "sgl_kernel.flash_attn", "flash_attention_packed"),
+        ("FlashInfer", "flashinfer-python", "flashinfer", "flashinfer"),
+        ("cuDNN", "torch", "torch.nn.attention", "cudnn"),
+    ),
     "sparse_mla": (
         ("FlashMLA", "sgl-flash-mla", "flash_mla", "flash_mla"),
         ("FlashAttention-3", "sglang-kernel", "sgl_kernel.flash_attn", "flash_attention"),
