@@ -3,6 +3,33 @@ format: 1
 op: qsa_scores
 
 variants:
+  decode:
+    template: qsa/decode_scores.cu.j2
+    knobs:
+      warps: [4, 8]
+      tiles: [1, 2, 4]
+      waves: [1, 2, 4]
+    derived:
+      steps: cdiv(kv_len // ratio, 16 * warps * tiles)
+      # Requests are uneven, so a long bound is split a few ways however many rows there are.
+      splits: max(min(max(waves * gpu.sms // rows, min(steps // 16, 8)), steps), 1)
+    constraints:
+      aligned: aligned
+      heads_fit_the_tile: heads <= 4 and head_dim == 128
+    heuristics:
+      tokens_share_no_keys: q_len == 1
+      fits_registers: warps * tiles <= 16
+      more_waves_split_further: waves == 1 or waves * gpu.sms // 2 < rows * steps
+    launches:
+      - entry: score
+        grid: [rows, splits]
+        threads: 32 * (warps + 4)
+        chained: gpu.arch >= 90
+        args: [q, block_keys, cu_seqlens, seq_lens, norm_weight, cos, sin, out, ends, lengths, eps,
+               tokens, first_row, batch, kv_len, longest, heads, ratio, wide_weight, pairs,
+               q_token_stride, q_head_stride, keys_batch_stride, keys_stride, out_stride,
+               cos_batch_stride, cos_stride, sin_batch_stride, sin_stride]
+
   portable: &portable
     template: qsa/scores.py.j2
     knobs:

@@ -9,13 +9,8 @@ import torch
 
 from autotune.ops import operation
 from autotune.runtime.topk_indices.reference import reference
-from autotune.spaces.space import load_space
+from tests.covering import space_of
 from tests.kernels.interpreter import Interpreted
-
-
-@functools.cache
-def space_of(op):
-    return load_space(operation(op))
 
 
 def run_case(case, folder):

@@ -10,6 +10,10 @@ SEARCHED = [
     for values in [(4, 128, 8, 128, 2), (4, 128, 64, 128, 8), (4, 256, 32, 64, 2)]
 ]
 CANDIDATES = [*SPACE.fallbacks, *SEARCHED]
+FOR_DECODE = [
+    SPACE.candidate("decode", {"warps": warps, "tiles": tiles, "waves": waves})
+    for warps, tiles, waves in [(8, 2, 1), (4, 4, 2), (4, 1, 4)]
+]
 
 
 def usual_shapes(heads, width):
@@ -18,6 +22,6 @@ def usual_shapes(heads, width):
 
 def small_shape(candidate, dtype, **changes):
     """Its heads leave part of the tile empty."""
-    heads, width = candidate.config["tile_heads"] - 1, candidate.config["tile_width"]
+    heads, width = candidate.config.get("tile_heads", 4) - 1, candidate.config.get("tile_width", 128)
     sizes = (11, 70) if candidate.variant == "unaligned" else (heads, width)
     return {"q_len": 3, "batch": 3, "kv_len": 1100, "heads": sizes[0], "head_dim": sizes[1], "dtype": dtype} | changes

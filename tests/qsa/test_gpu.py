@@ -9,7 +9,7 @@ from autotune.ops.problem import problem
 from autotune.runtime.launcher import describe_gpu
 from tests.cache.cases import ints
 from tests.kernels.test_gpu_kernels import late_copier
-from tests.qsa.sample import CANDIDATES, SPACE, small_shape
+from tests.qsa.sample import CANDIDATES, FOR_DECODE, SPACE, small_shape
 from tests.qsa.state import State
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.*is not tuned")]
@@ -19,14 +19,37 @@ WRITTEN = ("block_keys", "recent_keys", "out")
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-@pytest.mark.parametrize("candidate", CANDIDATES, ids=str)
+@pytest.mark.parametrize("candidate", [*CANDIDATES, *FOR_DECODE], ids=str)
 def test_each_config_passes_the_gate(builder, candidate, dtype):
     gpu, shape = describe_gpu(0), small_shape(candidate, dtype)
     if SPACE.broken_constraint(candidate, shape, gpu):
         pytest.skip("not for this card")
     function = pinned("qsa_scores", builder.build(SPACE, candidate, shape, gpu.arch).result().folder)
-    for changes in ({}, {"kv_len": 3}, {"q_len": 1, "batch": 1, "kv_len": 131072}, {"q_len": 150, "kv_len": 20000}):
+    for changes in (
+        {},
+        {"kv_len": 3},
+        {"q_len": 1, "batch": 1, "kv_len": 131072},
+        {"q_len": 150, "kv_len": 20000},
+        {"q_len": 1, "batch": 70},
+    ):
         gate.verify(problem("qsa_scores"), function, shape | changes, "cuda", gaps=bool(changes))
+
+
+@pytest.mark.parametrize("candidate", FOR_DECODE, ids=str)
+def test_the_kernel_for_decode_takes_what_the_gate_never_gives(builder, kernels, candidate):
+    """With another ratio, RoPE on every channel, and rows before the first request and after the last."""
+    folder = builder.build(SPACE, candidate, {"dtype": "bf16"}, describe_gpu(0).arch).result().folder
+    state = State("cuda", torch.bfloat16, 3, 300, pairs=64, ratio=3, own_tables=True)
+    state.feed(kernels, [899, 2, 500])
+    q, offsets = torch.randn(7, 4, 128, device="cuda").bfloat16(), ints("cuda", 1, 3, 4, 5)
+    given = q, state.block_keys, offsets, ints("cuda", *state.lengths)
+
+    out, ends, lengths = pinned("qsa_scores", folder)(*given, **state.options)
+
+    assert (lengths.tolist(), ends.tolist()) == ([0, 898, 899, 2, 500, 0, 0], [0, 299, 299, 0, 166, 0, 0])
+    keys = state.block_keys[2, :166].cpu().double()
+    right = (state.at(q[4], 2, 499) @ keys.T).relu().sum(0) / 128**0.5
+    torch.testing.assert_close(out[4, :166].cpu().double(), right, rtol=0, atol=2e-4)
 
 
 def step(kernels, tensors):

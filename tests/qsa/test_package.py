@@ -7,7 +7,7 @@ import pytest
 from autotune.emit.cached import import_package
 from autotune.ops import operation
 from autotune.spaces.space import load_space
-from tests.qsa.sample import CANDIDATES, INDEXERS, SPACE, small_shape, usual_shapes
+from tests.qsa.sample import CANDIDATES, FOR_DECODE, INDEXERS, SPACE, small_shape, usual_shapes
 from tests.samples import A100, H100, L4
 
 MIB = 1 << 20
@@ -25,6 +25,13 @@ def test_every_knob_value_compiles_within_its_shared_memory_and_no_fallback_spil
             assert int(shared) <= SPACE.traits(candidate, small_shape(candidate, "bf16"), gpu)["shared_bytes"]
     knobs = SPACE.variants["portable"].entry.knobs
     assert {(knob, value) for knob in knobs for value in knobs[knob]} <= {s for c in CANDIDATES for s in c.settings}
+
+
+@pytest.mark.parametrize(("gpu", "dtype"), [(A100, "fp16"), (H100, "bf16")], ids=["sm_80", "sm_90a"])
+def test_the_kernel_for_decode_is_searched_there_and_never_spills(builder, gpu, dtype):
+    assert not any(builder.build(SPACE, c, {"dtype": dtype}, gpu.arch).result().spills for c in FOR_DECODE)
+    for shape in usual_shapes(4, 128):
+        assert any(c.variant == "decode" for c in SPACE.feasible(shape, gpu)) == (shape["q_len"] == 1)
 
 
 @pytest.mark.parametrize("gpu", [A100, L4, H100], ids=lambda gpu: gpu.name)

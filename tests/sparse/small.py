@@ -21,6 +21,7 @@ SHAPES = {
     "topk_indices": {"tokens": 3, "kv_len": 9001, "k": 512},
     "sparse_mla": {"heads": 20, "tokens": 3, "k": 500},
     "sparse_gqa": {"heads": 24, "kv_heads": 2, "batch": 2, "q_len": 14, "k": 211},
+    "qsa_scores": {"heads": 3, "q_len": 1, "batch": 3, "kv_len": 3000, "head_dim": 128},
     "mla_prefill": {"heads": 3, "batch": 3, "q_len": 420, "kv_len": 500, "tokens": 800},
 }
 
