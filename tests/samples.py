@@ -3,6 +3,7 @@
 import importlib.metadata
 import json
 import re
+from pathlib import Path
 
 import yaml
 
@@ -14,6 +15,7 @@ from autotune.tables.format import slug
 from autotune.tables.rows import build_forms, fingerprint
 
 OP = operation("qkv_a_gemm")
+B200_TABLE = Path(__file__).parent / "data/mla_context_b200.csv"
 H100 = Gpu("NVIDIA H100 80GB HBM3", 90, 132, 232448)
 A100 = Gpu("NVIDIA A100-SXM4-80GB", 80, 108, 166912)
 L4 = Gpu("NVIDIA L4", 89, 58, 101376)

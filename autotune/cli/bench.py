@@ -12,7 +12,8 @@ from ..spaces.space import load_space
 from ..tables.catalog import Listing
 from . import options
 from .output import print_columns, print_json, say
-from .shapes import Settings, asked_shapes
+from .shapes import Settings
+from .work import asked_work
 
 COLUMNS = {
     "time_us": "us", "chained_us": "chained", "baseline_us": "baseline", "speedup": "speed-up", "floor_us": "floor",
@@ -48,7 +49,7 @@ def bench(
     settings = Settings(dtype, kv_dtype, page_size, q_len)
     tunable = options.tuned_operations(ops, with_shape=bool(shapes))
     deployments, results = [settings.deploy(model, tp) for model in models or ()], options.readable(folder)
-    asked = asked_shapes(tunable, shapes, workload, settings)
+    asked = asked_work(ops, models, tp, shapes, workload, settings).shapes
     jobs = [(load_space(op, spaces or ()), results.tables(op), settings.of(op)) for op in tunable]
     rows: list[Row] = []
     failed = False

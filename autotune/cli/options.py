@@ -13,7 +13,7 @@ from ..ops.definition import MAX_SIZE
 from ..runtime.signature import Shape
 from ..tables.format import Table
 from ..tables.store import Results
-from ..workloads.models import Deployment, deploy, dtype_name, kv_dtype_name, x_dtype_name
+from ..workloads.models import Deployment, deploy, dtype_name, kv_dtype_name, weights_name, x_dtype_name
 from .output import say
 
 Ops = Annotated[list[str] | None, Argument(metavar="[OP]...", help="Operations. Default: all.", show_default=False)]
@@ -23,12 +23,15 @@ Models = Annotated[
 Tp = Annotated[int, Option("--tp", min=1, help="Tensor-parallel size.")]
 Dtype = Annotated[str | None, Option("--dtype", help="bf16 or fp16. Default: the model's own, or else bf16.")]
 KvDtype = Annotated[str | None, Option("--kv-dtype", help="fp8 for MLA, or int8 for Qwen. Default: as --dtype.")]
+Weights = Annotated[
+    str | None, Option("--weights", metavar="fp8|bf16", help="The projections' weights. Default: the model's own.")
+]
 PageSize = Annotated[
     int | None, Option("--page-size", min=1, max=MAX_SIZE, help="Tokens in a cache page. Default: 64.")
 ]
 QLen = Annotated[int | None, Option("--q-len", min=1, max=MAX_SIZE, help="Query tokens a sequence in a decode step.")]
 Workload = Annotated[
-    Path | None, Option("--workload", metavar="FILE.csv", help="A table of shapes: ours, or aiconfigurator's.")
+    Path | None, Option("--workload", metavar="FILE", help="A CSV or parquet table: ours, or aiconfigurator's.")
 ]
 Folder = Annotated[Path | None, Option("--results", metavar="DIR", help="The tables' folder. Default: ./results.")]
 Spaces = Annotated[list[Path] | None, Option("--space", metavar="FILE.yaml", help="Your own variants. Repeatable.")]
@@ -38,7 +41,7 @@ Json = Annotated[bool, Option("--json", help="Print one JSON value.")]
 
 Given = Mapping[str, int | str]  # sizes and dtypes as a user wrote them
 
-_SPELLINGS = {"dtype": dtype_name, "kv_dtype": kv_dtype_name, "x_dtype": x_dtype_name}
+_SPELLINGS = {"dtype": dtype_name, "kv_dtype": kv_dtype_name, "x_dtype": x_dtype_name, "weights": weights_name}
 
 
 def deployments(models: Sequence[str] | None, tp: int, dtype: str | None = None) -> list[Deployment]:
@@ -94,7 +97,8 @@ def tuned_operations(names: Sequence[str] | None, *, with_shape: bool = False) -
 
 
 def narrowed(op: Operation, table: Table, wanted: Sequence[Deployment]) -> Table:
-    """The rows that serve those deployments, in any dtype and at any page size. With no deployment, all."""
+    """The rows that serve those deployments, with any dtype, weights and page size. With no deployment, all."""
+    wanted = [replace(deployment, fp8_weights=True) for deployment in wanted]  # which only adds keys
     names = [name for name in op.signature.keys if name not in (*op.signature.compiled, *op.signature.lenders)]
     called = [fixed for deployment in wanted for fixed in (*op.keys_for(deployment), *op.further_keys(deployment))]
     keys = [[fixed[name] for name in names] for fixed in called]

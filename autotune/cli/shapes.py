@@ -1,19 +1,17 @@
-"""Turns --model, --shape and --workload into the shapes of each operation."""
+"""Turns --shape and the rows of a workload into the shapes of each operation."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import UserError
 from ..ops import Operation, Use
 from ..runtime.cache.layout import PAGE_SIZE
 from ..runtime.signature import Shape
-from ..workloads.models import Deployment, deploy, kv_dtype_name
-from ..workloads.shapes import read_workload
+from ..workloads.models import Deployment, deploy, kv_dtype_name, weights_name
+from ..workloads.shapes import Request
 from .options import Given, parse_shape, read_sizes, spelled, tuned_operations
-from .output import say
 
 
 class Settings(NamedTuple):
@@ -23,10 +21,13 @@ class Settings(NamedTuple):
     kv_dtype: str | None = None
     page_size: int | None = None
     q_len: int | None = None
+    weights: str | None = None
 
     def of(self, op: Operation) -> Given:
+        """Prefill has its own lengths, and 16-bit inputs whatever the cache holds."""
         given = spelled({name: value for name, value in self._asdict().items() if value is not None})
-        return {name: value for name, value in given.items() if name in op.signature.names}
+        names = ("dtype",) if op.use is Use.PREFILL else op.signature.names
+        return {name: value for name, value in given.items() if name in names}
 
     def deploy(self, model: str, tp: int) -> Deployment:
         plain = deploy(model, tp, self.dtype)
@@ -39,7 +40,10 @@ class Settings(NamedTuple):
         if cache not in (narrow, plain.dtype):
             raise UserError(f"--kv-dtype {cache} does not go with {plain.dtype} queries. Add --dtype {cache}.")
         page_size = self.page_size or PAGE_SIZE
-        return replace(plain, fp8_cache=cache == "fp8", int8_cache=cache == "int8", page_size=page_size)
+        fp8_weights = plain.fp8_weights if self.weights is None else weights_name(self.weights) == "fp8"
+        return replace(
+            plain, fp8_cache=cache == "fp8", int8_cache=cache == "int8", page_size=page_size, fp8_weights=fp8_weights
+        )
 
 
 def _nearest(ops: Sequence[Operation], given: Given) -> Operation:
@@ -69,7 +73,7 @@ def _fitting(ops: Sequence[Operation], given: Given, settings: Settings, needs_a
 def asked_shapes(
     ops: Sequence[Operation],
     texts: Sequence[str] | None,
-    workload: Path | None,
+    requests: Sequence[Request] | None,
     settings: Settings,
     *,
     needs_axes: bool = True,
@@ -79,13 +83,7 @@ def asked_shapes(
     for text in texts or ():
         for op in _fitting(ops, spelled(read_sizes(text), f"--shape {text!r}"), settings, needs_axes):
             shapes[op.name].append(parse_shape(op, text, needs_axes=needs_axes, defaults=settings.of(op)))
-    if workload:
-        requests = read_workload(workload, {op.name: op.signature.names for op in tuned_operations(None)}, say)
-        if not any(request.op in shapes for request in requests):
-            raise UserError(f"{workload} has no row of {' or '.join(shapes)}. Name no operation, to take its own.")
-        for op in ops:
-            own = (request for request in requests if request.op == op.name)
-            shapes[op.name] += [
-                op.checked_shape({**settings.of(op), **spelled(r.given, r.place)}, r.place) for r in own
-            ]
+    for op in ops:
+        own, usual = (request for request in requests or () if request.op == op.name), settings.of(op)
+        shapes[op.name] += [op.checked_shape({**usual, **spelled(r.given, r.place)}, r.place) for r in own]
     return shapes

@@ -13,13 +13,16 @@ from ..files import require_writable
 from ..ops import Scope
 from ..paths import SHIPPED_RESULTS
 from ..runtime.signature import describe
+from ..search.ranges import are_too_many, attention_rows, layer_rows
 from ..search.schedule import planned_shapes
 from ..spaces.space import load_space
 from ..tables.format import as_json
 from ..tables.store import DEFAULT, Results
+from ..workloads.layer import LAYER
 from . import options
 from .output import print_columns, print_json, say
-from .shapes import Settings, asked_shapes
+from .shapes import Settings
+from .work import asked_work
 
 TRIALS, QUICK_TRIALS = 64, 24
 RESUME = (
@@ -50,25 +53,35 @@ def tune(
     spaces: options.Spaces = None,
     folder: options.Folder = None,
     json: options.Json = False,
+    weights: options.Weights = None,
 ) -> None:
     """Find the fastest correct kernel for each shape of a model, on this GPU."""
     deadline = time.monotonic() + (math.inf if time_limit is None else time_limit)
     if not (models or shapes or workload):
         raise UserError("nothing to tune. Name a model, as in --model deepseek-v3 --tp 8, a --shape or a --workload.")
-    settings, scope = Settings(dtype, kv_dtype, page_size, q_len), Scope(quick, max_batch, max_len, q_len or 1)
-    deployments, jobs = [settings.deploy(model, tp) for model in models or ()], []
-    tunable = options.tuned_operations(ops, with_shape=bool(shapes))
-    asked = asked_shapes(tunable, shapes, workload, settings, needs_axes=False)
-    for op in tunable:
-        if wanted := [*asked[op.name], *(fixed for deployment in deployments for fixed in op.keys_for(deployment))]:
-            jobs.append((load_space(op, spaces or ()), planned_shapes(op, wanted, scope)))
+    settings = Settings(dtype, kv_dtype, page_size, q_len, weights)
+    scope, jobs = Scope(quick, max_batch, max_len, q_len or 1), []
+    work = asked_work(ops, models, tp, shapes, workload, settings, tuning=True)
+    ranges = layer_rows(work.layers, scope)
+    for op in options.tuned_operations(None) if LAYER in (ops or ()) else work.ops:
+        deployments = work.deployments if op in work.ops else []
+        if are_too_many(op, given := work.shapes.get(op.name, [])):
+            say(f"{op.name} has too many shapes for a row each, so they round up to the usual grid.")
+            given = attention_rows(op, given, scope)
+        wanted = [*given, *(fixed for one in deployments for fixed in op.keys_for(one))]
+        if planned := op.distinct([*planned_shapes(op, wanted, scope), *ranges.get(op.name, ())]):
+            jobs.append((load_space(op, spaces or ()), planned))
         elif deployments and all(op.use.unused_by(deployment) for deployment in deployments):
             if ops:
                 say(f"Skipped: {op.name} {op.use.unused_by(deployments[0])}.")
         elif deployments:
             say(f"Skipped: {op.name} has no kernels for that model's head dimensions.")
     if not jobs:
-        raise UserError("nothing to tune for that model. Name no operation, to tune those that it can use.")
+        subject = "model" if models else "workload"
+        raise UserError(f"nothing to tune for that {subject}. Name no operation, to tune those that it can use.")
+    if work.layers:
+        count = sum(len(planned) for _, planned in jobs)
+        say(f"The layer's {len(work.layers)} shapes are tuned as ranges of its operations: {count} rows in all.")
     if dry_run:
         listed = [(space.op.name, shape) for space, planned in jobs for shape in planned]
         if json:

@@ -118,6 +118,10 @@ def x_dtype_name(spelling: str) -> str:
     return _one_name("x_dtype", spelling, FLOAT_SPELLINGS)
 
 
+def weights_name(spelling: str) -> str:
+    return _one_name("weight dtype", spelling, FLOAT_SPELLINGS | {"fp8_block": "fp8"})
+
+
 def kv_dtype_name(spelling: str) -> str:
     return _one_name("cache dtype", spelling, FLOAT_SPELLINGS | {"int8": "int8"})
 

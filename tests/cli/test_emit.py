@@ -4,7 +4,11 @@ import os
 
 import pytest
 
+from autotune.cli.options import narrowed
 from autotune.emit.cached import import_package
+from autotune.ops import operation
+from autotune.tables.format import Result, Table
+from autotune.workloads.models import deploy
 from tests.samples import A100, H100, HEADER, OP, contents, fresh, row, write_results, write_space
 
 
@@ -61,6 +65,13 @@ def test_an_operation_with_no_table_gets_fallbacks_for_the_cards_of_the_others(c
 
     assert outcome.status == 0 and "mla_gen_pre has no rows for k=128,n=512" in outcome.stderr
     assert [path for path in contents(tmp_path / "out") if "kernels/sm_90/mla_gen_pre/" in path]
+
+
+def test_a_16_bit_model_keeps_the_rows_that_were_tuned_for_it_with_fp8_weights():
+    op, model = operation("fp8_block_gemm"), deploy("glm-4.7-flash")
+    rows = [Result({"m": 8, "n": n, "k": 2048}, "portable", "triton", {}, 1, 1, 1) for n in (1344, 64)]
+
+    assert narrowed(op, Table(format=1, op=op.name, gpu=H100, rows=rows), [model]).rows == rows[:1]
 
 
 def test_a_visible_gpus_architecture_is_added(emit, visible_gpu):

@@ -7,30 +7,12 @@ import pytest
 from autotune.ops import Use, operation
 from tests.samples import assert_refused
 
+DENSE = {"mla_decode", "mla_gen_pre", "mla_gen_post", "mla_prefill", "qkv_a_gemm"}
 BMM = """framework,version,device,op_name,kernel_source,bmm_dtype,num_tokens,num_heads,latency
 SGLang,0.5.8,NVIDIA A100-SXM4-80GB,mla_gen_pre,default,float16,1,128,0.01228799968957901
 SGLang,0.5.8,NVIDIA A100-SXM4-80GB,mla_gen_post,default,float16,48,8,0.00727040022611618
 """
 ATTENTION = "op_name,mla_dtype,kv_cache_dtype,num_heads,batch_size,isl,step\n"
-
-
-@pytest.fixture
-def listed(cli):
-    def run(*arguments):
-        outcome = cli("tune", "--dry-run", "--json", *arguments)
-        assert outcome.status == 0, outcome.stderr
-        return [{"op": entry["op"], **entry["shape"]} for entry in outcome.json()]
-
-    return run
-
-
-@pytest.fixture
-def table(tmp_path):
-    def write(text, encoding="utf-8"):
-        (tmp_path / "shapes.csv").write_bytes(text.encode(encoding))
-        return f"--workload={tmp_path / 'shapes.csv'}"
-
-    return write
 
 
 @pytest.mark.parametrize(
@@ -46,7 +28,10 @@ def table(tmp_path):
         ("--shape heads=24,kv_dtype=int8", {"sparse_gqa"}),
         ("--shape heads=24,kv_dtype=torch.int8", {"sparse_gqa"}),
         ("--shape heads=24 --kv-dtype INT8", {"sparse_gqa"}),
-        ("--model deepseek-v3", {"mla_decode", "mla_gen_pre", "mla_gen_post", "qkv_a_gemm", "fp8_block_gemm"}),
+        ("--model deepseek-v3", {*DENSE, "fp8_block_gemm"}),
+        ("--model deepseek-v3 --weights bfloat16", DENSE),
+        ("--model glm-4.7-flash", DENSE),
+        ("--model glm-4.7-flash --weights FP8", {*DENSE, "fp8_block_gemm"}),
         ("--shape n=3072,k=1536,x_dtype=E4M3", {"fp8_block_gemm"}),
     ],
 )
@@ -62,6 +47,19 @@ def test_flags_fit_a_deployment(listed, source):
 
     assert {(s["heads"], s["page_size"], s["dtype"], s["kv_dtype"]) for s in shapes} == {(16, 16, "fp16", "fp8")}
     assert {s["kv_len"] for s in shapes if s["q_len"] == 3} == {512, 1024, 131072}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "mla_prefill fp8_block_gemm --model deepseek-v3",
+        "mla_prefill --shape heads=16",
+        "mla_prefill --shape heads=16,batch=2,q_len=512",
+        "fp8_block_gemm --shape n=2112,k=7168",
+    ],
+)
+def test_the_flags_of_decode_leave_prefill_and_the_projections_alone(listed, source):
+    assert listed(*source.split(), "--q-len=3", "--kv-dtype=fp8", "--page-size=16") == listed(*source.split())
 
 
 def test_only_a_model_with_an_indexer_gets_the_sparse_operations(cli):
@@ -116,7 +114,7 @@ def test_a_dense_config_may_null_its_indexer(cli, tmp_path):
 
     rows = cli("tune", "--model", tmp_path, "--dry-run", "--json").json()
 
-    assert rows and all(operation(row["op"]).use is Use.DECODE for row in rows)
+    assert {row["op"] for row in rows} == DENSE
 
 
 def test_a_whole_shape_goes_to_the_sparse_operation_that_it_completes(cli):
@@ -135,6 +133,7 @@ def test_every_query_token_of_a_batch_goes_through_the_projection(listed):
         ("--model deepseek-v3 --kv-dtype int4", "unknown cache dtype 'int4'"),
         ("--model deepseek-v3 --kv-dtype int8", "an MLA model, which has no int8 cache. Give --kv-dtype fp8"),
         ("--model qwen4-exp --kv-dtype fp8", "a Qwen model, which has no fp8 cache. Give --kv-dtype int8"),
+        ("--shape n=8,k=8 --weights int4", "unknown weight dtype 'int4'"),
         ("qkv_a_gemm --model qwen4-exp", "nothing to tune for that model"),
         ("--shape heads=16,dtype=bf16,kv_dtype=fp16", "no kernels for dtype=bf16,kv_dtype=fp16"),
         ("--shape heads=16,batch=1,kvlen=8", "Did you mean kv_len?"),
@@ -163,12 +162,12 @@ def test_a_table_of_aiconfigurators_gives_its_shapes(listed, table):
 
 
 def test_what_tilefit_lacks_is_counted_and_left_out(cli, table):
-    rows = "mla_generation,bfloat16,fp8,16,4,1,1023\nmla_generation,fp8,fp8,16,4,1,7\n" + "mla_context,,,16,1,8,0\n" * 2
+    rows = "mla_generation,bfloat16,fp8,16,4,1,1023\nmla_generation,fp8,fp8,16,4,1,7\n" + "moe,,,16,1,8,0\n" * 2
 
     outcome = cli("tune", "--dry-run", table(ATTENTION + rows))
 
     assert "heads=16,q_len=1,batch=4,kv_len=1024,page_size=64,dtype=bf16,kv_dtype=fp8" in outcome.stdout
-    assert "no kernels for 1 rows of mla_generation in fp8, 2 rows of mla_context" in outcome.stderr
+    assert "no kernels for 1 rows of mla_generation in fp8, 2 rows of moe" in outcome.stderr
 
 
 @pytest.mark.parametrize(
@@ -202,7 +201,7 @@ def test_our_table_is_read_as_people_save_it(listed, table, text, encoding):
         ("op,m,n,k\nqkv_a_gemm,1,2,112,7168", "shapes.csv:2: the row has more cells"),
         ("op,m,n,k,dtype\nqkv_a_gemm,1,2,3,int4", "shapes.csv:2: unknown dtype 'int4'"),
         (BMM.replace(",48,", ",many,"), "shapes.csv:3: num_tokens is 'many'"),
-        (ATTENTION + "mla_context,fp8,fp8,128,1,1,0", "no kernels for 1 rows of mla_context"),
+        (ATTENTION + "mla_context,nvfp4,fp8,128,1,1,0", "no kernels for 1 rows of mla_context in nvfp4"),
     ],
 )
 @pytest.mark.parametrize("command", ["tune", "bench"])

@@ -1,0 +1,98 @@
+"""What `tune` or `bench` was asked for: operations, deployments, shapes, and calls of the layer."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..errors import UserError, choices
+from ..ops import Operation, operation
+from ..ops.definition import MAX_SIZE
+from ..runtime.signature import Shape, describe
+from ..workloads.layer import LAYER, NAMES, USUAL_SIZES, LayerCall, with_heads
+from ..workloads.models import Deployment
+from ..workloads.shapes import Request, read_workload
+from .options import read_sizes, spelled, tuned_operations
+from .output import say
+from .shapes import Settings, asked_shapes
+
+_TEXTS = ("model", "weights", "dtype", "kv_dtype")
+
+
+class Work(NamedTuple):
+    ops: list[Operation]
+    deployments: list[Deployment]
+    shapes: dict[str, list[Shape]]  # by operation
+    layers: list[LayerCall]  # each once
+
+
+def asked_work(
+    names: Sequence[str] | None,
+    models: Sequence[str] | None,
+    tp: int,
+    texts: Sequence[str] | None,
+    workload: Path | None,
+    settings: Settings,
+    *,
+    tuning: bool = False,
+) -> Work:
+    """Where the layer is named, each --shape is its own. For `tuning`, its rows serve the named operations too."""
+    spelled({name: value for name, value in settings._asdict().items() if value is not None})  # refuses a typo first
+    names_layer, others = LAYER in (names or ()), [name for name in names or () if name != LAYER]
+    ops = tuned_operations(others, with_shape=bool(texts)) if others or not names_layer else []
+    deployments = [settings.deploy(model, tp) for model in models or ()]
+    requests = []
+    if workload:
+        sizes = {op.name: op.signature.names for op in tuned_operations(None)} | {LAYER: NAMES}
+        taken = {op.name for op in ops} | ({LAYER} if tuning or names_layer or not names else set())
+        if not (requests := [request for request in read_workload(workload, sizes, say) if request.op in taken]):
+            raise UserError(f"{workload} has no row of {' or '.join(names or ())}. Name no operation, to take its own.")
+    if names_layer and (texts or not workload):
+        requests += _named_layers(models or (), texts or ())
+    shapes = asked_shapes(ops, None if names_layer else texts, requests, settings, needs_axes=not tuning)
+    deploy = functools.cache(functools.partial(_dense_deployment, tp))
+    calls = (_layer_call(request, settings, deploy) for request in requests if request.op == LAYER)
+    return Work(ops, deployments, shapes, list({describe(call.shape): call for call in calls}.values()))
+
+
+def _named_layers(models: Sequence[str], texts: Sequence[str]) -> list[Request]:
+    if not (models or texts):
+        raise UserError(f"the {LAYER} needs a model. Add --model deepseek-v3 --tp 8, or give a --workload.")
+    asked = [(dict(read_sizes(text)), f"--shape {text!r}") for text in texts]
+    usual = [(dict(sizes), LAYER) for sizes in USUAL_SIZES]
+    named: list[dict[str, int | str]] = [{"model": model} for model in models] or [{}]
+    return [Request(LAYER, {**model, **sizes}, place) for model in named for sizes, place in asked or usual]
+
+
+def _dense_deployment(tp: int, model: str, settings: Settings) -> Deployment:
+    deployment = settings.deploy(model, tp)
+    attends = all(operation(name).keys_for(deployment) for name in ("mla_decode", "mla_prefill"))
+    if deployment.model.index_topk or not attends:
+        raise UserError(
+            f"the {LAYER} is for dense MLA models with DeepSeek's or GLM's head sizes, and {model} is not one. "
+            "Give another model, or name its operations."
+        )
+    return deployment
+
+
+def _layer_call(request: Request, settings: Settings, deploy: Callable[[str, Settings], Deployment]) -> LayerCall:
+    """The flags fill in what the request leaves out."""
+    _, given, place = request
+    for name, value in given.items():
+        if name not in NAMES:
+            raise UserError(f"{place}: the {LAYER} has no size named {name!r}. {choices(name, NAMES)}")
+        if name not in _TEXTS and not (isinstance(value, int) and 0 < value <= MAX_SIZE):
+            raise UserError(f"{place}: {name} is {value!r}. Give a whole number from 1 to {MAX_SIZE}, in digits.")
+    if "model" not in given:
+        raise UserError(f"{place}: the {LAYER} lacks its model. Give a preset such as deepseek-v3, or a config.json.")
+    own: dict[str, Any] = {**spelled(given, place), "model": str(given["model"])}
+    settings = settings._replace(**{name: own[name] for name in own if name in Settings._fields})
+    try:
+        deployment = deploy(own["model"], settings._replace(q_len=None))
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from None
+    q_len = settings.q_len or 1
+    if (kv_len := own.get("kv_len", q_len)) < q_len:
+        raise UserError(f"{place}: kv_len is {kv_len}, but it counts the new tokens too. Give at least {q_len}.")
+    deployment = with_heads(deployment, own.get("heads", deployment.heads))
+    return LayerCall(own["model"], deployment, own.get("batch", 1), q_len, kv_len)
