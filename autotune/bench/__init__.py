@@ -17,6 +17,12 @@ class PeerResult(NamedTuple):
     our_error: float | None = None  # on the same inputs
 
 
+class LayerTime(NamedTuple):
+    time_us: float
+    spread_us: float
+    error: float  # relative L2, on the tokens that were checked
+
+
 class Benchmark(NamedTuple):
     race: Race
     error: float

@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..measure.reports import Failure
+from ..measure.reports import Failure, TooLarge
 from ..measure.worker import Worker
 from ..ops import Operation, Scope
 from ..runtime.selection import Gpu, rows_for, table_for
-from ..runtime.signature import Shape
+from ..runtime.signature import Shape, describe
 from ..tables.catalog import Listing
-from . import Benchmark, PeerResult
+from ..workloads.layer import LAYER, LayerCall
+from . import Benchmark, LayerTime, PeerResult
 
 OWN_LIMITS, PEER_LIMITS = 3, 15  # in kernels' time limits. A peer may compile at its first call.
+LAYER_LIMITS = 9  # its first call also imports the package and makes the weights
 
 
 def _refitted(op: Operation, shape: Shape, fixed: Shape) -> Shape:
@@ -63,3 +65,13 @@ def run_benchmark(worker: Worker, op: str, shape: Shape, package: Path, peers: S
     failed = [PeerResult(name, "failed", own.reason) for name, own in alone.items() if isinstance(own, Failure)]
     answer = ask([name for name, own in alone.items() if not isinstance(own, Failure)])
     return answer if isinstance(answer, Failure) else answer._replace(peers=[*answer.peers, *failed])
+
+
+def run_layer(worker: Worker, call: LayerCall, package: Path) -> LayerTime | Failure:
+    """Raises TooLarge if the call does not fit."""
+    answer: LayerTime | Failure | None = worker.ask_unstaged(
+        LAYER_LIMITS, f"{__package__}.layer", "time_layer", call, package
+    )
+    if answer is None:
+        raise TooLarge(f"{LAYER} at {describe(call.shape)} does not fit in the GPU's free memory")
+    return answer

@@ -87,16 +87,22 @@ class Replay:
 
     Kernels that ask for programmatic dependent launch may overlap the call before. A `chained` replay lets them; a
     serial one makes the edges between calls ordinary, and keeps those within a call.
+
+    `own_pool` is for calls that allocate gigabytes: their memory is never held twice, and goes with the replay.
     """
 
-    def __init__(self, function: Function, sets: Sequence[Tensors], rounds: int, *, chained: bool = False) -> None:
+    def __init__(
+        self, function: Function, sets: Sequence[Tensors], rounds: int, *, chained: bool = False, own_pool: bool = False
+    ) -> None:
         self.calls = len(sets) * rounds
         self._graph = torch.cuda.CUDAGraph(keep_graph=True)
-        stream, pool, ends = _capture_stream(), _pool_owner().pool(), set[int]()
+        stream, pool, ends = _capture_stream(), None if own_pool else _pool_owner().pool(), set[int]()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             function(**sets[0])  # loads modules and makes library workspaces outside the capture
             stream.synchronize()
+            if own_pool:
+                torch.cuda.empty_cache()
             self._graph.capture_begin(pool=pool)
             try:
                 for tensors in list(sets) * rounds:

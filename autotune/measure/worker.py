@@ -41,6 +41,7 @@ class Worker:
         """`limit_s` is what one kernel may take. `rig` names the module that answers."""
         self._builder, self._child, self._limit_s, self._rig = builder, Child(), limit_s, rig
         self._prepared: tuple[str, Shape] | None = None
+        self._has_staged = False
         self.host = self._start()
         self._reader = builder.follow(reader_recipe(self.host.gpu.arch))
 
@@ -107,10 +108,23 @@ class Worker:
         if self.crashed:
             self._start()
         if self._prepared != (op, shape):
-            self._prepared = None
+            self._prepared, self._has_staged = None, True
             if not self._set_up("prepare", op, shape):
                 raise TooLarge(f"{op} at {describe(shape)} does not fit in the GPU's free memory")
             self._prepared = op, shape
+        return self._call(kernels, module, function, *arguments, meanwhile=meanwhile)
+
+    def ask_unstaged(self, kernels: int, module: str, function: str, *arguments: Any) -> Any:
+        """Calls a function that makes its own tensors, in a process that holds none of an operation's."""
+        if self._has_staged:
+            self._child.stop()
+        if self.crashed:
+            self._start()
+        return self._call(kernels, module, function, *arguments)
+
+    def _call(
+        self, kernels: int, module: str, function: str, *arguments: Any, meanwhile: Callable[[], None] | None = None
+    ) -> Any:
         try:
             return self._child.call(
                 kernels * self._limit_s, _forward, module, function, *arguments, meanwhile=meanwhile
@@ -119,7 +133,7 @@ class Worker:
             return Failure(str(failure))
 
     def _start(self) -> Host:
-        self._prepared = None
+        self._prepared, self._has_staged = None, False
         host: Host = self._set_up("describe_host")
         return host
 

@@ -1,0 +1,131 @@
+"""Random weights and inputs for the whole layer, and a float32 answer for a few of its tokens."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import rms_norm
+
+from ..measure.gate import Wrong, relative_error
+from ..ops.fp8_block_gemm.problem import inputs as product_inputs
+from ..ops.problem import Function, Tensors
+from ..runtime.arguments import DTYPES
+from ..runtime.cache.layout import LATENT, ROPE, WIDTH
+from ..runtime.fp8_block_gemm.reference import dequantized
+from ..workloads.layer import LayerCall
+from ..workloads.models import MLA_KEYS, Deployment
+
+THETA, EPS = 1e4, 1e-6  # no value of these, nor YaRN, changes the work
+# Relative L2 of one token's output. A wrong scale, position or page gives over 0.3.
+MOST_ERROR, MOST_FP8_ERROR = 0.03, 0.15
+FILL_PAGES = 4096
+
+
+def config(deployment: Deployment) -> dict[str, Any]:
+    sizes = {key: getattr(deployment.model, key) for key in (*MLA_KEYS, "qk_nope_head_dim", "v_head_dim")}
+    return {**sizes, "rope_theta": THETA, "rms_norm_eps": EPS}
+
+
+def checkpoint(deployment: Deployment, device: str) -> dict[str, Tensor]:
+    """Each projection keeps its input's size, so that scores are near 1 and the softmax is not flat."""
+    model, sizes, dtype = deployment.model, deployment.projections, DTYPES[deployment.dtype]
+    matrices = {"kv_a_proj_with_mqa": (WIDTH, model.hidden_size), "kv_b_proj": sizes["kv_b"], "o_proj": sizes["o"]}
+    norms = {"kv_a_layernorm": LATENT}
+    if model.q_lora_rank:
+        matrices |= {"q_a_proj": (model.q_lora_rank, model.hidden_size), "q_b_proj": sizes["q_b"]}
+        norms["q_a_layernorm"] = model.q_lora_rank
+    else:
+        matrices["q_proj"] = sizes["q_b"]
+    weights = {f"{name}.weight": torch.rand(width, device=device).add_(0.5).to(dtype) for name, width in norms.items()}
+    for name, (n, k) in matrices.items():
+        if deployment.fp8_weights:
+            made = product_inputs(
+                {"m": 1, "n": n, "k": k, "dtype": deployment.dtype, "x_dtype": deployment.dtype}, device
+            )
+            weights[f"{name}.weight"], weights[f"{name}.weight_scale_inv"] = made["weight"], made["weight_scale"]
+        else:
+            weights[f"{name}.weight"] = torch.randn(n, k, dtype=dtype, device=device).mul_(k**-0.5)
+    return weights
+
+
+def input_bytes(call: LayerCall) -> int:
+    """Of the hidden states and the cached rows."""
+    own = call.deployment
+    return call.batch * (2 * call.q_len * own.model.hidden_size + call.kv_len * WIDTH * DTYPES[own.kv_dtype].itemsize)
+
+
+def inputs(call: LayerCall, device: str) -> Tensors:
+    """The arguments of the layer, with shuffled pages."""
+    own, (batch, q_len, kv_len) = call.deployment, (call.batch, call.q_len, call.kv_len)
+    normal = functools.partial(torch.randn, dtype=DTYPES[own.dtype], device=device)
+    pages = batch * -(-kv_len // own.page_size)
+    kv_cache = torch.empty(pages, own.page_size, WIDTH, dtype=DTYPES[own.kv_dtype], device=device)
+    for part in kv_cache.split(FILL_PAGES):
+        part.copy_(normal(part.shape))
+    return {
+        "hidden": normal(batch * q_len, own.model.hidden_size),
+        "kv_cache": kv_cache,
+        "block_table": torch.randperm(pages, dtype=torch.int32, device=device).view(batch, -1),
+        "cu_seqlens": torch.arange(batch + 1, dtype=torch.int32, device=device) * q_len,
+        "seq_lens": torch.full((batch,), kv_len, dtype=torch.int32, device=device),
+        "max_seqlen_q": q_len,
+        "max_seq_len": kv_len,
+    }
+
+
+def _rotated(x: Tensor, positions: Tensor) -> Tensor:
+    """`positions` has the shape of x, less its channels."""
+    angles = positions[..., None] * THETA ** -torch.arange(0, ROPE, 2, dtype=torch.float64, device=x.device).div(ROPE)
+    pairs = torch.view_as_complex(x.unflatten(-1, (-1, 2)).contiguous())
+    return torch.view_as_real(pairs * torch.complex(angles.cos().float(), angles.sin().float())).flatten(-2)
+
+
+def expected(call: LayerCall, weights: Tensors, tensors: Tensors, sequence: int, tokens: list[int]) -> Tensor:
+    """The outputs of those new tokens of one sequence. It reads only the rows that were cached before the call."""
+    model, heads, cached = call.deployment.model, call.deployment.heads, call.kv_len - call.q_len
+    nope, cache = model.qk_nope_head_dim, tensors["kv_cache"]
+
+    def matrix(name: str) -> Tensor:
+        weight, scale = weights[f"{name}.weight"], weights.get(f"{name}.weight_scale_inv")
+        return dequantized(weight, scale) if scale is not None else weight.float()
+
+    def normed(x: Tensor, name: str) -> Tensor:
+        return rms_norm(x, x.shape[-1:], weights[f"{name}.weight"].float(), EPS)
+
+    x = tensors["hidden"][sequence * call.q_len :][: call.q_len].float()
+    positions = torch.arange(call.kv_len, device=x.device)
+    latent, k_rope = (x @ matrix("kv_a_proj_with_mqa").T).split([LATENT, ROPE], 1)
+    new = torch.cat([normed(latent, "kv_a_layernorm"), _rotated(k_rope, positions[cached:])], 1)
+    pages = cache.view(torch.uint8)[tensors["block_table"][sequence]].view(cache.dtype)
+    keys, own = torch.cat([pages.flatten(0, 1)[:cached].float(), new]), positions[cached:][tokens]
+
+    if model.q_lora_rank:
+        q = normed(x[tokens] @ matrix("q_a_proj").T, "q_a_layernorm") @ matrix("q_b_proj").T
+    else:
+        q = x[tokens] @ matrix("q_proj").T
+    q_nope, q_rope = q.view(len(tokens), heads, -1).split([nope, ROPE], 2)
+    w_uk, w_uv = matrix("kv_b_proj").view(heads, -1, LATENT).split([nope, model.v_head_dim], 1)
+    q = torch.cat([torch.einsum("thp,hpc->thc", q_nope, w_uk), _rotated(q_rope, own[:, None])], 2)
+    scores = (q @ keys.T * (nope + ROPE) ** -0.5).masked_fill_(positions > own[:, None, None], -torch.inf)
+    attended: Tensor = torch.einsum("thc,hvc->thv", scores.softmax(2) @ keys[:, :LATENT], w_uv)
+    return attended.flatten(1) @ matrix("o_proj").T
+
+
+def sanity_check(call: LayerCall, weights: Tensors, layer: Function, tensors: Tensors) -> float:
+    """The largest error of the first, middle and last new token of the first and last sequence. Raises Wrong."""
+    tokens = sorted({0, call.q_len // 2, call.q_len - 1})
+    answers = {sequence: expected(call, weights, tensors, sequence, tokens) for sequence in {0, call.batch - 1}}
+    out = layer(**tensors)
+    assert isinstance(out, Tensor)
+    if not out.isfinite().all():
+        raise Wrong("its output is not finite")
+    errors = {
+        (sequence, token): relative_error(out[sequence * call.q_len + token], answer)
+        for sequence, rows in answers.items()
+        for token, answer in zip(tokens, rows, strict=True)
+    }
+    (sequence, token), error = max(errors.items(), key=lambda item: item[1])
+    if not error <= (MOST_FP8_ERROR if "fp8" in call.shape.values() else MOST_ERROR):
+        raise Wrong(f"new token {token} of sequence {sequence} has a relative error of {error:.2g}")
+    return error

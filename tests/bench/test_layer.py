@@ -1,0 +1,119 @@
+"""What `bench` does with the layer in the GPU process. Only the last test needs the GPU."""
+
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from autotune.bench import layer, layer_problem
+from autotune.measure import timer
+from autotune.measure.gate import Wrong
+from autotune.runtime.layer import OPERATIONS
+from autotune.workloads.layer import LayerCall
+from autotune.workloads.models import deploy
+from tests.packages import untuned_package
+
+
+@pytest.fixture(scope="module")
+def kernels(builder):
+    return untuned_package(builder, OPERATIONS)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def small(name="deepseek-v3", sizes=(2, 9, 70), **changes):
+    whole = deploy(name)
+    rank = whole.model.q_lora_rank and 128
+    model = replace(whole.model, hidden_size=256, num_attention_heads=2, q_lora_rank=rank)
+    return LayerCall(name, replace(whole, model=model, **changes), *sizes)
+
+
+def check(kernels, call, spoil=lambda tensors: {}):
+    weights = layer_problem.checkpoint(call.deployment, "cpu")
+    module = kernels.MLALayer.from_state_dict(layer_problem.config(call.deployment), weights)
+    return layer_problem.sanity_check(
+        call, weights, lambda **tensors: module(**tensors | spoil(tensors)), layer_problem.inputs(call, "cpu")
+    )
+
+
+@pytest.mark.parametrize(
+    ("call", "most"),
+    [
+        (small(sizes=(2, 70, 70)), 0.1),
+        (small(sizes=(3, 1, 70), fp8_weights=False, fp8_cache=True, page_size=16), 0.05),
+        (small("deepseek-v2-lite"), 0.015),
+        (small("glm-4.7-flash", dtype="fp16"), 0.003),
+    ],
+)
+def test_the_layer_passes_with_room_to_spare(kernels, call, most):
+    assert 0 < check(kernels, call) < most
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda tensors: {"block_table": tensors["block_table"].flip(0)},
+        lambda tensors: {"seq_lens": tensors["seq_lens"] - 5},
+        lambda tensors: {"hidden": tensors["hidden"] * torch.nan},
+    ],
+    ids=["pages", "positions", "nan"],
+)
+def test_a_wrong_layer_is_caught_even_with_fp8_weights(kernels, spoil):
+    with pytest.raises(Wrong):
+        check(kernels, small(), spoil)
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Runs `time_layer` on the CPU, with an L2 of 1 MiB. Gives the sets of each replay, which takes 5, 6 and 10 us."""
+    made = []
+
+    def replay(function, sets, rounds, own_pool):
+        made.append(sets)
+        assert rounds > 0 and all(function(**tensors).isfinite().all() for tensors in sets)
+
+    card = SimpleNamespace(total_memory=1 << 30, L2_cache_size=1 << 20)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: card)
+    monkeypatch.setattr(layer.floor, "compute_floor_us", lambda flops: 1.0)
+    monkeypatch.setattr(layer, "DEVICE", "cpu")
+    monkeypatch.setattr(layer, "_kept", {})
+    monkeypatch.setattr(timer, "Replay", replay)
+    monkeypatch.setattr(timer, "interleave", lambda replays, times: [[5.0, 6.0, 10.0]])
+    return made
+
+
+def test_the_timed_sets_push_weights_and_inputs_out_of_l2(kernels, replays):
+    answer = layer.time_layer(small(), Path(kernels.__file__).parent)
+
+    [sets] = replays
+    tensors = [x for one in sets for x in (*one["layer"].buffers(), one["kv_cache"], one["hidden"])]
+    assert answer.time_us == 6.0
+    assert sum({x.data_ptr(): x.nbytes for x in tensors}.values()) >= timer.L2_MULTIPLE << 20
+
+
+def test_a_call_that_does_not_fit_has_no_time(kernels, replays, monkeypatch):
+    def exhaust(*arguments):
+        raise torch.OutOfMemoryError
+
+    package = Path(kernels.__file__).parent
+    assert layer.time_layer(small(sizes=(1024, 1, 131072)), package) is None
+    monkeypatch.setattr(layer_problem, "inputs", exhaust)
+    assert layer.time_layer(small(), package) is None
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_more_tokens_take_longer_and_too_many_are_skipped(cli):
+    sizes = "batch=4,kv_len=512", "q_len=4096", "batch=65536,kv_len=131072"
+
+    outcome = cli("bench", "layer", "--model=deepseek-v3", "--tp=8", "--json", *(f"--shape={size}" for size in sizes))
+
+    assert outcome.status == 0, outcome.stderr
+    report = outcome.json()
+    decode, prefill = report["rows"]
+    assert 5 < decode["time_us"] < prefill["time_us"]
+    assert [row["shape"]["batch"] for row in report["skipped"]] == [65536]
