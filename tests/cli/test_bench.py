@@ -2,22 +2,15 @@
 
 import pytest
 
-from tests.fake_gpu.card import REAL_WORKER, TOP, Card
+from tests.fake_gpu.card import TOP
 
 MODEL = "--model=deepseek-v3", "--tp=8", "--page-size=32"
 
 
 @pytest.fixture
-def card(tmp_path, monkeypatch, cli):
+def card(card):
     """Has a generated kernel up to m=16, and the vendor's above."""
-
-    def ask(self, op, shape, kernels, module, *arguments, **options):
-        module = "tests.fake_gpu.rig" if module == "autotune.bench.package" else module
-        return real_ask(self, op, shape, kernels, module, *arguments, **options)
-
-    real_ask = REAL_WORKER.ask
-    monkeypatch.setattr(REAL_WORKER, "ask", ask)
-    card = Card(tmp_path, monkeypatch, cli)
+    card.script_bench()
     card.write_space([1], constraints={"small": "m <= 16"})
     card.script({1: {"us": 10.0}})
     return card
@@ -127,3 +120,12 @@ def test_a_model_is_timed_at_rows_that_other_heads_were_tuned_for(card):
     [row] = card.run("bench", "mla_decode", "--json", *MODEL).json()["rows"]
 
     assert (row["shape"]["heads"], row["shape"]["q_len"]) == (16, 8)
+
+
+def test_prefill_with_no_table_is_timed_at_its_own_lengths_whatever_decode_is_given(card):
+    card.write_space([1], vendor=False, op="mla_prefill")
+    card.results.mkdir()
+
+    rows = card.run("bench", "mla_prefill", "--json", *MODEL, "--q-len=3", "--kv-dtype=fp8").json()["rows"]
+
+    assert {(row["shape"]["q_len"], row["shape"]["kv_dtype"]) for row in rows} == {(1024, "bf16"), (4096, "bf16")}

@@ -45,6 +45,16 @@ class Card:
             worker, "Worker", functools.partial(REAL_WORKER, limit_s=limit_s, rig=f"tests.fake_gpu.{name}")
         )
 
+    def script_bench(self):
+        """Sends what `bench` asks of the GPU process to the script too."""
+        real = REAL_WORKER._call
+
+        def call(self, kernels, module, *arguments, **options):
+            module = "tests.fake_gpu.rig" if module.startswith("autotune.bench.") else module
+            return real(self, kernels, module, *arguments, **options)
+
+        self._patch.setattr(REAL_WORKER, "_call", call)
+
     def use_real_rig(self):
         self._patch.setattr(worker, "Worker", REAL_WORKER)
 

@@ -22,7 +22,7 @@ import time
 import types
 from pathlib import Path
 
-from autotune.bench import Benchmark, PeerResult
+from autotune.bench import Benchmark, LayerTime, PeerResult
 from autotune.measure.reports import Failure, Host, Race, Timing
 from autotune.ops import operation
 from autotune.runtime.selection import Gpu, select
@@ -133,3 +133,16 @@ def peer_result(name):
     if us == "crash":
         crash()
     return PeerResult(name, "timed", "", us, 2 * ERROR, ERROR) if us else PeerResult(name, "missing", "not installed")
+
+
+def time_layer(call, package):
+    """The script's `layer` has its `us` and `per_token`, and the tokens at which it is `wrong` or will `crash`."""
+    entry, tokens = script().get("layer", {}), call.batch * call.q_len
+    note("layer", has_layer="class MLALayer" in (package / "__init__.py").read_text(), **call.shape)
+    if tokens in entry.get("crash", ()):
+        crash()
+    if tokens > script().get("most_m", tokens):
+        return None
+    if tokens in entry.get("wrong", ()):
+        return Failure("wrong")
+    return LayerTime(entry.get("us", 100.0) + entry.get("per_token", 0) * tokens, SPREAD_US, ERROR)
