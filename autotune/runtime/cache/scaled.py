@@ -14,7 +14,8 @@ def quantized(x: Tensor, ue8m0: bool) -> tuple[Tensor, Tensor]:
     """The codes and the scales. NaN stays NaN, and has no say in a scale."""
     width = x.shape[-1]
     groups = torch.nn.functional.pad(x.detach().float(), (0, -width % GROUP)).unflatten(-1, (-(-width // GROUP), GROUP))
-    scales = groups.abs().masked_fill_(groups.isnan(), 0).amax(-1).clamp_(min=LEAST_AMAX) / E4M3_MAX
+    amax = groups.abs().masked_fill_(groups.isnan(), 0).amax(-1).clamp_(min=LEAST_AMAX)
+    scales = amax / amax.new_full((), E4M3_MAX)  # on a GPU, torch multiplies by a Python number's rounded reciprocal
     if ue8m0:
         scales = ((scales.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
     codes = (groups / scales[..., None]).clamp_(-E4M3_MAX, E4M3_MAX).to(E4M3)
