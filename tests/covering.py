@@ -7,6 +7,8 @@ from autotune.ops import Scope, operation
 from autotune.spaces.space import load_space
 
 DEALT_PAIRS = {("balanced", 0), ("paired", 1)}  # these two knobs meet in the schedule, so they are sampled together
+# Keys that have no default. These are projections of DeepSeek-V3, and a size off the grid for tiles of 24 tokens.
+KEYS = {"fp8_block_gemm": [{"n": 2112, "k": 7168}, {"n": 7168, "k": 16384}, {"m": 24, "n": 2112, "k": 7168}]}
 
 
 @functools.cache
@@ -17,8 +19,11 @@ def space_of(op):
 @functools.cache
 def searched(op, gpu, form_index):
     space = space_of(op)
-    fixed = space.op.checked_shape(space.op.forms[form_index], op, needs_axes=False)
-    return sorted({c for shape in space.op.usual_shapes(fixed, Scope()) for c in space.feasible(shape, gpu)})
+    keys = (
+        space.op.checked_shape(space.op.forms[form_index] | key, op, needs_axes=False) for key in KEYS.get(op, [{}])
+    )
+    shapes = (shape for fixed in keys for shape in space.op.usual_shapes(fixed, Scope()))
+    return sorted({c for shape in shapes for c in space.feasible(shape, gpu)})
 
 
 def covering(op, name, gpu):

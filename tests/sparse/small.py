@@ -23,6 +23,7 @@ SHAPES = {
     "sparse_gqa": {"heads": 24, "kv_heads": 2, "batch": 2, "q_len": 14, "k": 211},
     "qsa_scores": {"heads": 3, "q_len": 1, "batch": 3, "kv_len": 3000, "head_dim": 128},
     "mla_prefill": {"heads": 3, "batch": 3, "q_len": 420, "kv_len": 500, "tokens": 800},
+    "fp8_block_gemm": {"m": 260, "n": 208, "k": 4112},
 }
 
 
