@@ -25,6 +25,10 @@ def grid(fixed: Shape, scope: Scope) -> list[Shape]:
     return shapes
 
 
+def traffic(shape: Shape) -> int:
+    return int(2 * shape["heads"] * (shape["k"] * shape["n"] + shape["tokens"] * (shape["k"] + shape["n"])))
+
+
 def operation(product: Product, widths: Callable[[Model], tuple[int, int]]) -> Operation:
     """`widths` gives a model's k and n. The other layout and dtype inherit each row."""
 
@@ -42,5 +46,6 @@ def operation(product: Product, widths: Callable[[Model], tuple[int, int]]) -> O
         forms=[{"layout": layout, "dtype": dtype} for layout in layouts for dtype in ("bf16", "fp16")],
         defaults={"k": product.k, "n": product.n},
         flops=lambda shape: int(2 * shape["heads"] * shape["tokens"] * shape["k"] * shape["n"]),
+        traffic=traffic,
         baseline="torch.bmm",
     )

@@ -65,6 +65,7 @@ class Operation:
     points: Callable[[bool, int | None], list[Shape]] = lambda quick, most_tokens: [{}]
     forms: Sequence[Shape] = ({},)  # the values that the compiled keys can take; the first that fits is the default
     flops: Callable[[Shape], int] = lambda shape: 0  # of the mean timed call
+    traffic: Callable[[Shape], int] = lambda shape: 0  # the bytes of its large tensors, each moved once
     baseline: str = "fallback"  # its name in reports
     edge_step: int | None = None  # with one axis: how finely to measure the edges between rows
     # In place of `points`, where they depend on what is fixed: (every key and some sizes, scope) -> the sizes to tune.

@@ -1,6 +1,6 @@
 """What the shapes of the ragged and the paged logits share."""
 
-from ..runtime.cache.layout import INDEX_WIDTH
+from ..runtime.cache.layout import INDEX_BYTES, INDEX_WIDTH
 from ..runtime.signature import Shape
 from ..workloads.models import Deployment
 
@@ -14,3 +14,8 @@ def heads_for(deployment: Deployment) -> list[Shape]:
     model = deployment.model
     is_served = model.index_topk and model.index_n_heads and model.index_head_dim == INDEX_WIDTH
     return [{"heads": model.index_n_heads}] if is_served else []
+
+
+def logits_traffic(queries: int, keys: int, logits: int) -> int:
+    """A query is one head of one token. It has a float32 weight, as a key has a scale."""
+    return (queries + keys) * INDEX_BYTES + 4 * logits

@@ -1,7 +1,7 @@
 """The shapes of the projections of a checkpoint with block-fp8 weights."""
 
 from ...runtime.cache.layout import GROUP
-from ...runtime.fp8_block_gemm.signature import SIGNATURE
+from ...runtime.fp8_block_gemm.signature import SIGNATURE, form_facts
 from ...runtime.signature import Shape
 from ...workloads.models import Deployment
 from ..definition import Operation, Use, up_to
@@ -30,12 +30,17 @@ def points(quick: bool, most_tokens: int | None) -> list[Shape]:
     return [{"m": m} for m in up_to(QUICK_TOKENS if quick else TOKENS, most_tokens)]
 
 
+def traffic(shape: Shape) -> int:
+    return int(shape["n"] * shape["k"] + shape["m"] * (form_facts(shape)["x_bytes"] * shape["k"] + 2 * shape["n"]))
+
+
 OPERATION = Operation(
     signature=SIGNATURE,
     keys_for=keys_for,
     points=points,
     forms=FORMS,
     flops=lambda shape: int(shape["m"] * shape["n"] * shape["k"]),  # half, as e4m3 has twice the floor's rate
+    traffic=traffic,
     baseline="portable",
     family=lambda form: form["x_dtype"] == "fp8",
     has_library=False,

@@ -5,7 +5,7 @@ import itertools
 from ...runtime.indexer_logits.signature import SIGNATURE
 from ...runtime.signature import Shape
 from ..definition import Operation, Scope, Use
-from ..indexer_shapes import FLOPS_PER_PAIR, HEADS, heads_for
+from ..indexer_shapes import FLOPS_PER_PAIR, HEADS, heads_for, logits_traffic
 
 TOKENS, KEYS = (32, 512, 4096), 8192
 
@@ -16,15 +16,16 @@ def grid(fixed: Shape, scope: Scope) -> list[Shape]:
     return [{"heads": heads, "tokens": tokens, "kv_len": max(KEYS, tokens)} for heads, tokens in sizes]
 
 
-def flops(shape: Shape) -> int:
+def _logits(shape: Shape) -> int:
     tokens = min(shape["tokens"], shape["kv_len"])
-    return int(shape["heads"] * (tokens * shape["kv_len"] - tokens * (tokens - 1) // 2) * FLOPS_PER_PAIR)
+    return int(tokens * shape["kv_len"] - tokens * (tokens - 1) // 2)
 
 
 OPERATION = Operation(
     signature=SIGNATURE,
     keys_for=heads_for,
-    flops=flops,
+    flops=lambda shape: int(shape["heads"] * _logits(shape) * FLOPS_PER_PAIR),
+    traffic=lambda shape: logits_traffic(shape["heads"] * shape["tokens"], shape["kv_len"], _logits(shape)),
     baseline="portable",
     grid=grid,
     has_library=False,

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 
-from ...runtime.cache.layout import FORMS, LATENT, PAGE_SIZE, ROPE, WIDTH
+from ...runtime.cache.layout import FORMS, LATENT, PAGE_SIZE, ROPE, WIDTH, form_facts
 from ...runtime.mla_decode.signature import SIGNATURE
 from ...runtime.signature import Shape
 from ...workloads.models import Deployment
@@ -55,8 +55,12 @@ def grid(fixed: Shape, scope: Scope) -> list[Shape]:
 
 
 def _is_affordable(shape: Shape) -> bool:
-    keys, rows = mean_keys(shape), shape["batch"] * shape["q_len"] * shape["heads"]
-    return bool(keys * key_us(shape) <= MAX_US and 2 * (keys * WIDTH + rows * (WIDTH + LATENT)) <= MAX_BYTES)
+    return mean_keys(shape) * key_us(shape) <= MAX_US and traffic({**shape, "kv_dtype": "bf16"}) <= MAX_BYTES
+
+
+def traffic(shape: Shape) -> int:
+    rows = shape["batch"] * shape["q_len"] * shape["heads"]
+    return int(form_facts(shape)["kv_bytes"] * mean_keys(shape) * WIDTH + 2 * rows * (WIDTH + LATENT))
 
 
 def at_axes(shape: Shape, values: Mapping[str, int]) -> Shape:
@@ -78,6 +82,7 @@ OPERATION = Operation(
     keys_for=keys_for,
     forms=FORMS,
     flops=flops,
+    traffic=traffic,
     baseline="portable",
     grid=grid,
     at_axes=at_axes,

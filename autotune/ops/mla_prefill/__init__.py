@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from ...runtime.cache.layout import ROPE
-from ...runtime.mla_prefill.signature import SIGNATURE, VALUE_WIDTHS
+from ...runtime.mla_prefill.signature import SIGNATURE, VALUE_WIDTHS, dense_call
 from ...runtime.signature import Shape
 from ...workloads.models import Deployment
 from ..definition import Operation, Scope, Use, up_to
@@ -80,11 +80,18 @@ def flaw(shape: Shape) -> str | None:
     return None
 
 
+def traffic(shape: Shape) -> int:
+    call = dense_call(**shape)
+    inputs = call.tokens * call.head_dim + call.keys * (call.head_dim + call.v_head_dim)
+    return call.heads * (call.kv_bytes * inputs + 2 * call.tokens * call.v_head_dim)
+
+
 OPERATION = Operation(
     signature=SIGNATURE,
     keys_for=keys_for,
     forms=FORMS,
     flops=flops,
+    traffic=traffic,
     baseline="portable",
     grid=grid,
     at_axes=at_axes,

@@ -7,7 +7,7 @@ from ...runtime.paged_indexer_logits.signature import SIGNATURE
 from ...runtime.signature import Shape
 from ...workloads.models import Deployment
 from ..definition import Operation, Scope, Use, up_to
-from ..indexer_shapes import FLOPS_PER_PAIR, HEADS, heads_for
+from ..indexer_shapes import FLOPS_PER_PAIR, HEADS, heads_for, logits_traffic
 from ..mla_decode.lengths import UNBOUNDED, mean_keys
 
 Q_LENS, BATCHES = (1, 2, 4), (1, 8, 64)
@@ -39,10 +39,16 @@ def also_serves(shape: Shape) -> list[Shape]:
     return [{**shape, "q_len": shape["q_len"] + 3, "batch": RAGGED_BATCH, "page_size": page_size}]
 
 
+def traffic(shape: Shape) -> int:
+    keys = mean_keys(as_decode(shape))
+    return logits_traffic(shape["heads"] * shape["q_len"] * shape["batch"], keys, shape["q_len"] * keys)
+
+
 OPERATION = Operation(
     signature=SIGNATURE,
     keys_for=keys_for,
     flops=lambda shape: int(shape["heads"] * shape["q_len"] * mean_keys(as_decode(shape)) * FLOPS_PER_PAIR),
+    traffic=traffic,
     baseline="portable",
     grid=grid,
     defaults={"q_len": 1, "page_size": PAGE_SIZE},

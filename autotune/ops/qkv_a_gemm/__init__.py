@@ -28,6 +28,10 @@ def points(quick: bool, most_tokens: int | None) -> list[Shape]:
     return [{"m": m} for m in up_to(QUICK_TOKENS if quick else TOKENS, most_tokens)]
 
 
+def traffic(shape: Shape) -> int:
+    return int(2 * (shape["n"] * shape["k"] + shape["m"] * (shape["k"] + shape["n"])))
+
+
 OPERATION = Operation(
     signature=SIGNATURE,
     keys_for=keys_for,
@@ -35,6 +39,7 @@ OPERATION = Operation(
     points=points,
     forms=({"dtype": "bf16"}, {"dtype": "fp16"}),
     flops=lambda shape: int(2 * shape["m"] * shape["n"] * shape["k"]),
+    traffic=traffic,
     baseline="cuBLAS",
     edge_step=8,
 )

@@ -40,11 +40,17 @@ def flaw(shape: Shape) -> str | None:
     return f"qsa_scores has no kernels for that head_dim. Give up to {MAX_HEAD_DIM}." if too_wide else None
 
 
+def traffic(shape: Shape) -> int:
+    blocks, queries = shape["kv_len"] // RATIO, shape["q_len"] * shape["heads"]
+    return int(shape["batch"] * (2 * (blocks + queries) * shape["head_dim"] + 4 * shape["q_len"] * blocks))
+
+
 OPERATION = Operation(
     signature=SIGNATURE,
     keys_for=keys_for,
     forms=[{"dtype": "bf16"}, {"dtype": "fp16"}],
     flops=flops,
+    traffic=traffic,
     baseline="portable",
     grid=grid,
     defaults={"q_len": 1, "heads": HEADS, "head_dim": HEAD_DIM},

@@ -69,11 +69,20 @@ def flaw(shape: Shape) -> str | None:
     return "kv_heads does not divide heads. Give the numbers of one GPU." if uneven else None
 
 
+def traffic(shape: Shape) -> int:
+    """A sequence's tokens draw their positions independently, and so share some."""
+    call = dense_call(**shape)
+    listed = round(call.capacity * (1 - (1 - picks(call.k) / call.capacity) ** call.q_len))
+    per_token = 4 * (call.heads * call.head_dim + call.k)
+    return 2 * call.kv_bytes * call.pairs * listed * call.head_dim + call.batch * call.q_len * per_token
+
+
 OPERATION = Operation(
     signature=SIGNATURE,
     keys_for=keys_for,
     forms=FORMS,
     flops=flops,
+    traffic=traffic,
     baseline="portable",
     grid=grid,
     at_axes=at_axes,

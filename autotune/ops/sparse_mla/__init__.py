@@ -2,12 +2,13 @@
 
 import itertools
 
-from ...runtime.cache.layout import FORMS, LATENT, ROPE, TOP_K
+from ...runtime.cache.layout import FORMS, LATENT, ROPE, SCALED_WIDTH, TOP_K, WIDTH
 from ...runtime.signature import Shape
 from ...runtime.sparse_mla.signature import SIGNATURE
 from ...workloads.models import Deployment
 from ..definition import Operation, Scope, Use, up_to
 from ..mla_decode.lengths import FLOPS_PER_PAIR
+from .sequences import timed_sequences
 
 HEADS = (16, 32, 64, 128)
 TOKENS, QUICK_TOKENS = (1, 8, 32, 128, 1024), (1, 32, 1024)
@@ -27,11 +28,20 @@ def grid(fixed: Shape, scope: Scope) -> list[Shape]:
     return [{"heads": heads, "tokens": tokens} for heads, tokens in sizes]
 
 
+def traffic(shape: Shape) -> int:
+    tokens, k, key_bytes = shape["tokens"], shape["k"], SCALED_WIDTH if shape["kv_dtype"] == "fp8" else 2 * WIDTH
+    sequences, spread = timed_sequences(tokens)
+    return int(
+        min(tokens, sequences * spread) * k * key_bytes + tokens * (2 * shape["heads"] * (WIDTH + LATENT) + 4 * k)
+    )
+
+
 OPERATION = Operation(
     signature=SIGNATURE,
     keys_for=keys_for,
     forms=FORMS,
     flops=lambda shape: int(shape["tokens"] * shape["heads"] * shape["k"] * FLOPS_PER_PAIR),
+    traffic=traffic,
     baseline="portable",
     grid=grid,
     family=lambda form: form["kv_dtype"] == "fp8",

@@ -13,9 +13,8 @@ from ...runtime.sparse_mla.reference import pieces
 from ..attention_answer import answer
 from ..mla_decode.inputs import SOFTMAX_SCALE, SPREADS
 from ..problem import Expected, Function, Tensors
+from .sequences import timed_sequences
 
-# In decode each token keeps one in 16 of its own sequence's keys. In prefill all draw from one sequence's.
-MOST_DECODE_TOKENS, DECODE_SPREAD, PREFILL_SPREAD = 256, 16, 4
 DISTINCT_KEYS = 8192  # a timed cache repeats these
 GATE_SLOTS = 48 * 128
 
@@ -34,7 +33,7 @@ def _queries(shape: Shape, device: str) -> Tensor:
 def timing_inputs(shape: Shape, device: str, turn: int) -> Tensors:
     """Pages are shuffled, and each list is in the order of its positions, as `topk_indices` gives it."""
     tokens, k = shape["tokens"], shape["k"]
-    sequences, spread = (tokens, DECODE_SPREAD) if tokens <= MOST_DECODE_TOKENS else (1, PREFILL_SPREAD)
+    sequences, spread = timed_sequences(tokens)
     width = -(-k * spread // PAGE_SIZE)
     table = torch.randperm(sequences * width, device=device).view(sequences, width).expand(tokens, width)
     positions = torch.rand(tokens, k * spread, device=device).topk(k).indices.sort().values

@@ -38,6 +38,7 @@ def grid(fixed: Shape, scope: Scope) -> list[Shape]:
 OPERATION = Operation(
     signature=SIGNATURE,
     keys_for=keys_for,
+    traffic=lambda shape: int(4 * shape["tokens"] * (shape["kv_len"] + shape["k"])),
     baseline="portable",
     grid=grid,
     defaults={"k": TOP_K},
