@@ -54,6 +54,7 @@ def tune(
     folder: options.Folder = None,
     json: options.Json = False,
     weights: options.Weights = None,
+    redo: Annotated[bool, Option("--redo", help="Decide each --shape's row again, and tune no other.")] = False,
 ) -> None:
     """Find the fastest correct kernel for each shape of a model, on this GPU."""
     deadline = time.monotonic() + (math.inf if time_limit is None else time_limit)
@@ -61,15 +62,18 @@ def tune(
         raise UserError("nothing to tune. Name a model, as in --model deepseek-v3 --tp 8, a --shape or a --workload.")
     settings = Settings(dtype, kv_dtype, page_size, q_len, weights)
     scope, jobs = Scope(quick, max_batch, max_len, q_len or 1), []
-    work = asked_work(ops, models, tp, shapes, workload, settings, tuning=True)
+    work = asked_work(ops, models, tp, shapes, workload, settings, tuning=not redo)
+    if redo and (models or workload or work.layers):
+        raise UserError("--redo takes only operations and each row's --shape. `tilefit check` prints such a command.")
     ranges = layer_rows(work.layers, scope)
     for op in options.tuned_operations(None) if LAYER in (ops or ()) else work.ops:
         deployments = work.deployments if op in work.ops else []
-        if are_too_many(op, given := work.shapes.get(op.name, [])):
+        given = work.shapes.get(op.name, [])
+        if not redo and are_too_many(op, given):
             say(f"{op.name} has too many shapes for a row each, so they round up to the usual grid.")
             given = attention_rows(op, given, scope)
         wanted = [*given, *(fixed for one in deployments for fixed in op.keys_for(one))]
-        if planned := op.distinct([*planned_shapes(op, wanted, scope), *ranges.get(op.name, ())]):
+        if planned := op.distinct(given if redo else [*planned_shapes(op, wanted, scope), *ranges.get(op.name, ())]):
             jobs.append((load_space(op, spaces or ()), planned))
         elif deployments and all(op.use.unused_by(deployment) for deployment in deployments):
             if ops:
@@ -107,7 +111,8 @@ def tune(
     from ..search.trials import OutOfTime
     from ..search.tuner import Budget, Summary, Tuner
 
-    budget, summary, finished = Budget(trials or (QUICK_TRIALS if quick else TRIALS), seed, deadline), Summary(), True
+    budget = Budget(trials or (QUICK_TRIALS if quick else TRIALS), seed, deadline, redo)
+    summary, finished = Summary(), True
     try:
         with Builder() as builder, Worker(builder) as worker:
             say(f"Tuning on {worker.host.gpu.name}, {budget.trials} trials a shape.")

@@ -29,6 +29,7 @@ class Budget:
     trials: int
     seed: int = 0
     deadline: float = math.inf  # on time.monotonic's clock
+    redo: bool = False  # holds a play-off even for a row that its trials have decided already
 
 
 @dataclass
@@ -92,7 +93,8 @@ class Tuner:
         study = Study(self._space, study_name(self._space, shape, *self._host))
         rows = self._results.table(op, self._host.gpu).rows
         stored = next((row for row in rows if op.order(row.shape) == op.order(shape)), None)
-        if stored and stored.study == study.state and len(study.outcomes) >= min(budget.trials, len(feasible)):
+        is_finished = len(study.outcomes) >= min(budget.trials, len(feasible))
+        if stored and stored.study == study.state and is_finished and not budget.redo:
             self._last_finalists = study.ranking()[:FINALISTS]
             return stored, False
 
