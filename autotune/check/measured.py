@@ -42,13 +42,24 @@ def check_on_gpu(op: Operation, table: Table, static: Finding, worker: Worker, t
             return Finding(row, "wrong", race.reason)
         now = measured(row, kernels, race, 0, error)
         if (rise := slowdown(row, now, has_library=op.has_library)) <= tolerance:
-            return static._replace(row=now)
+            return _passed(op, static, now, tolerance)
     return Finding(
         row,
         "slower",
         f"by {rise:.1%}: {now.time_us} us against {op.baseline}'s {now.baseline_us}, where the table "
         f"has {row.time_us} against {row.baseline_us}; tune it again",
     )
+
+
+def _passed(op: Operation, static: Finding, now: Result, tolerance: float) -> Finding:
+    """Says so where the baseline gained on a row that is itself no slower."""
+    stored = static.row
+    gain = stored.baseline_us / now.baseline_us
+    if stored.backend == "vendor" or min(gain, gain * now.time_us / stored.time_us) <= 1 + tolerance:
+        return static._replace(row=now)
+    news = f"{op.baseline} got faster, from {stored.baseline_us} to {now.baseline_us} us, and this takes {now.time_us}"
+    advice = "tune it again" if now.baseline_us < now.time_us else ""
+    return static._replace(row=now, detail="; ".join(filter(None, [static.detail, news, advice])), baseline_faster=True)
 
 
 def store_update(results: Results, op: Operation, host: Host, finding: Finding) -> Finding:

@@ -23,6 +23,7 @@ class Finding(NamedTuple):
     status: str  # ok, updated, unverified, or one of FAILURES
     detail: str = ""
     kernels: Sequence[Kernel] = ()  # empty if it cannot run
+    baseline_faster: bool = False  # the row lost ground to it, through no fault of its own
 
 
 def check_static(space: Space, table: Table, builder: Builder) -> list[Finding]:

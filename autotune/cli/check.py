@@ -1,7 +1,7 @@
 """tilefit check."""
 
 import contextlib
-from collections import Counter
+from pathlib import Path
 from typing import Annotated
 
 from typer import Exit, Option
@@ -10,9 +10,8 @@ from ..errors import UserError
 from ..files import require_writable
 from ..runtime.signature import describe
 from ..spaces.space import load_space
-from ..tables.format import as_json
 from . import options
-from .output import print_json, say
+from .output import print_json, require_output, say, write_output
 
 
 def check(
@@ -20,16 +19,20 @@ def check(
     models: options.Models = None,
     tp: options.Tp = 1,
     static: Annotated[bool, Option("--static", help="Only what needs no GPU, on every card's tables.")] = False,
-    tolerance: Annotated[float, Option(min=0, metavar="PCT", help="How much slower a row may be.")] = 5,
+    tolerance: options.Tolerance = 5,
     allow_stale: Annotated[bool, Option("--allow-stale", help="List stale rows, but do not fail on them.")] = False,
     update: Annotated[bool, Option("--update", help="Store new times for stale rows that still pass.")] = False,
     spaces: options.Spaces = None,
     folder: options.Folder = None,
     json: options.Json = False,
+    junit: Annotated[Path | None, Option(metavar="FILE", help="Write JUnit XML, with a case for each row.")] = None,
+    markdown: Annotated[Path | None, Option(metavar="FILE", help="Write a summary in Markdown.")] = None,
 ) -> None:
     """Fail if a row is wrong, slower, stale or does not compile."""
     from ..check.measured import check_on_gpu, store_update
-    from ..check.static import FAILURES, check_static
+    from ..check.static import check_static
+    from ..check.summaries import as_junit, as_markdown
+    from ..check.verdicts import Verdict, Verdicts
     from ..codegen.builder import Builder
     from ..measure.worker import Worker
 
@@ -38,34 +41,41 @@ def check(
         raise UserError("--update measures on a GPU and writes to your own tables. Drop --static, or give --results.")
     if update:
         require_writable(results.folder, "Give --results a folder that you can write to.")
+    summaries = [(path, write) for path, write in ((junit, as_junit), (markdown, as_markdown)) if path]
+    for path, _ in summaries:
+        require_output(path)
     jobs = [(load_space(op, spaces or ()), results.tables(op)) for op in options.tuned_operations(ops)]
 
-    report, counts = [], Counter[str]()
+    flags = [f"--results={folder}"] * bool(folder) + [f"--space={space}" for space in spaces or ()]
+    verdicts = Verdicts(static, allow_stale, flags)
     with Builder() as builder, contextlib.nullcontext() if static else Worker(builder) as worker:
         for space, tables in jobs:
             op = space.op
-            for slug, table in tables.items():
-                if worker and table.gpu.as_gpu() != worker.host.gpu:
+            for slug, whole in tables.items():
+                table = options.narrowed(op, whole, deployments)
+                if not table.rows or (worker and table.gpu.as_gpu() != worker.host.gpu):
                     continue
                 say(f"Checking {slug}/{op.name}.")
-                for finding in check_static(space, options.narrowed(op, table, deployments), builder):
+                for stored, finding in zip(table.rows, check_static(space, table, builder), strict=True):
                     if worker:
-                        finding = check_on_gpu(op, table, finding, worker, tolerance / 100)
+                        finding = check_on_gpu(op, whole, finding, worker, tolerance / 100)
                         finding = store_update(results, op, worker.host, finding) if update else finding
-                    row, status, detail, _ = finding
-                    counts[status] += 1
-                    report.append({**as_json(row), "gpu": slug, "op": op.name, "status": status, "detail": detail})
-                    if detail and not json:
-                        print(f"{status}: {slug}/{op.name} {describe(row.shape)}: {detail}", flush=True)
-        if not report:
+                    verdicts.rows.append(Verdict(slug, op, whole, stored, finding))
+                    if finding.detail and not json:
+                        shape = describe(stored.shape)
+                        print(f"{finding.status}: {slug}/{op.name} {shape}: {finding.detail}", flush=True)
+        if not verdicts.rows:
             subject = f" for {worker.host.gpu.name}" if worker else ""
             raise UserError(f"{results.folder} has no row to check{subject}. Run `tilefit tune`, or give --results.")
 
-    passed = not any(counts[status] for status in FAILURES if not (allow_stale and status == "stale"))
     if json:
-        print_json({"passed": passed, "counts": counts, "rows": report})
+        rows, retune = [verdict.as_json() for verdict in verdicts.rows], verdicts.commands()
+        print_json({"passed": verdicts.passed, "counts": verdicts.counts, "rows": rows, "retune": retune})
     else:
-        tally = ", ".join(f"{count} {status}" for status, count in counts.most_common())
-        print(f"{'Passed' if passed else 'Failed'}: {tally}{' (static: nothing was run)' if static else ''}.")
-    if not passed:
+        for gpu, commands in verdicts.commands().items():
+            print(f"To tune the failed and stale rows again, run this on the {gpu}:", *commands, sep="\n  ")
+        print(verdicts.headline)
+    for path, write in summaries:
+        write_output(path, write(verdicts))
+    if not verdicts.passed:
         raise Exit(1)

@@ -16,6 +16,13 @@ from ..tables.store import Results
 from ..workloads.models import Deployment, deploy, dtype_name, kv_dtype_name, weights_name, x_dtype_name
 from .output import say
 
+
+def _percentage(value: float) -> float:
+    if not value >= 0:  # no time is above a NaN, so every row would pass
+        raise UserError(f"--tolerance is {value}. Give a percentage of 0 or more, such as 5.")
+    return value
+
+
 Ops = Annotated[list[str] | None, Argument(metavar="[OP]...", help="Operations. Default: all.", show_default=False)]
 Models = Annotated[
     list[str] | None, Option("--model", help="A preset such as deepseek-v3, or a config.json. Repeatable.")
@@ -37,6 +44,7 @@ Folder = Annotated[Path | None, Option("--results", metavar="DIR", help="The tab
 Spaces = Annotated[list[Path] | None, Option("--space", metavar="FILE.yaml", help="Your own variants. Repeatable.")]
 Slugs = Annotated[list[str] | None, Option("--gpu", metavar="SLUG", help="Only this card's tables. Repeatable.")]
 Shapes = Annotated[list[str] | None, Option("--shape", help="Sizes, such as m=8,n=2112,k=7168. Repeatable.")]
+Tolerance = Annotated[float, Option(metavar="PCT", callback=_percentage, help="How much slower a row may be.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON value.")]
 
 Given = Mapping[str, int | str]  # sizes and dtypes as a user wrote them

@@ -1,8 +1,13 @@
-"""Progress goes to stderr, and results to stdout."""
+"""Progress goes to stderr, and results to stdout or to a file that the user names."""
 
 import json
+import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
+
+from ..errors import UserError
+from ..files import require_writable
 
 
 def say(message: str) -> None:
@@ -21,3 +26,17 @@ def print_columns(header: Sequence[str], rows: Sequence[Sequence[object]]) -> No
     for line in lines:
         cells = zip(line, widths, numeric, strict=True)
         print("  ".join(cell.rjust(width) if right else cell.ljust(width) for cell, width, right in cells).rstrip())
+
+
+def require_output(path: Path) -> None:
+    """Before the work, so that none is lost."""
+    if not path.exists():
+        require_writable(path.parent, f"Name another file than {path}.")
+    elif path.is_dir() or not os.access(path, os.W_OK):
+        raise UserError(f"{path} is {'a folder' if path.is_dir() else 'read-only'}. Name a file that can be written.")
+
+
+def write_output(path: Path, text: str) -> None:
+    """In place, because a CI runner may have mounted the file, and it may be a pipe."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text, encoding="utf-8", errors="backslashreplace")

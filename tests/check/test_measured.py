@@ -1,8 +1,11 @@
 """`tilefit check` on a scripted GPU."""
 
+import shlex
+
 import pytest
 
 from tests.fake_gpu.card import TOP, Card
+from tests.samples import assert_refused
 
 
 @pytest.fixture
@@ -108,3 +111,44 @@ def test_update_leaves_a_current_row_as_it_is(card):
 
     assert check(card, "--update") == (0, ["ok"])
     assert card.table.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("ours", "baseline", "news"),
+    [
+        (10.0, 19.2, ""),
+        (8.0, 16.0, ""),
+        (5.0, 20.0, ""),
+        (10.0, 15.0, "cuBLAS got faster, from 20.0 to 15.0 us, and this takes 10.0"),
+        (10.0, 9.0, "cuBLAS got faster, from 20.0 to 9.0 us, and this takes 10.0; tune it again"),
+    ],
+    ids=["noise", "faster host", "faster row", "faster baseline", "overtaken"],
+)
+def test_a_faster_baseline_is_news_but_no_failure(card, ours, baseline, news):
+    card.script({1: {"us": ours}, "cublas": {"us": baseline}})
+
+    outcome = card.run("check", "--json")
+
+    [found] = outcome.json()["rows"]
+    assert (outcome.status, found["status"], found["baseline_faster"], found["detail"]) == (0, "ok", bool(news), news)
+
+
+@pytest.mark.parametrize("fault", [{"us_at": {8: 14.0}}, {"wrong_at": [8]}], ids=["slower", "wrong"])
+def test_the_printed_command_mends_the_failed_row_and_tunes_no_other(card, cli, fault):
+    card.write_space([1, 2], vendor=False)
+    card.script({1: {"us": 10.0}, 2: {"us": 12.0}})
+    card.tune(sizes=[8])
+    card.script({1: {"us": 10.0, **fault}, 2: {"us": 12.0}})
+    *_, command, _ = card.run("check").stdout.splitlines()
+    card.clear_log()
+
+    outcome = cli(*shlex.split(command)[1:], "--json")
+
+    assert [(row["shape"]["m"], row["config"]) for row in outcome.json()["rows"]] == [(8, {"id": 2})]
+    assert (card.tried(), card.winners()[TOP]) == ([], 1)
+    assert card.run("check").status == 0
+
+
+def test_redo_takes_only_whole_rows(card):
+    assert_refused(card.run("tune", "--redo", "--model", "deepseek-v3"), "each row's --shape")
+    assert_refused(card.run("tune", "qkv_a_gemm", "--redo", "--shape", "n=64,k=128"), "lacks m")
