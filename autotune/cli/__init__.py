@@ -9,13 +9,15 @@ from .. import __version__
 from ..errors import UserError
 from .bench import bench
 from .check import check
+from .diff import diff
 from .emit import emit
 from .output import say
+from .report import report
 from .show import show
 from .tune import tune
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (tune, emit, check, bench, show):
+for command in (tune, emit, check, diff, bench, report, show):
     app.command()(command)
 
 

@@ -6,9 +6,10 @@ import functools
 import json
 import math
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import optuna
 from optuna.distributions import CategoricalDistribution
@@ -81,22 +82,48 @@ def study_name(space: Space, shape: Shape, gpu: Gpu, software: Mapping[str, str]
     return f"{slug(gpu)}.{space.op.name}.{sizes}.{digest(space_digest(space), json.dumps([gpu, software]))}"
 
 
+class Trial(NamedTuple):
+    variant: str
+    config: dict[str, int]
+    outcome: Outcome
+
+
+def _journal(name: str) -> Path:
+    return cache_folder() / "studies" / f"{name}.journal"
+
+
+def _open(name: str) -> tuple[optuna.Study, list[Trial]]:
+    def read(trial: optuna.trial.FrozenTrial) -> Trial:
+        config = {param.partition(".")[2]: value for param, value in trial.params.items() if param != "variant"}
+        outcome = Failure(trial.user_attrs["reason"]) if trial.value is None else trial.value
+        return Trial(trial.params["variant"], config, outcome)
+
+    journal = _journal(name)
+    try:
+        storage = JournalStorage(JournalFileBackend(str(journal), JournalLock(journal)))  # type: ignore[arg-type]
+        if storage.get_all_studies():
+            study = optuna.load_study(storage=storage, study_name=name)
+        else:
+            study = optuna.create_study(storage=storage, study_name=name, load_if_exists=True)
+        return study, list(map(read, study.get_trials(deepcopy=False)))
+    except (ValueError, LookupError, TypeError, AssertionError):
+        raise UserError(f"{journal} is damaged. Delete it, and this shape's search starts afresh.") from None
+
+
+def trials_behind(state: str) -> list[Trial]:
+    """Those that a row was decided on, in order, if this cache has them. `state` is the row's `study`."""
+    found = re.fullmatch(r"([\w.-]{1,240})\.trials(\d{1,9})", state, re.ASCII)
+    return _open(found[1])[1][: int(found[2])] if found and _journal(found[1]).is_file() else []
+
+
 class Study:
     """A trial is written once, when it ends, so a kill leaves none half-done."""
 
     def __init__(self, space: Space, name: str) -> None:
         self.name, self._space = name, space
-        journal = cache_folder() / "studies" / f"{name}.journal"
-        journal.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            storage = JournalStorage(JournalFileBackend(str(journal), JournalLock(journal)))  # type: ignore[arg-type]
-            if storage.get_all_studies():
-                self._study = optuna.load_study(storage=storage, study_name=name)
-            else:
-                self._study = optuna.create_study(storage=storage, study_name=name, load_if_exists=True)
-            self.outcomes = dict(map(self._read, self._study.get_trials(deepcopy=False)))
-        except (ValueError, LookupError, TypeError, AssertionError):
-            raise UserError(f"{journal} is damaged. Delete it, and this shape's search starts afresh.") from None
+        _journal(name).parent.mkdir(parents=True, exist_ok=True)
+        self._study, trials = _open(name)
+        self.outcomes = {space.candidate(variant, config): outcome for variant, config, outcome in trials}
 
     @property
     def state(self) -> str:
@@ -125,8 +152,3 @@ class Study:
 
     def _times(self) -> dict[Candidate, float]:
         return {candidate: time for candidate, time in self.outcomes.items() if not isinstance(time, Failure)}
-
-    def _read(self, trial: optuna.trial.FrozenTrial) -> tuple[Candidate, Outcome]:
-        config = {name.partition(".")[2]: value for name, value in trial.params.items() if name != "variant"}
-        outcome = Failure(trial.user_attrs["reason"]) if trial.value is None else trial.value
-        return self._space.candidate(trial.params["variant"], config), outcome

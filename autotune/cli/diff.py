@@ -1,0 +1,67 @@
+"""tilefit diff."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Exit
+
+from ..errors import UserError
+from ..runtime.signature import describe
+from ..spaces.space import Candidate
+from ..tables.changes import REGRESSIONS, Change, changes
+from ..tables.format import as_json
+from ..tables.store import Results
+from . import options
+from .output import print_columns, print_json
+
+
+def diff(
+    old: Annotated[Path, Argument(metavar="OLD_DIR", help="A results folder.")],
+    new: Annotated[Path, Argument(metavar="NEW_DIR", help="Another.")],
+    tolerance: options.Tolerance = 5,
+    json: options.Json = False,
+) -> None:
+    """List the rows that got faster, slower, came or went, and fail if one got slower or went. Needs no GPU."""
+    folders = _results(old), _results(new)
+    rows = [change for op in options.tuned_operations(None) for change in changes(op, *folders, tolerance / 100)]
+    if not rows:
+        raise UserError(f"neither {old} nor {new} holds a row. Name the folders that hold <gpu>/<op>.json.")
+    counts, changed = Counter(row.status for row in rows), [row for row in rows if row.status != "same"]
+    passed = not any(counts[status] for status in REGRESSIONS)
+    if json:
+        print_json({"passed": passed, "counts": counts, "rows": list(map(_entry, changed))})
+    else:
+        if changed:
+            header = ["status", "table", "row", "old us", "new us", "change", "baseline's", "kernel"]
+            print_columns(header, list(map(_line, changed)))
+        tally = ", ".join(f"{count} {status}" for status, count in counts.most_common())
+        print(f"{'Passed' if passed else 'Failed'}: {tally}.")
+    if not passed:
+        raise Exit(1)
+
+
+def _results(folder: Path) -> Results:
+    """An empty one is fine, as before the first `tune`."""
+    if not folder.is_dir():
+        raise UserError(f"{folder} is not a folder. Name one that `tilefit tune` wrote.")
+    if any((folder / f"{op.name}.json").exists() for op in options.tuned_operations(None)):
+        raise UserError(f"{folder} is one card's folder. Name the folder above it.")
+    return Results(folder)
+
+
+def _entry(change: Change) -> dict[str, Any]:
+    old, new = (row and as_json(row) for row in (change.old, change.new))
+    return change._asdict() | {"shape": change.row.shape, "old": old, "new": new}
+
+
+def _line(change: Change) -> list[object]:
+    """The baseline's change shows whether the host differed."""
+    gpu, op, status, old, new = change
+    times = [float(row.time_us) if row else "" for row in (old, new)]
+    rises = ["", ""]
+    if old and new:
+        rises = [f"{new.time_us / old.time_us - 1:+.1%}", f"{new.baseline_us / old.baseline_us - 1:+.1%}"]
+    kernels = dict.fromkeys(str(Candidate(row.variant, tuple(row.config.items()))) for row in (old, new) if row)
+    shape = describe(change.row.shape) + " (edge)" * change.row.edge
+    return [status, f"{gpu}/{op}", shape, *times, *rises, " -> ".join(kernels)]
