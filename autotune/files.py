@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import hashlib
+import itertools
 import json
 import os
 import tempfile
@@ -17,16 +18,17 @@ import yaml
 from .errors import UserError
 
 MAX_FILE_BYTES = 16 << 20
+MAX_YAML_BYTES, MAX_YAML_VALUES = 256 << 10, 100_000  # the second with every alias written out
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most_bytes: int = MAX_FILE_BYTES) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
+            data = file.read(most_bytes + 1)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise UserError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB. Check that it is the right file.")
+    if len(data) > most_bytes:
+        raise UserError(f"{path} is larger than {most_bytes / 2**20:g} MiB. Check that it is the right file.")
     text = charset_normalizer.from_bytes(data).best()
     if text is None:
         raise UserError(f"{path} is not text. Check that it is the right file, and save it as UTF-8.")
@@ -53,10 +55,9 @@ def read_json(path: Path) -> Any:
         raise UserError(f"{path}: not usable JSON: {error}. Correct or restore the file.") from None
 
 
-class _UniqueKeys(yaml.SafeLoader):
-    """PyYAML keeps the last of two equal keys, which would silently drop a variant or a constraint."""
-
+class _CarefulLoader(yaml.SafeLoader):
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """PyYAML keeps the last of two equal keys, which would silently drop a variant or a constraint."""
         node = super().compose_mapping_node(anchor)
         seen = set()
         for key, _ in node.value:
@@ -66,11 +67,21 @@ class _UniqueKeys(yaml.SafeLoader):
                 seen.add(key.value)
         return node
 
+    def construct_document(self, node: yaml.Node) -> Any:
+        """A few lines of aliases can stand for billions of values, or for no end of them."""
+        nodes = [node]
+        for one in nodes:
+            if isinstance(one, yaml.CollectionNode):
+                nodes += itertools.chain(*one.value) if isinstance(one, yaml.MappingNode) else one.value
+            if len(nodes) > MAX_YAML_VALUES:
+                raise ValueError(f"with its aliases written out, it has over {MAX_YAML_VALUES:,} values")
+        return super().construct_document(node)
+
 
 def read_yaml(path: Path) -> Any:
-    text = read_text(path)
+    text = read_text(path, MAX_YAML_BYTES)
     try:
-        return yaml.load(text, _UniqueKeys)
+        return yaml.load(text, _CarefulLoader)
     except yaml.MarkedYAMLError as error:
         if (pasted := text.find(":\N{NO-BREAK SPACE}")) >= 0:  # YAML notices it only on a later line
             raise _syntax_error(path, text, pasted, "not valid YAML: a no-break space follows a colon") from None

@@ -7,6 +7,10 @@ YAML = "# Le modèle déployé à Genève, mesuré en µs\nop: qkv_a_gemm\nknobs
 JSON = '{\n  "op": "qkv_a_gemm",\n  "knobs": {"tile": [8, 16]}\n}\n'
 
 
+def bomb(twice):
+    return "a0: &a0 {k: 1}\n" + "".join(f"a{i + 1}: &a{i + 1} {twice.format(i)}\n" for i in range(60))
+
+
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize(("read", "text"), [(files.read_yaml, YAML), (files.read_json, JSON)], ids=["yaml", "json"])
@@ -28,6 +32,10 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, read, text, encodi
         (files.read_yaml, "a: 1\n---\nb: 2\n", "expected a single document"),
         (files.read_yaml, "a: !!python/name:math.pi ''\n", "could not determine a constructor"),
         (files.read_yaml, "a: !!bool 7\n", "not usable YAML"),
+        (files.read_yaml, "a: &a [*a]\n", "aliases written out, it has over 100,000 values"),
+        (files.read_yaml, bomb("[*a{0}, *a{0}]"), "aliases written out"),
+        (files.read_yaml, "# merges\n" + bomb("{{<<: [*a{0}, *a{0}]}}"), "aliases written out"),
+        (files.read_yaml, "- 1\n" * 70_000, "larger than 0.25 MiB"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else value.__name__,
 )
