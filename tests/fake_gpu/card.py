@@ -59,8 +59,8 @@ class Card:
         self._patch.setattr(worker, "Worker", REAL_WORKER)
 
     def script(self, kernels, **facts):
-        """Kernels go by their id, or "cublas", which takes 20 us unless it is listed. `rig` explains the entries."""
-        named = {key if key == "cublas" else f"toy.id{key}": entry for key, entry in kernels.items()}
+        """Kernels go by their id or name. "cublas" takes 20 us unless it is listed. `rig` explains the entries."""
+        named = {key if isinstance(key, str) else f"toy.id{key}": entry for key, entry in kernels.items()}
         (self._tmp / "script.json").write_text(json.dumps({"kernels": {"cublas": {"us": 20.0}} | named, **facts}))
 
     def write_space(self, ids=(1, 2, 3), *, vendor=True, template=TEMPLATE, value=0, op=OP.name, **keys):
