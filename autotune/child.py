@@ -10,8 +10,8 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable
-from multiprocessing.connection import Connection, Pipe
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -39,29 +39,57 @@ class Child:
         self, limit_s: float, function: Callable[..., T], *arguments: Any, meanwhile: Callable[[], None] | None = None
     ) -> T:
         """`meanwhile` runs in this process while the other one works."""
-        self._running = process, connection = self._running or _start()
-        try:
+        with self._line() as connection:
             connection.send((function, arguments))
             if meanwhile:
                 meanwhile()
             if not connection.poll(limit_s):
                 raise ChildFailed(f"no answer within {limit_s:g} s")
-            result, error = connection.recv()
-            if error:
-                raise error
+            return cast(T, _receive(connection))
+
+    @contextlib.contextmanager
+    def _line(self) -> Iterator[Connection]:
+        """Any error ends the process."""
+        self._running = process, connection = self._running or _start()
+        try:
+            yield connection
         except (EOFError, ConnectionError):
             self.stop()
             raise ChildFailed(f"the process died with status {process.returncode}") from None
         except BaseException:
             self.stop()
             raise
-        return cast(T, result)
 
     def stop(self) -> None:
         running, self._running = self._running, None
         if running:
             with running[0] as process, contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # with what it started, such as ptxas
+
+
+def call_together(function: Callable[..., T], calls: Sequence[Sequence[Any]]) -> list[T]:
+    """Makes each call in a process of its own, with no time limit. The first error stops them all."""
+    children, waiting, results = [Child() for _ in calls], dict[Any, Child](), dict[Child, T]()
+    try:
+        for child, arguments in zip(children, calls, strict=True):
+            with child._line() as connection:
+                connection.send((function, arguments))
+                waiting[connection] = child
+        while waiting:
+            child = waiting.pop(wait(waiting)[0])
+            with child._line() as connection:
+                results[child] = _receive(connection)
+    finally:
+        for child in children:
+            child.stop()
+    return [results[child] for child in children]
+
+
+def _receive(connection: Connection) -> Any:
+    result, error = connection.recv()
+    if error:
+        raise error
+    return result
 
 
 def _start() -> "tuple[subprocess.Popen[bytes], Connection]":

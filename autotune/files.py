@@ -101,10 +101,19 @@ def require_writable(folder: Path, fix: str) -> None:
         raise UserError(f"cannot write to {folder}: {error.strerror}. {fix}") from None
 
 
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """A write to a full disk fails with no file's name. This gives it one."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, error.filename or str(path)) from None
+
+
 def write_atomically(path: Path, text: str | bytes) -> None:
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        with draft.open("wb") as file:
+        with writing(path), draft.open("wb") as file:
             file.write(text.encode() if isinstance(text, str) else text)
             file.flush()
             os.fsync(file.fileno())

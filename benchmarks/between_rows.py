@@ -24,7 +24,8 @@ from autotune.measure.worker import Worker
 from autotune.ops import operation
 from autotune.runtime.signature import Shape, describe
 from autotune.search.playoff import Judge
-from autotune.search.tuner import Budget, Summary, Tuner
+from autotune.search.team import Team
+from autotune.search.tuner import Budget, Tally, Tuner
 from autotune.spaces.space import load_space
 from autotune.tables.catalog import Listing
 from autotune.tables.store import Results
@@ -50,16 +51,17 @@ def main(folder: str, key_text: str, seed: str = "0") -> None:
     with Builder() as builder, Worker(builder) as worker, tempfile.TemporaryDirectory() as scratch:
         gpu = worker.host.gpu
         table = Results(Path(folder)).table(op, gpu)
-        listing, summary, lines = Listing(space, {"table": table}), Summary(), []
+        listing, team, lines = Listing(space, {"table": table}), Team(say), []
         tuned, draw, shapes = {op.order(row.shape) for row in table.rows}, random.Random(int(seed)), list[Shape]()
         while len(shapes) < COUNT:
             if op.order(shape := {**draw_sizes(op.name, draw), **key}) not in tuned:
                 tuned.add(op.order(shape))
                 shapes.append(shape)
-        tuner = Tuner(Judge(space, builder, worker, say), Results(Path(scratch)), Budget(TRIALS), table.rows)
-        tuner.tune(shapes, summary)
+        judge = Judge(space, builder, worker, say)
+        tuner = Tuner(judge, team, Results(Path(scratch)), Budget(TRIALS), shapes, table.rows)
+        team.finish(tuner.steps(Tally()))
         losses = []
-        for _, row in summary.rows:
+        for row in tuner.rows():
             served = listing.orders[listing.choose(row.shape, gpu).kernel].candidate
             pair = served, space.candidate(row.variant, row.config)
             race = worker.race(

@@ -47,7 +47,7 @@ def process():
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("slow") and "slow" not in config.option.markexpr:
-            item.add_marker(pytest.mark.skip(reason="compiles for many minutes; run it with -m slow"))
+            item.add_marker(pytest.mark.skip(reason="takes minutes; run it with -m slow"))
     marked = [item for item in items if item.get_closest_marker("gpu")]
     if not marked:
         return

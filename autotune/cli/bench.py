@@ -39,6 +39,7 @@ def bench(
     export_backend: Annotated[
         str, Option(metavar="|".join(BACKENDS), help="The backend that aiconfigurator finds them under.")
     ] = BACKENDS[0],
+    allow_busy: options.AllowBusy = False,
 ) -> None:
     """Time the emitted package beside the baseline and the floor: at each row of this card, or at the shapes given.
 
@@ -59,7 +60,7 @@ def bench(
         require_writable(export, FIX)
     steps = operations(layer.OPERATIONS) if work.layers else []
     parts = {op.name: (load_space(op, spaces or ()), results.tables(op)) for op in (*work.ops, *steps)}
-    with Builder() as builder, Worker(builder) as worker:
+    with Builder() as builder, Worker(builder, admit=options.admission(allow_busy)) as worker:
         gpu, session = worker.host.gpu, Session(builder, worker, say)
         destination, findings = export and Export(export, export_backend, gpu), session.findings
         try:

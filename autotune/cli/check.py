@@ -27,6 +27,7 @@ def check(
     json: options.Json = False,
     junit: Annotated[Path | None, Option(metavar="FILE", help="Write JUnit XML, with a case for each row.")] = None,
     markdown: Annotated[Path | None, Option(metavar="FILE", help="Write a summary in Markdown.")] = None,
+    allow_busy: options.AllowBusy = False,
 ) -> None:
     """Fail if a row is wrong, slower, stale or does not compile."""
     from ..check.measured import check_on_gpu, store_update
@@ -48,7 +49,8 @@ def check(
 
     flags = [f"--results={folder}"] * bool(folder) + [f"--space={space}" for space in spaces or ()]
     verdicts = Verdicts(static, allow_stale, flags)
-    with Builder() as builder, contextlib.nullcontext() if static else Worker(builder) as worker:
+    admit = options.admission(allow_busy)
+    with Builder() as builder, contextlib.nullcontext() if static else Worker(builder, admit=admit) as worker:
         for space, tables in jobs:
             op = space.op
             for slug, whole in tables.items():

@@ -1,6 +1,8 @@
 """The options that commands share, and what they select."""
 
-from collections.abc import Mapping, Sequence
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +10,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ..errors import UserError
+from ..measure.occupancy import require_idle
 from ..ops import Operation, operations
 from ..ops.definition import MAX_SIZE
 from ..runtime.signature import Shape
@@ -45,6 +48,7 @@ Spaces = Annotated[list[Path] | None, Option("--space", metavar="FILE.yaml", hel
 Slugs = Annotated[list[str] | None, Option("--gpu", metavar="SLUG", help="Only this card's tables. Repeatable.")]
 Shapes = Annotated[list[str] | None, Option("--shape", help="Sizes, such as m=8,n=2112,k=7168. Repeatable.")]
 Tolerance = Annotated[float, Option(metavar="PCT", callback=_percentage, help="How much slower a row may be.")]
+AllowBusy = Annotated[bool, Option("--allow-busy", help="Measure even on a GPU that another process is using.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON value.")]
 
 Given = Mapping[str, int | str]  # sizes and dtypes as a user wrote them
@@ -61,6 +65,28 @@ def readable(folder: Path | None) -> Results:
     if results.shipped:
         say("There is no ./results, so these are the tables that ship with tilefit.")
     return results
+
+
+def admission(allow_busy: bool) -> Callable[[str], None] | None:
+    """For a `Worker`."""
+    return None if allow_busy else functools.partial(require_idle, say)
+
+
+def read_devices(text: str) -> dict[int, str]:
+    """Each number of --gpus, with CUDA's name for that GPU. The numbers count the visible ones."""
+    parts = [part.strip() for part in text.split(",")]
+    numbers = [int(part) for part in parts if part.isdecimal() and len(part) < 4]
+    if len(set(numbers)) < len(parts):
+        raise UserError(f"cannot read --gpus {text!r}. Give each GPU's number once, as in --gpus 0,1.")
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return {number: str(number) for number in numbers}
+    visible = listed.replace(",", " ").split()
+    if max(numbers) >= len(visible):
+        raise UserError(
+            f"--gpus names GPU {max(numbers)}, but CUDA_VISIBLE_DEVICES={listed!r} shows {len(visible)}. "
+            "Count those from 0, or unset it."
+        )
+    return {number: visible[number] for number in numbers}
 
 
 def read_sizes(text: str) -> Given:

@@ -1,10 +1,11 @@
 """tilefit tune."""
 
+import functools
 import math
 import os
 import statistics
 import time
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
@@ -23,6 +24,9 @@ from . import options
 from .output import print_columns, print_json, say
 from .shapes import Settings
 from .work import asked_work
+
+if TYPE_CHECKING:
+    from ..search.job import Summary
 
 TRIALS, QUICK_TRIALS = 64, 24
 RESUME = (
@@ -55,11 +59,17 @@ def tune(
     json: options.Json = False,
     weights: options.Weights = None,
     redo: Annotated[bool, Option("--redo", help="Decide each --shape's row again, and tune no other.")] = False,
+    gpus: Annotated[str | None, Option(metavar="0,1", help="Run a worker on each. Default: the first GPU.")] = None,
+    storage: Annotated[str | None, Option(metavar="URL", help="Share the job through this PostgreSQL.")] = None,
+    allow_busy: options.AllowBusy = False,
 ) -> None:
-    """Find the fastest correct kernel for each shape of a model, on this GPU."""
+    """Find the fastest correct kernel for each shape of a model, on this host's GPUs."""
     deadline = time.monotonic() + (math.inf if time_limit is None else time_limit)
     if not (models or shapes or workload):
         raise UserError("nothing to tune. Name a model, as in --model deepseek-v3 --tp 8, a --shape or a --workload.")
+    devices = {} if gpus is None else options.read_devices(gpus)
+    if redo and len(devices) > 1:
+        raise UserError("with --redo, each worker would decide every row again. Give --gpus one GPU.")
     settings = Settings(dtype, kv_dtype, page_size, q_len, weights)
     scope, jobs = Scope(quick, max_batch, max_len, q_len or 1), []
     work = asked_work(ops, models, tp, shapes, workload, settings, tuning=not redo)
@@ -105,36 +115,36 @@ def tune(
     }
 
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the sampler's small solves would wait for busy cores
-    from ..codegen.builder import Builder
     from ..measure.worker import Worker
-    from ..search.playoff import Judge
-    from ..search.trials import OutOfTime
-    from ..search.tuner import Budget, Summary, Tuner
+    from ..search.job import Job, run_here, run_on
+    from ..search.tuner import Budget
 
     budget = Budget(trials or (QUICK_TRIALS if quick else TRIALS), seed, deadline, redo)
-    summary, finished = Summary(), True
+    open_worker = functools.partial(Worker, admit=options.admission(allow_busy))
+    by_name = {space.op.name: planned for space, planned in jobs}
+    job = Job(by_name, known, spaces or (), results, budget, storage, open_worker, say)
     try:
-        with Builder() as builder, Worker(builder) as worker:
-            say(f"Tuning on {worker.host.gpu.name}, {budget.trials} trials a shape.")
-            for space, planned in jobs:
-                Tuner(Judge(space, builder, worker, say), results, budget, known[space.op.name]).tune(planned, summary)
-    except OutOfTime:
-        finished = False
-        say(f"The time limit has passed. {RESUME}")
+        summary = run_on(job, devices) if devices else run_here(job)
     except KeyboardInterrupt:
         say(f"Interrupted. {RESUME}")
         raise Exit(130) from None
+    return _print_summary(summary, results, json)
 
+
+def _print_summary(summary: "Summary", results: Results, json: bool) -> None:
+    finished = summary.finished
+    if not finished:
+        say(f"The time limit has passed. {RESUME}")
     if summary.skipped and not summary.rows:
         raise UserError(
             f"{summary.skipped[0]}, and no other shape was tuned. Free the GPU's memory, and run this again."
         )
     if json:
-        rows = [{"op": name, **as_json(row)} for name, row in summary.rows]
+        rows = [{"gpu": card, "op": name, **as_json(row)} for (card, name, _), row in summary.rows.items()]
         return print_json({"finished": finished, "rows": rows, "skipped": summary.skipped, "seconds": summary.seconds})
     if not summary.rows:
         return print("No row was finished.")
-    gains = [row.baseline_us / row.time_us for _, row in summary.rows if row.backend != "vendor"]
+    gains = [row.baseline_us / row.time_us for row in summary.rows.values() if row.backend != "vendor"]
     gain = f", {statistics.geometric_mean(gains):.2f}x faster than the baseline (geometric mean)" if gains else ""
     print(f"{len(gains)} shapes go to generated kernels{gain}, and {len(summary.rows) - len(gains)} to the vendor's.")
     for reason in summary.skipped:

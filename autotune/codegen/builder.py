@@ -1,5 +1,6 @@
 """Builds kernels on all cores, through the cache."""
 
+import math
 import os
 import threading
 from collections.abc import Hashable
@@ -29,10 +30,11 @@ def _build_in_background(recipe: Recipe, folder: Path) -> Kernel | CompileError:
 class Builder:
     """A future's result is a Kernel, or it raises CompileError. A compiler that crashes or hangs fails one kernel."""
 
-    def __init__(self) -> None:
+    def __init__(self, builders: int = 1) -> None:
+        """That many `builders` share the cores."""
         self._cache = cache_folder() / "kernels"
         require_writable(self._cache, "Set TILEFIT_CACHE to a folder that you can write to.")
-        self._threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MAX_PROCESSES))
+        self._threads = ThreadPoolExecutor(min(math.ceil(len(os.sched_getaffinity(0)) / builders), MAX_PROCESSES))
         self._children: dict[int, Child] = {}
         self._built: dict[str, Future[Kernel]] = {}
         self._asked: dict[Hashable, Future[Kernel]] = {}

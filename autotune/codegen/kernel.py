@@ -7,7 +7,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..files import digest
+from ..files import digest, writing
 from .recipe import Compiled, CompileError, Recipe, compiler_version
 
 FACTS = "kernel.json"
@@ -40,7 +40,7 @@ def build_kernel(recipe: Recipe, folder: Path) -> Kernel | CompileError:
         return error
     chosen = {f"{name}_{key}": getattr(entry, key) for name, entry in entries.items() for key in ("threads", "shared")}
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as name:
+    with writing(folder), tempfile.TemporaryDirectory(dir=folder.parent) as name:
         draft = Path(name)
         (draft / "plan.py").write_text(string.Template(recipe.plan).substitute(chosen), encoding="utf-8")
         if recipe.source:

@@ -8,15 +8,17 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from ..files import writing
 from .nvrtc import resources
 from .recipe import Compiled, CompileError, Entry, Recipe
 
 # e4m3 comes as bytes, because Triton has no such type before sm_89.
 _POINTERS = {"bf16": "*bf16", "fp16": "*fp16", "fp32": "*fp32", "fp8": "*u8", "int8": "*i8", "int32": "*i32"}
+ROOM_BYTES = 8 << 20  # more than the files of a compilation that Triton deletes as it fails
 
 
 def compile_triton(recipe: Recipe) -> dict[str, Compiled]:
-    with tempfile.TemporaryDirectory() as folder:
+    with writing(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory() as folder:
         # The user's own Triton settings are no part of the cache key, so they must not shape a cubin.
         for name in [name for name in os.environ if name.startswith("TRITON_")]:
             del os.environ[name]
@@ -27,6 +29,8 @@ def compile_triton(recipe: Recipe) -> dict[str, Compiled]:
             functions = runpy.run_path(str(source))
             return {entry.name: _compile(functions[entry.name], entry, recipe.arch) for entry in recipe.entries}
         except Exception as error:  # the source is Python, and can raise anything
+            # A failure is held against a kernel for good, so a full disk must not pass for one.
+            Path(folder, "room").write_bytes(bytes(ROOM_BYTES))
             raise CompileError(f"{type(error).__name__}: {str(error).strip()[-400:]}") from None
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import statistics
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +26,17 @@ LONG_TRIAL_TURNS, LONG_RACE_TURNS = 1, 5  # where one rotation is already over t
 REPLAY_LIMIT_US = 2000  # a replay of slow calls has fewer of them
 BYTES_PER_US = 3e6  # roughly, and only for choosing the length of a replay
 CLEAR_LOSS = 1.15  # a candidate this much slower than the best gets no second replay
+
+
+def identify_gpu() -> str | None:
+    """As nvidia-smi knows it. This opens no context, so the GPU stays as idle as it was."""
+    if not torch.cuda.is_available():
+        return None
+    driver, device, identity = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
+    driver.cuInit(0)
+    driver.cuDeviceGet(ctypes.byref(device), 0)
+    driver.cuDeviceGetUuid_v2(identity, device)
+    return f"GPU-{uuid.UUID(bytes=identity.raw)}"
 
 
 def describe_host() -> Host:

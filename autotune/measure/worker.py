@@ -37,11 +37,27 @@ def _built_in_space(op: str) -> Space:
 
 
 class Worker:
-    def __init__(self, builder: Builder, limit_s: float = TRIAL_LIMIT_S, rig: str = f"{__package__}.rig") -> None:
-        """`limit_s` is what one kernel may take. `rig` names the module that answers."""
+    def __init__(
+        self,
+        builder: Builder,
+        limit_s: float = TRIAL_LIMIT_S,
+        rig: str = f"{__package__}.rig",
+        *,
+        admit: Callable[[str], None] | None = None,
+    ) -> None:
+        """`limit_s` is what one kernel may take. `rig` names the module that answers.
+
+        `admit` gets the GPU's UUID before anything is put on it, and raises to refuse it.
+        """
         self._builder, self._child, self._limit_s, self._rig = builder, Child(), limit_s, rig
         self._prepared: tuple[str, Shape] | None = None
         self._has_staged = False
+        try:
+            if admit and (identity := self._set_up("identify_gpu")):
+                admit(identity)
+        except BaseException:
+            self._child.stop()
+            raise
         self.host = self._start()
         self._reader = builder.follow(reader_recipe(self.host.gpu.arch))
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ..errors import UserError
+from ..files import digest
 from ..measure.reports import TooLarge
 from ..ops import Operation
 from ..runtime.signature import Shape, describe
@@ -13,6 +14,7 @@ from ..tables.store import Results
 from .gaps import divide_gap
 from .playoff import Judge
 from .study import Study, study_name
+from .team import Decision, Team
 from .trials import check_time
 
 NARROW_LOSS = 1.15  # to the vendor
@@ -42,39 +44,55 @@ def with_searched_row(op: Operation, rows: list[Result], new: Result) -> list[Re
     return [new, *(replace(row, edges_measured=False) if row is above else row for row in rows if not is_outdated(row))]
 
 
-def measure_edges(judge: Judge, results: Results, key: Shape, deadline: float, up_to: Shape | None = None) -> None:
-    """Measures below each searched row of `key` that is still waiting for it, as far as the row at `up_to`."""
+def measure_edges(judge: Judge, team: Team, results: Results, key: Shape, deadline: float, up_to: Shape | None) -> bool:
+    """Measures below each searched row of `key` that is still waiting for it, as far as the row at `up_to`.
+
+    False if another worker is at one of them.
+    """
     op, host = judge.space.op, judge.worker.host
-    searched = _searched(op, results.table(op, host.gpu).rows, key)
-    searched = [row for row in searched if up_to is None or op.order(row.shape) <= op.order(up_to)]
-    for lower, upper in zip([None, *searched], searched, strict=False):
-        if op.edge_step and not upper.edges_measured:
-            try:
-                _measure_gap(judge, results, lower, upper, op.edge_step, deadline)
-            except TooLarge as error:
-                judge.say(f"  the edges below {describe(upper.shape)} are not measured: {error}")
+
+    def waiting() -> dict[str, tuple[Result | None, Result]]:
+        searched = _searched(op, results.table(op, host.gpu).rows, key)
+        searched = [row for row in searched if up_to is None or op.order(row.shape) <= op.order(up_to)]
+        gaps = (gap for gap in zip([None, *searched], searched, strict=False) if not gap[1].edges_measured)
+        return {study_name(judge.space, upper.shape, *host): (lower, upper) for lower, upper in gaps}
+
+    is_done = True
+    for study in waiting():
+        with team.claim(f"edges of {study}") as is_ours:
+            is_done &= is_ours
+            if is_ours and (gap := waiting().get(study)):
+                try:
+                    _measure_gap(judge, team, results, study, *gap, deadline)
+                except TooLarge as error:
+                    judge.say(f"  the edges below {describe(gap[1].shape)} are not measured: {error}")
+    return is_done
 
 
-def _runner_up(judge: Judge, row: Result) -> Candidate | None:
+def _runner_up(judge: Judge, row: Result, name: str) -> Candidate | None:
     """The best generated kernel of a row that the vendor won, if it was close. The vendor is often slower below."""
     if row.backend != "vendor":
         return None
-    study = Study(judge.space, study_name(judge.space, row.shape, *judge.worker.host))
+    study = Study(judge.space, name)
     return study.ranking()[0] if study.best_us() <= NARROW_LOSS * row.time_us else None
 
 
 def _measure_gap(
-    judge: Judge, results: Results, lower: Result | None, upper: Result, step: int, deadline: float
+    judge: Judge, team: Team, results: Results, study: str, lower: Result | None, upper: Result, deadline: float
 ) -> None:
     space, op = judge.space, judge.space.op
     lowest = lowest_served(op, upper.shape, [lower.shape] if lower else [])
     own, *below = (space.searchable(row.variant, row.config) for row in (upper, lower) if row)
-    if own is None:
+    if own is None or op.edge_step is None:
         return
     check_time(deadline)
-    runner_up = _runner_up(judge, upper)
-    contenders = list(dict.fromkeys([own, *space.vendors(), *filter(None, [*below, runner_up])]))
-    gap = divide_gap(judge, lowest, upper, contenders, runner_up or own, step)
+    question = f"edges {digest(upper.study, describe(lowest), *map(str, (upper.time_us, own, *below)))}"
+    if decision := team.decision(study, question):
+        gap = [row if row.edge else replace(row, extra=upper.extra) for row in decision.rows]
+    else:
+        runner_up = _runner_up(judge, upper, study)
+        contenders = list(dict.fromkeys([own, *space.vendors(), *filter(None, [*below, runner_up])]))
+        gap = divide_gap(judge, lowest, upper, contenders, runner_up or own, op.edge_step)
     for edge in gap[:-1]:
         judge.say(f"  edge: {space.candidate(edge.variant, edge.config)} serves up to {describe(edge.shape)}")
 
@@ -90,3 +108,5 @@ def _measure_gap(
             f"no candidate for {op.name} is right from {describe(lowest)} to {describe(upper.shape)}, for the reasons "
             "above. Correct the template, or leave out --space to search the built-in variants."
         )
+    if not decision:
+        team.announce(study, question, Decision(gap))

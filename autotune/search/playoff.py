@@ -1,5 +1,6 @@
 """Re-times the best few side by side, and gives the row to one that is right over its whole range."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from ..spaces.space import Candidate, Space
 from ..tables.format import Result
 from ..tables.rows import build_forms, measured, probes
 from ..tables.served import further_probes, served_probes
+from .trials import FINALISTS
 
 LEAST_MARGIN = 0.004  # of the best time: closer than this is a tie even where the spread is smaller
 CHAINED_SHARE = 0.2  # of a score
@@ -39,6 +41,27 @@ class Judge:
     builder: Builder
     worker: Worker
     say: Callable[[str], None]
+
+    def play_off(
+        self, shape: Shape, lows: Sequence[Shape], incumbents: Sequence[Candidate], ranking: list[Candidate]
+    ) -> Result | None:
+        """Decides among the best of a search. The row is right down to each of `lows`, and is meant for the first."""
+        (lowest, *others), gpu, finalists = lows, self.worker.host.gpu, ranking[:FINALISTS]
+
+        def holds(candidate: Candidate) -> bool:
+            return all(self.is_right(candidate, shape, low) for low in lows)
+
+        if row := self.decide(shape, lowest, incumbents, finalists):
+            winner = self.space.candidate(row.variant, row.config)
+            # The configs of a variant share its bugs, so wrong finalists may have crowded out a right runner-up.
+            fair = winner in finalists or finalists == ranking or holds(finalists[0])
+            if fair and all(self.is_right(winner, shape, low) for low in others):
+                return row
+        for candidate in ranking:
+            build_forms(self.builder, self.space, candidate, shape, gpu.arch)
+        valid = [c for c in incumbents if not self.space.broken_constraint(c, shape, gpu)]
+        finalists = list(itertools.islice(filter(holds, ranking), FINALISTS))
+        return self.decide(shape, lowest, list(filter(holds, valid)), finalists)
 
     def decide(
         self,

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import optuna
 from optuna.distributions import CategoricalDistribution
 from optuna.storages.journal import JournalFileBackend, JournalStorage
-from optuna.trial import TrialState, create_trial
+from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from ..codegen.recipe import compiler_identity
 from ..codegen.render import template_digest
 from ..errors import UserError
-from ..files import digest
+from ..files import digest, writing
 from ..measure.reports import Failure
 from ..paths import PACKAGE, TEMPLATES, cache_folder
 from ..runtime.selection import Gpu
@@ -92,12 +92,16 @@ def _journal(name: str) -> Path:
     return cache_folder() / "studies" / f"{name}.journal"
 
 
-def _open(name: str) -> tuple[optuna.Study, list[Trial]]:
-    def read(trial: optuna.trial.FrozenTrial) -> Trial:
+def read_trials(study: optuna.Study) -> list[Trial]:
+    def read(trial: FrozenTrial) -> Trial:
         config = {param.partition(".")[2]: value for param, value in trial.params.items() if param != "variant"}
         outcome = Failure(trial.user_attrs["reason"]) if trial.value is None else trial.value
         return Trial(trial.params["variant"], config, outcome)
 
+    return list(map(read, study.get_trials(deepcopy=False)))
+
+
+def _open(name: str) -> tuple[optuna.Study, list[Trial]]:
     journal = _journal(name)
     try:
         storage = JournalStorage(JournalFileBackend(str(journal), JournalLock(journal)))  # type: ignore[arg-type]
@@ -105,7 +109,7 @@ def _open(name: str) -> tuple[optuna.Study, list[Trial]]:
             study = optuna.load_study(storage=storage, study_name=name)
         else:
             study = optuna.create_study(storage=storage, study_name=name, load_if_exists=True)
-        return study, list(map(read, study.get_trials(deepcopy=False)))
+        return study, read_trials(study)
     except (ValueError, LookupError, TypeError, AssertionError):
         raise UserError(f"{journal} is damaged. Delete it, and this shape's search starts afresh.") from None
 
@@ -122,7 +126,8 @@ class Study:
     def __init__(self, space: Space, name: str) -> None:
         self.name, self._space = name, space
         _journal(name).parent.mkdir(parents=True, exist_ok=True)
-        self._study, trials = _open(name)
+        with writing(_journal(name)):
+            self._study, trials = _open(name)
         self.outcomes = {space.candidate(variant, config): outcome for variant, config, outcome in trials}
 
     @property
@@ -131,16 +136,19 @@ class Study:
         return f"{self.name}.trials{len(self.outcomes)}"
 
     def record(self, candidate: Candidate, outcome: Outcome) -> None:
+        with writing(_journal(self.name)):
+            self._study.add_trial(self.as_optuna(candidate, outcome))
+        self.outcomes[candidate] = outcome
+
+    def as_optuna(self, candidate: Candidate, outcome: Outcome) -> FrozenTrial:
         knobs = self._space.variants[candidate.variant].entry.knobs
         params = {"variant": candidate.variant} | {f"{candidate.variant}.{k}": v for k, v in candidate.settings}
         choices = {"variant": CategoricalDistribution([variant.name for variant in self._space.searched])}
         choices |= {f"{candidate.variant}.{knob}": CategoricalDistribution(values) for knob, values in knobs.items()}
         common: dict[str, Any] = {"params": params, "distributions": choices}
         if isinstance(outcome, Failure):
-            self._study.add_trial(create_trial(state=TrialState.FAIL, user_attrs=outcome._asdict(), **common))
-        else:
-            self._study.add_trial(create_trial(value=outcome, **common))
-        self.outcomes[candidate] = outcome
+            return create_trial(state=TrialState.FAIL, user_attrs=outcome._asdict(), **common)
+        return create_trial(value=outcome, **common)
 
     def ranking(self) -> list[Candidate]:
         """Those that passed, fastest first."""

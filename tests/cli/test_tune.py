@@ -122,7 +122,7 @@ def test_json_gives_the_rows_as_they_are_stored(card):
     report = card.tune("--json", sizes=[8]).json()
 
     stored = json.loads(card.table.read_text())["rows"]
-    assert report["rows"] == [{"op": "qkv_a_gemm", **row} for row in stored]
+    assert report["rows"] == [{"gpu": "fake-card", "op": "qkv_a_gemm", **row} for row in stored]
     assert (report["finished"], report["skipped"], len(report["seconds"])) == (True, [], 2)
 
 

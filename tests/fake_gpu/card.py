@@ -1,7 +1,12 @@
 """Sets up a tiny search space, a private cache and a scripted GPU for one test. Everything but the GPU is real."""
 
+import contextlib
+import copy
 import functools
 import json
+import os
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -11,11 +16,12 @@ from autotune.measure import worker
 from autotune.ops import operation
 from autotune.tables.store import Results
 from tests.fake_gpu.rig import FOLDER, GPU
+from tests.fake_gpu.worker import REAL_WORKER, on_rig
 
+ROOT = Path(__file__).parents[2]
 OP = operation("qkv_a_gemm")
 KEY = {"n": 64, "k": 128, "dtype": "bf16"}
 TOP = 16384
-REAL_WORKER = worker.Worker
 TEMPLATE = """#include "value.cuh"
 {% if id == 99 %}
 this is not C++
@@ -27,23 +33,24 @@ extern "C" __global__ void multiply(int* out) { *out = kValue + {{ id }}; }
 class Card:
     def __init__(self, tmp_path, monkeypatch, cli):
         self._tmp, self._patch, self._cli = tmp_path, monkeypatch, cli
-        self.results, self.cache = tmp_path / "results", tmp_path / "cache"
-        self.table = self.results / "fake-card" / "qkv_a_gemm.json"
         self._spaces = 0
-        kernels = tmp_path.parent / "fake-gpu-kernels"  # tests share cubins, but no trials
-        kernels.mkdir(exist_ok=True)
-        self.cache.mkdir()
-        (self.cache / "kernels").symlink_to(kernels)
+        self._move_into(tmp_path)
         monkeypatch.setenv("TILEFIT_CACHE", str(self.cache))
         monkeypatch.setenv(FOLDER, str(tmp_path))
         self.use_rig("rig")
         self.script({})
         self.write_space()
 
+    def _move_into(self, folder):
+        self.results, self.cache = folder / "results", folder / "cache"
+        self.table = self.results / "fake-card" / "qkv_a_gemm.json"
+        kernels = self._tmp.parent / "fake-gpu-kernels"  # tests share cubins, but no trials
+        kernels.mkdir(exist_ok=True)
+        self.cache.mkdir(parents=True)
+        (self.cache / "kernels").symlink_to(kernels)
+
     def use_rig(self, name, limit_s=30):
-        self._patch.setattr(
-            worker, "Worker", functools.partial(REAL_WORKER, limit_s=limit_s, rig=f"tests.fake_gpu.{name}")
-        )
+        self._patch.setattr(worker, "Worker", functools.partial(on_rig, name, limit_s=limit_s))
 
     def script_bench(self):
         """Sends what `bench` asks of the GPU process to the script too."""
@@ -92,12 +99,31 @@ class Card:
         assert outcome.status == 0, outcome.stderr
         return outcome
 
-    def rows(self):
-        return Results(self.results).table(OP, GPU).rows
+    @contextlib.contextmanager
+    def tune_apart(self, *more, sizes=(TOP,), launcher=(), **environment):
+        """In a process of its own, which is killed at the end."""
+        command = [*launcher, sys.executable, "-m", "tests.fake_gpu.tilefit"]
+        pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+        command += self.arguments("tune", *more, sizes=sizes)
+        environment = os.environ | {"TILEFIT_CACHE": str(self.cache)} | environment
+        with subprocess.Popen(command, cwd=ROOT, env=environment, **pipes) as process:
+            try:
+                yield process
+            finally:
+                process.kill()
 
-    def winners(self):
+    def other_host(self, name):
+        """It has the same script and log, and its own trials and results."""
+        host = copy.copy(self)
+        host._move_into(self._tmp / name)
+        return host
+
+    def rows(self, name=GPU.name):
+        return Results(self.results).table(OP, GPU._replace(name=name)).rows
+
+    def winners(self, name=GPU.name):
         """Each row's m, with its kernel's id or "cublas"."""
-        return {row.shape["m"]: row.config.get("id", row.variant) for row in self.rows()}
+        return {row.shape["m"]: row.config.get("id", row.variant) for row in self.rows(name)}
 
     def clear_log(self):
         (self._tmp / "log").write_text("")
@@ -106,6 +132,11 @@ class Card:
         lines = (self._tmp / "log").read_text().splitlines(keepends=True)
         entries = (json.loads(line) for line in lines if line.endswith("\n"))
         return [entry for entry in entries if entry["event"] == event]
+
+    def trials(self):
+        """The m and the id of each trial of a generated kernel, sorted, with repeats."""
+        entries = (entry for entry in self.log("trial") if entry["kernel"] != "cublas")
+        return sorted((entry["m"], int(entry["kernel"].removeprefix("toy.id"))) for entry in entries)
 
     def tried(self):
         """The ids of the generated kernels that got a trial, sorted, with repeats."""

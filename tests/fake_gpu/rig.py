@@ -3,13 +3,15 @@
 A kernel's entry in the script may have:
   us, per_m    its time is us + per_m * m, where a batch stands in for m
   us_at        other times, by m
+  us_on        other times, by device
   in_a_duel    what its time is multiplied by in the quick duel
   fault        "crash", "raise", "memory" or "hang" in its trial, or "race" to crash only in a play-off
   wrong_at     the values of m at which it is wrong
   wrong_in     the dtype in which it is wrong
   wrong_with   some entries of the shapes at which it is wrong
 
-The script's `peers` has each installed peer's time, or "crash". Its `fault` is that of every kernel.
+The script's `peers` has each installed peer's time, or "crash". Its `fault` is that of every kernel, its
+`trial_s` how long a trial takes, its `cards` the name of each device, and its `uuid` what nvidia-smi is asked about.
 """
 
 import importlib
@@ -23,6 +25,7 @@ import types
 from pathlib import Path
 
 from autotune.bench import Benchmark, LayerTime, PeerResult
+from autotune.errors import UserError
 from autotune.measure.reports import Failure, Host, Race, Timing
 from autotune.ops import operation
 from autotune.runtime.selection import Gpu, select
@@ -36,9 +39,13 @@ def script():
     return json.loads(Path(os.environ[FOLDER], "script.json").read_text())
 
 
+def device():
+    return os.environ.get("CUDA_VISIBLE_DEVICES")
+
+
 def note(event, **facts):
     with Path(os.environ[FOLDER], "log").open("a") as log:
-        log.write(json.dumps({"event": event, "pid": os.getpid(), **facts}) + "\n")
+        log.write(json.dumps({"event": event, "pid": os.getpid(), "device": device(), **facts}) + "\n")
 
 
 def identify(kernel):
@@ -55,6 +62,8 @@ def time_us(name, shape):
     m = shape.get("m", shape.get("batch", 0))
     if str(m) in behaviour(name).get("us_at", {}):
         return behaviour(name)["us_at"][str(m)]
+    if device() in behaviour(name).get("us_on", {}):
+        return behaviour(name)["us_on"][device()]
     return behaviour(name).get("us", 50.0) + behaviour(name).get("per_m", 0) * m
 
 
@@ -62,9 +71,16 @@ def crash():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def identify_gpu():
+    return script().get("uuid")
+
+
 def describe_host():
     note("start")
-    return Host(GPU, {"driver": script().get("driver", "1")})
+    name = script()["cards"][device()] if "cards" in script() else GPU.name
+    if name is None:
+        raise UserError("this command needs a CUDA GPU")
+    return Host(GPU._replace(name=name), {"driver": script().get("driver", "1")})
 
 
 def prepare(op, shape):
@@ -89,7 +105,8 @@ def verify(op, probes):
 
 def trial(op, shape, kernel, best_us):
     name, _ = identify(kernel)
-    note("trial", kernel=name, **shape)
+    note("trial", kernel=name, at=time.monotonic(), **shape)
+    time.sleep(script().get("trial_s", 0))
     match behaviour(name).get("fault", script().get("fault")):
         case "crash":
             crash()

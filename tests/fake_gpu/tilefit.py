@@ -5,8 +5,9 @@ import signal
 
 from autotune.cli import main
 from autotune.measure import worker
+from tests.fake_gpu.worker import on_rig
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
-    worker.Worker = functools.partial(worker.Worker, rig="tests.fake_gpu.rig")
+    worker.Worker = functools.partial(on_rig, "rig")
     main()

@@ -5,7 +5,8 @@ import pytest
 from autotune.codegen.builder import Builder
 from autotune.measure.worker import Worker
 from autotune.search.playoff import Judge
-from autotune.search.tuner import Budget, Summary, Tuner
+from autotune.search.team import Team
+from autotune.search.tuner import Budget, Tally, Tuner
 from autotune.spaces.space import load_space
 from autotune.tables.store import Results
 from tests.samples import OP, shape, write_space
@@ -42,13 +43,15 @@ def test_a_wrong_a_faulting_and_a_hanging_kernel_each_cost_one_trial(tmp_path):
     file = write_space(
         tmp_path, PLANTED, file={"only": True}, knobs=knobs, constraints={}, scratch={}, launches=launches
     )
-    messages, summary = [], Summary()
+    messages = []
+    team = Team(messages.append)
 
     with Builder() as builder, Worker(builder, limit_s=6) as worker:
         judge = Judge(load_space(OP, [file]), builder, worker, messages.append)
-        Tuner(judge, Results(tmp_path / "results"), Budget(trials=4)).tune([shape(2, 512, 1024)], summary)
+        tuner = Tuner(judge, team, Results(tmp_path / "results"), Budget(trials=4), [shape(2, 512, 1024)])
+        team.finish(tuner.steps(Tally()))
 
-    assert [row.config for _, row in summary.rows] == [{"bug": RIGHT}]
+    assert [row.config for row in tuner.rows()] == [{"bug": RIGHT}]
     wrong, fault, hang = sorted(message for message in messages if " failed: " in message)
     assert f"bug{SKIPS_HALF} failed: wrong" in wrong
     assert f"bug{FAULTS} failed" in fault and "illegal" in fault.lower()

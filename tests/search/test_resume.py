@@ -1,11 +1,7 @@
 """A run that stops, however it stops, carries on from what is still valid."""
 
-import contextlib
 import signal
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 import pytest
 
@@ -13,18 +9,6 @@ from autotune.codegen import recipe
 from autotune.search import study, trials
 from autotune.search.playoff import Judge
 from tests.fake_gpu.card import TEMPLATE, TOP, children, is_alive, wait_until
-
-ROOT = Path(__file__).parents[2]
-
-
-@contextlib.contextmanager
-def tune_process(card, *more, sizes=(TOP,)):
-    command = [sys.executable, "-m", "tests.fake_gpu.tilefit", *card.arguments("tune", *more, sizes=sizes)]
-    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
 
 
 def test_a_second_identical_run_does_no_work(card):
@@ -44,7 +28,7 @@ def test_a_signal_loses_only_the_running_trial_and_leaves_no_process(card, stop,
     card.write_space(range(1, 9))
     card.script({5: {"fault": "hang"}})
     card.clear_log()
-    with tune_process(card) as process:
+    with card.tune_apart() as process:
         wait_until(lambda: 5 in card.tried())
         started = children(process.pid)
         process.send_signal(stop)
@@ -158,7 +142,7 @@ def test_a_new_driver_or_compiler_reuses_no_old_timing(card, monkeypatch):
 
 def test_processes_that_tune_at_once_lose_no_row_and_leave_the_journals_readable(card):
     card.script({2: {"us": 10.0}})
-    with tune_process(card, sizes=[8, 32]) as first, tune_process(card, sizes=[16, 32]) as second:
+    with card.tune_apart(sizes=[8, 32]) as first, card.tune_apart(sizes=[16, 32]) as second:
         errors = [process.communicate(timeout=120)[1] for process in (first, second)]
 
     assert (first.returncode, second.returncode) == (0, 0), errors

@@ -1,0 +1,95 @@
+"""A run of `tune`: in this process on the first GPU, or in a process for each of several."""
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..child import ChildFailed, call_together
+from ..codegen.builder import Builder
+from ..errors import UserError
+from ..measure.worker import Worker
+from ..ops import operation
+from ..runtime.signature import Shape, describe
+from ..spaces.space import load_space
+from ..tables.format import Result, slug
+from ..tables.store import Results
+from .playoff import Judge
+from .team import Team
+from .trials import OutOfTime
+from .tuner import Budget, Tally, Tuner
+
+
+@dataclass(frozen=True)
+class Job:
+    """It can be sent to another process."""
+
+    shapes: dict[str, list[Shape]]  # by operation
+    known: dict[str, list[Result]]  # likewise: rows that lend their kernels as warm starts
+    spaces: Sequence[Path]
+    results: Results
+    budget: Budget
+    storage: str | None
+    open_worker: Callable[[Builder], Worker]
+    say: Callable[[str], None]
+
+
+@dataclass
+class Summary(Tally):
+    rows: dict[tuple[str, str, str], Result] = field(default_factory=dict)  # by card, operation and shape
+    finished: bool = True
+
+
+def run_here(job: Job, label: str = "", workers: int = 1) -> Summary:
+    """`label` opens each line of progress, and `workers` share this host's cores."""
+
+    def say(message: str) -> None:
+        job.say(label + message)
+
+    summary, tuners = Summary(), dict[str, Tuner]()
+    with contextlib.closing(_team(job, say)) as team, Builder(workers) as builder, job.open_worker(builder) as worker:
+        say(f"Tuning on {worker.host.gpu.name}, {job.budget.trials} trials a shape.")
+        for name, shapes in job.shapes.items():
+            judge = Judge(load_space(operation(name), job.spaces), builder, worker, say)
+            tuners[name] = Tuner(judge, team, job.results, job.budget, shapes, job.known[name])
+        try:
+            team.finish(step for tuner in tuners.values() for step in tuner.steps(summary, quietly=workers > 1))
+        except OutOfTime:
+            summary.finished = False
+    card = slug(worker.host.gpu)
+    summary.rows = {(card, name, describe(row.shape)): row for name, tuner in tuners.items() for row in tuner.rows()}
+    return summary
+
+
+def run_on(job: Job, devices: dict[int, str]) -> Summary:
+    """`devices` has the user's number for each GPU, and CUDA's name for it. An error on one stops them all."""
+    calls = [(job, number, device, len(devices)) for number, device in devices.items()]
+    try:
+        parts = call_together(_run_on_device, calls)
+    except ChildFailed as failure:
+        raise UserError(f"a worker has stopped: {failure}. What was finished is saved, so run this again.") from None
+    return Summary(
+        seconds=[seconds for part in parts for seconds in part.seconds],
+        skipped=list(dict.fromkeys(reason for part in parts for reason in part.skipped)),
+        rows={place: row for part in parts for place, row in part.rows.items()},
+        finished=all(part.finished for part in parts),
+    )
+
+
+def _run_on_device(job: Job, number: int, device: str, workers: int) -> Summary:
+    if "CUDA_VISIBLE_DEVICES" not in os.environ:
+        os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # as nvidia-smi numbers them
+    os.environ["CUDA_VISIBLE_DEVICES"] = device
+    try:
+        return run_here(job, f"GPU {number}: ", workers)
+    except UserError as error:
+        raise UserError(f"on GPU {number} of --gpus: {error}") from None
+
+
+def _team(job: Job, say: Callable[[str], None]) -> Team:
+    if job.storage is None:
+        return Team(say, job.budget.deadline)
+    from .database import Database  # its drivers are slow to import
+
+    return Database(job.storage, say, job.budget.deadline)
