@@ -30,12 +30,17 @@ def require_format(value: Any, supported: int, place: str) -> None:
         raise UserError(f"{place} this tilefit reads format {supported}, not {found}. Upgrade tilefit.")
 
 
-def _convert(kind: Any, value: Any, place: str) -> Any:
+@functools.cache
+def _options(kind: Any) -> list[tuple[Any, tuple[Any, ...]]]:
+    """Each type of a union, with its parameters."""
     options = typing.get_args(kind) if isinstance(kind, types.UnionType) else (kind,)
-    for option in options:
-        outer, inner = typing.get_origin(option) or option, typing.get_args(option)
-        if dataclasses.is_dataclass(option) and isinstance(value, dict):
-            return _record(option, value, place)
+    return [(typing.get_origin(option) or option, typing.get_args(option)) for option in options]
+
+
+def _convert(kind: Any, value: Any, place: str) -> Any:
+    for outer, inner in _options(kind):
+        if isinstance(value, dict) and dataclasses.is_dataclass(outer):
+            return _record(outer, value, place)
         if outer is float and type(value) in (int, float) and abs(value) <= sys.float_info.max:
             return value
         if outer is int and type(value) is float and value.is_integer():
@@ -46,7 +51,7 @@ def _convert(kind: Any, value: Any, place: str) -> Any:
             if outer is dict:
                 return {_convert(str, key, place): _convert(inner[1], value[key], f"{place}.{key}") for key in value}
             return value
-    wanted = (_WORDS.get(typing.get_origin(o) or o, "keys with values") for o in options if o is not types.NoneType)
+    wanted = (_WORDS.get(outer, "keys with values") for outer, _ in _options(kind) if outer is not types.NoneType)
     found = "nothing" if value is None else reprlib.repr(value)
     raise UserError(f"{place.rstrip(':')}: expected {' or '.join(wanted)}, but found {found}. Correct that value.")
 

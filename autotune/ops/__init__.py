@@ -1,5 +1,6 @@
 """What only tuning needs to know about each operation. An operation is a folder here, found by its name."""
 
+import functools
 import importlib
 import pkgutil
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ def operation_names() -> list[str]:
     return sorted(module.name for module in pkgutil.iter_modules(__path__) if module.ispkg)
 
 
+@functools.cache
 def operation(name: str) -> Operation:
     if name not in operation_names():
         raise UserError(f"unknown operation {name!r}. {choices(name, operation_names())}")
