@@ -76,6 +76,7 @@ def _operands(node: ast.AST) -> list[ast.expr]:
     return [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
 
 
+@functools.lru_cache(1 << 16)  # folding asks about every subtree, for every config
 def _names(node: ast.expr) -> frozenset[str]:
     name = _name(node)
     return frozenset([name]) if name else frozenset().union(*map(_names, _operands(node)))
