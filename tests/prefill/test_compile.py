@@ -28,6 +28,8 @@ def test_every_knob_value_compiles_within_its_shared_memory_and_scratch(builder,
         shared = max(map(int, re.findall(r"shared=(\d+),", (kernel.folder / "plan.py").read_text())))
         assert shared <= SPACE.traits(candidate, top, gpu)["shared_bytes"], candidate
         assert not kernel.spills or name == "portable" or form["kv_dtype"] == "fp8", candidate
+        if name == "persistent" and candidate.config["tile_rows"] == 128:
+            assert kernel.registers == 168, candidate  # with fewer, setmaxnreg would wait for ever
         call = SPACE.op.signature.dense_call(**top)
         assert load_plan(kernel.folder).scratch_bytes(call, gpu) <= 4 * (call.batch + 1)
 

@@ -46,9 +46,13 @@ struct Softmax {
       offsets[half] = finite_top(tally.top) * scale;
     }
     if (__any_sync(kAllLanes, fmaxf(fabsf(offsets[0]), fabsf(offsets[1])) > kMostFusedTop)) {
+      float tops[2] = {};  // each row chooses for itself, so that its bits do not depend on the warp's other rows
 #pragma unroll
-      for (int i = 0; i < kTileKeys / 2; ++i) scores[i] -= finite_top(tallies[i / 2 % 2].top);
-      offsets[0] = offsets[1] = 0.f;
+      for (int half = 0; half < 2; ++half) {
+        if (fabsf(offsets[half]) > kMostFusedTop) tops[half] = finite_top(tallies[half].top), offsets[half] = 0.f;
+      }
+#pragma unroll
+      for (int i = 0; i < kTileKeys / 2; ++i) scores[i] -= tops[i / 2 % 2];
     }
 #pragma unroll
     for (int i = 0; i < kTileKeys / 2; ++i) {
