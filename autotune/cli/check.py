@@ -66,9 +66,14 @@ def check(
                     if finding.detail and not json:
                         shape = describe(stored.shape)
                         print(f"{finding.status}: {slug}/{op.name} {shape}: {finding.detail}", flush=True)
-        if not verdicts.rows:
-            subject = f" for {worker.host.gpu.name}" if worker else ""
-            raise UserError(f"{results.folder} has no row to check{subject}. Run `tilefit tune`, or give --results.")
+        subject = f" for {worker.host.gpu.name}" if worker else ""
+    if not verdicts.rows:
+        raise UserError(f"{results.folder} has no row to check{subject}. Run `tilefit tune`, or give --results.")
+    for space, _ in jobs if ops else ():
+        if all(verdict.op.name != space.op.name for verdict in verdicts.rows):
+            say(f"warning: {results.folder} has no row of {space.op.name}{subject}, so that was not checked.")
+    for path in results.strays():
+        say(f"warning: {path} is no operation's table, so it was not checked.")
 
     if json:
         rows, retune = [verdict.as_json() for verdict in verdicts.rows], verdicts.commands()

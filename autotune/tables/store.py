@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..errors import UserError, choices
 from ..files import locked, write_atomically
-from ..ops import Operation
+from ..ops import Operation, operation_names
 from ..paths import SHIPPED_RESULTS
 from ..runtime.selection import Gpu
 from .format import FORMAT, Card, Result, Table, dump_table, read_table, slug
@@ -35,6 +35,10 @@ class Results:
             raise UserError(f"{self.folder} has no tables for the GPU {name!r}. {choices(name, cards)}")
         paths = sorted(self.folder.glob(f"*/{op.name}.json"))
         return {path.parent.name: read_table(path, op) for path in paths if not slugs or path.parent.name in slugs}
+
+    def strays(self) -> list[Path]:
+        """Files that lie among the tables, and that no command reads."""
+        return [path for path in sorted(self.folder.glob("*/*.json")) if path.stem not in operation_names()]
 
     def table(self, op: Operation, gpu: Gpu) -> Table:
         """This card's table; an empty one if it has none."""

@@ -106,3 +106,14 @@ def test_checking_no_row_is_not_a_pass(check, rows):
 
 def test_an_update_needs_a_gpu(check, rows):
     assert_refused(check(rows, "--update"), "Drop --static")
+
+
+def test_what_was_not_checked_is_named(check, rows, tmp_path):
+    (stray := tmp_path / "results/h100-sxm/qkv_a_gemm copy.json").parent.mkdir(parents=True)
+    stray.write_text("{}")
+
+    outcome = check(rows, "qkv_a_gemm", "mla_decode")
+
+    assert (outcome.status, outcome.stderr.count("warning: ")) == (0, 2)
+    assert "has no row of mla_decode" in outcome.stderr
+    assert f"{stray} is no operation's table" in outcome.stderr
