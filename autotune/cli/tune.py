@@ -132,21 +132,19 @@ def tune(
 
 
 def _print_summary(summary: "Summary", results: Results, json: bool) -> None:
-    finished = summary.finished
+    finished, skipped = summary.finished, list(summary.skipped.values())
     if not finished:
         say(f"The time limit has passed. {RESUME}")
-    if summary.skipped and not summary.rows:
-        raise UserError(
-            f"{summary.skipped[0]}, and no other shape was tuned. Free the GPU's memory, and run this again."
-        )
+    if skipped and not summary.rows:
+        raise UserError(f"{skipped[0]}, and no other shape was tuned. Free the GPU's memory, and run this again.")
     if json:
         rows = [{"gpu": card, "op": name, **as_json(row)} for (card, name, _), row in summary.rows.items()]
-        return print_json({"finished": finished, "rows": rows, "skipped": summary.skipped, "seconds": summary.seconds})
+        return print_json({"finished": finished, "rows": rows, "skipped": skipped, "seconds": summary.seconds})
     if not summary.rows:
         return print("No row was finished.")
     gains = [row.baseline_us / row.time_us for row in summary.rows.values() if row.backend != "vendor"]
     gain = f", {statistics.geometric_mean(gains):.2f}x faster than the baseline (geometric mean)" if gains else ""
     print(f"{len(gains)} shapes go to generated kernels{gain}, and {len(summary.rows) - len(gains)} to the vendor's.")
-    for reason in summary.skipped:
+    for reason in skipped:
         print(f"Skipped: {reason}.")
     return print(f"The tables are in {results.folder}. `tilefit emit --out DIR` writes the package.")

@@ -5,6 +5,7 @@ taken again, and brings the database up to date.
 """
 
 import contextlib
+import re
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -19,9 +20,9 @@ from ..errors import UserError
 from ..files import digest
 from ..records import parse
 from ..spaces.space import Candidate, Space
-from ..tables.format import as_json
+from ..tables.format import Result, as_json
 from .study import Outcome, Study, read_trials
-from .team import Decision, Step, Team
+from .team import Step, Team
 from .trials import check_time
 
 PATIENCE_S, RETRY_S = 120, 1  # with a database that has stopped answering
@@ -45,7 +46,9 @@ def _settings(url: str) -> dict[str, Any]:
         raise UserError(f"the URL of --storage cannot be read. {fix}") from None
     if any("@" in str(settings.get(part, "")) for part in ("host", "port", "dbname")):
         raise UserError(f"the URL of --storage has an @ out of place. {fix}")
-    return _CONNECTION | settings
+    if not re.fullmatch(r"[\d,]*", str(settings.get("port", ""))):
+        raise UserError(f"the port in the URL of --storage is not a number. {fix}")
+    return _CONNECTION | settings | {"client_encoding": "utf8"}
 
 
 def _origin(error: BaseException) -> BaseException:
@@ -85,13 +88,14 @@ class _SharedStudy(Study):
 class Database(Team):
     """A claim is an advisory lock, which PostgreSQL lets go when the connection that holds it ends."""
 
-    def __init__(self, url: str, say: Callable[[str], None], deadline: float) -> None:
+    def __init__(self, url: str, say: Callable[[str], None], deadline: float, *, redo: bool = False) -> None:
+        """With `redo`, this host takes no decision of another's, and its own replace them."""
         super().__init__(say, deadline)
-        self._settings, self._connections = _settings(url), contextlib.ExitStack()
+        self._settings, self._connections, self._redo = _settings(url), contextlib.ExitStack(), redo
         self._failing_since: float | None = None
         try:
             self._connect()
-        except (*_ERRORS, RuntimeError) as error:  # the last is for tables that another Optuna made
+        except (*_ERRORS, UnicodeError, RuntimeError) as error:  # a malformed host; tables of another Optuna
             self.close()
             raise UserError(
                 f"cannot use the database of --storage: {_reason(error)}. "
@@ -161,10 +165,9 @@ class Database(Team):
     def study(self, space: Space, name: str) -> Study:
         return _SharedStudy(space, self._shared(name), self._confirm_claims)
 
-    def decision(self, study: str, question: str) -> Decision | None:
-        found = self._shared(study).user_attrs.get(question)
-        return None if found is None else parse(Decision, found, f"the database's study {study}:")
+    def decision(self, study: str, question: str) -> list[Result]:
+        found = [] if self._redo else self._shared(study).user_attrs.get(question, [])
+        return parse(list[Result], found, f"the database's study {study}:")
 
-    def announce(self, study: str, question: str, decision: Decision) -> None:
-        rows = [as_json(replace(row, extra={})) for row in decision.rows]
-        self._shared(study).set_user_attr(question, {"rows": rows, "verified_from": decision.verified_from})
+    def announce(self, study: str, question: str, rows: list[Result]) -> None:
+        self._shared(study).set_user_attr(question, [as_json(replace(row, extra={})) for row in rows])

@@ -11,10 +11,10 @@ from ..spaces.space import Candidate
 from ..tables.format import Result
 from ..tables.rows import lowest_served
 from ..tables.store import Results
-from .gaps import divide_gap
+from .gaps import divide_gap, with_lows
 from .playoff import Judge
 from .study import Study, study_name
-from .team import Decision, Team
+from .team import Team
 from .trials import check_time
 
 NARROW_LOSS = 1.15  # to the vendor
@@ -47,7 +47,7 @@ def with_searched_row(op: Operation, rows: list[Result], new: Result) -> list[Re
 def measure_edges(judge: Judge, team: Team, results: Results, key: Shape, deadline: float, up_to: Shape | None) -> bool:
     """Measures below each searched row of `key` that is still waiting for it, as far as the row at `up_to`.
 
-    False if another worker is at one of them.
+    False if another worker is at one of them, or has changed one meanwhile.
     """
     op, host = judge.space.op, judge.worker.host
 
@@ -63,7 +63,7 @@ def measure_edges(judge: Judge, team: Team, results: Results, key: Shape, deadli
             is_done &= is_ours
             if is_ours and (gap := waiting().get(study)):
                 try:
-                    _measure_gap(judge, team, results, study, *gap, deadline)
+                    is_done &= _measure_gap(judge, team, results, study, *gap, deadline)
                 except TooLarge as error:
                     judge.say(f"  the edges below {describe(gap[1].shape)} are not measured: {error}")
     return is_done
@@ -77,36 +77,45 @@ def _runner_up(judge: Judge, row: Result, name: str) -> Candidate | None:
     return study.ranking()[0] if study.best_us() <= NARROW_LOSS * row.time_us else None
 
 
+def _announced_gap(judge: Judge, announced: list[Result], lowest: Shape, upper: Result) -> list[Result]:
+    """Another host's rows, if each is right here too."""
+    space, gap = judge.space, [row if row.edge else replace(row, extra=upper.extra) for row in announced]
+    ranges = with_lows(gap, lowest, space.op.signature.axes[0]) if gap else []
+    is_right = all(judge.is_right(space.candidate(row.variant, row.config), row.shape, low) for row, low in ranges)
+    return gap if is_right else []
+
+
 def _measure_gap(
     judge: Judge, team: Team, results: Results, study: str, lower: Result | None, upper: Result, deadline: float
-) -> None:
+) -> bool:
+    """False if it has to be measured again."""
     space, op = judge.space, judge.space.op
     lowest = lowest_served(op, upper.shape, [lower.shape] if lower else [])
     own, *below = (space.searchable(row.variant, row.config) for row in (upper, lower) if row)
     if own is None or op.edge_step is None:
-        return
+        return True
     check_time(deadline)
     question = f"edges {digest(upper.study, describe(lowest), *map(str, (upper.time_us, own, *below)))}"
-    if decision := team.decision(study, question):
-        gap = [row if row.edge else replace(row, extra=upper.extra) for row in decision.rows]
-    else:
+    if not (gap := _announced_gap(judge, team.decision(study, question), lowest, upper)):
         runner_up = _runner_up(judge, upper, study)
         contenders = list(dict.fromkeys([own, *space.vendors(), *filter(None, [*below, runner_up])]))
         gap = divide_gap(judge, lowest, upper, contenders, runner_up or own, op.edge_step)
+        team.announce(study, question, gap)
     for edge in gap[:-1]:
         judge.say(f"  edge: {space.candidate(edge.variant, edge.config)} serves up to {describe(edge.shape)}")
+    is_current = True
 
     def put(rows: list[Result]) -> list[Result]:
-        if upper not in rows:  # another process has been here since
-            return rows
+        nonlocal is_current
+        searched = (row.shape for row in rows if not row.edge)
+        is_current = upper in rows and lowest_served(op, upper.shape, searched) == lowest
         kept = [row for row in rows if row != upper]
-        return kept + [new for new in gap if all(new.shape != row.shape for row in kept)]
+        return kept + [new for new in gap if all(new.shape != row.shape for row in kept)] if is_current else rows
 
     results.update(op, *judge.worker.host, put)
-    if not gap:
+    if is_current and not gap:
         raise UserError(
             f"no candidate for {op.name} is right from {describe(lowest)} to {describe(upper.shape)}, for the reasons "
             "above. Correct the template, or leave out --space to search the built-in variants."
         )
-    if not decision:
-        team.announce(study, question, Decision(gap))
+    return is_current

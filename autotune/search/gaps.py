@@ -38,6 +38,12 @@ def divide_gap(
     return divide_gap(judge, lowest, upper, others, challenger if challenger in others else others[0], step)
 
 
+def with_lows(rows: Sequence[Result], lowest: Shape, axis: str) -> list[tuple[Result, Shape]]:
+    """Each of a gap's rows, with the smallest call that it serves."""
+    lows = [lowest, *({**lowest, axis: int(row.shape[axis]) + 1} for row in rows[:-1])]
+    return list(zip(rows, lows, strict=True))
+
+
 def _verified_rows(
     judge: Judge, lowest: Shape, upper: Result, contenders: list[Candidate], challenger: Candidate, step: int
 ) -> list[Result]:
@@ -52,16 +58,14 @@ def _verified_rows(
             unclaimed.append(shape)
         return row
 
-    def with_lows(rows: Sequence[Result]) -> list[tuple[Result, Shape]]:
-        lows = [lowest, *({**lowest, axis: int(row.shape[axis]) + 1} for row in rows[:-1])]
-        return list(zip(rows, lows, strict=True))
-
     edges = find_edges(axis, step, lowest[axis], upper, decide) if len(contenders) > 1 else []
     if vendor := next((contender for contender in contenders if contender in space.vendors()), None):
         scan = _Scan(judge, axis, vendor, challenger)
-        edges = changes([part for row, low in with_lows([*edges, upper]) for part in scan.split(row, low)])
+        edges = changes(
+            [part for row, low in with_lows([*edges, upper], lowest, axis) for part in scan.split(row, low)]
+        )
     rows = [*edges, replace(upper, edges_measured=True)]
-    claims = [(space.candidate(row.variant, row.config), row.shape, low) for row, low in with_lows(rows)]
+    claims = [(space.candidate(row.variant, row.config), row.shape, low) for row, low in with_lows(rows, lowest, axis)]
     for candidate, shape, low in [*claims, *((own, shape, shape) for shape in unclaimed)]:
         if not judge.is_right(candidate, shape, low):
             raise _Faulty(candidate)

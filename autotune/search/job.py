@@ -11,14 +11,14 @@ from ..codegen.builder import Builder
 from ..errors import UserError
 from ..measure.worker import Worker
 from ..ops import operation
-from ..runtime.signature import Shape, describe
+from ..runtime.signature import Shape
 from ..spaces.space import load_space
-from ..tables.format import Result, slug
+from ..tables.format import Result
 from ..tables.store import Results
 from .playoff import Judge
 from .team import Team
 from .trials import OutOfTime
-from .tuner import Budget, Tally, Tuner
+from .tuner import Budget, Place, Tally, Tuner
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Job:
 
 @dataclass
 class Summary(Tally):
-    rows: dict[tuple[str, str, str], Result] = field(default_factory=dict)  # by card, operation and shape
+    rows: dict[Place, Result] = field(default_factory=dict)
     finished: bool = True
 
 
@@ -47,18 +47,17 @@ def run_here(job: Job, label: str = "", workers: int = 1) -> Summary:
     def say(message: str) -> None:
         job.say(label + message)
 
-    summary, tuners = Summary(), dict[str, Tuner]()
+    summary, tuners = Summary(), list[Tuner]()
     with contextlib.closing(_team(job, say)) as team, Builder(workers) as builder, job.open_worker(builder) as worker:
         say(f"Tuning on {worker.host.gpu.name}, {job.budget.trials} trials a shape.")
         for name, shapes in job.shapes.items():
             judge = Judge(load_space(operation(name), job.spaces), builder, worker, say)
-            tuners[name] = Tuner(judge, team, job.results, job.budget, shapes, job.known[name])
+            tuners.append(Tuner(judge, team, job.results, job.budget, shapes, job.known[name]))
         try:
-            team.finish(step for tuner in tuners.values() for step in tuner.steps(summary, quietly=workers > 1))
+            team.finish(step for tuner in tuners for step in tuner.steps(summary, quietly=workers > 1))
         except OutOfTime:
             summary.finished = False
-    card = slug(worker.host.gpu)
-    summary.rows = {(card, name, describe(row.shape)): row for name, tuner in tuners.items() for row in tuner.rows()}
+    summary.rows = {tuner.place(row.shape): row for tuner in tuners for row in tuner.rows()}
     return summary
 
 
@@ -69,10 +68,11 @@ def run_on(job: Job, devices: dict[int, str]) -> Summary:
         parts = call_together(_run_on_device, calls)
     except ChildFailed as failure:
         raise UserError(f"a worker has stopped: {failure}. What was finished is saved, so run this again.") from None
+    rows = {place: row for part in parts for place, row in part.rows.items()}
     return Summary(
         seconds=[seconds for part in parts for seconds in part.seconds],
-        skipped=list(dict.fromkeys(reason for part in parts for reason in part.skipped)),
-        rows={place: row for part in parts for place, row in part.rows.items()},
+        skipped={place: reason for part in parts for place, reason in part.skipped.items() if place not in rows},
+        rows=rows,
         finished=all(part.finished for part in parts),
     )
 
@@ -92,4 +92,4 @@ def _team(job: Job, say: Callable[[str], None]) -> Team:
         return Team(say, job.budget.deadline)
     from .database import Database  # its drivers are slow to import
 
-    return Database(job.storage, say, job.budget.deadline)
+    return Database(job.storage, say, job.budget.deadline, redo=job.budget.redo)

@@ -29,3 +29,13 @@ def tops_first(op: Operation, shapes: Sequence[Shape], axes: Sequence[str]) -> l
     *others, top = sorted({op.sizes(shape)[axes[0]] for shape in shapes})
     groups = ([shape for shape in shapes if op.sizes(shape)[axes[0]] == size] for size in (top, *others))
     return [shape for group in groups for shape in tops_first(op, group, axes[1:])]
+
+
+def tops_above(op: Operation, ordered: Sequence[Shape]) -> list[list[Shape]]:
+    """For each of what `tops_first` gave, the rows that must exist before it, or larger calls would clamp to it."""
+    firsts, found = dict[tuple[int, ...], Shape](), []
+    for shape in ordered:
+        sizes = tuple(op.sizes(shape).values())
+        tops = (firsts.setdefault(sizes[:length], shape) for length in range(len(sizes)))
+        found.append([top for top in tops if top is not shape])
+    return found

@@ -5,7 +5,6 @@ import fcntl
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
 
 from ..files import digest
 from ..paths import cache_folder
@@ -17,14 +16,6 @@ from .trials import check_time
 Step = Callable[[], bool]  # does its work and gives True, or gives False if it must wait for another worker
 
 PAUSE_S = 0.2
-
-
-@dataclass(frozen=True)
-class Decision:
-    """What one host tells the others: a searched row, or the rows of the gap below one."""
-
-    rows: list[Result]
-    verified_from: list[dict[str, int | str]] = field(default_factory=list)  # the lowest sizes of a searched row
 
 
 class Team:
@@ -67,11 +58,11 @@ class Team:
     def study(self, space: Space, name: str) -> Study:
         return Study(space, name)
 
-    def decision(self, study: str, question: str) -> Decision | None:
-        """What another host has announced, if any has."""
-        return None
+    def decision(self, study: str, question: str) -> list[Result]:
+        """The rows that a host has announced, if any has: a searched row, or those of the gap below it."""
+        return []
 
-    def announce(self, study: str, question: str, decision: Decision) -> None:
+    def announce(self, study: str, question: str, rows: list[Result]) -> None:
         """Tells the other hosts, if there are any."""
 
     def close(self) -> None:

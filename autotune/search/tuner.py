@@ -11,18 +11,20 @@ from ..errors import UserError
 from ..measure.reports import Failure, TooLarge
 from ..runtime.signature import Shape, describe
 from ..spaces.space import Candidate
-from ..tables.format import Result
+from ..tables.format import Result, slug
 from ..tables.rows import lowest_served
 from ..tables.store import Results
 from .edge_rows import measure_edges, with_searched_row
 from .playoff import Judge
 from .sampler import Sampler
-from .schedule import tops_first
+from .schedule import tops_above, tops_first
 from .study import Study, study_name
-from .team import Decision, Step, Team
+from .team import Step, Team
 from .trials import FINALISTS, check_time, run_trials
 
 WARM_ROWS = 8
+
+Place = tuple[str, str, str]  # of a row: its card, operation and shape
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,16 @@ class Budget:
 @dataclass
 class Tally:
     seconds: list[float] = field(default_factory=list)  # for each shape that was searched in this run
-    skipped: list[str] = field(default_factory=list)
+    skipped: dict[Place, str] = field(default_factory=dict)  # with the reason
+
+
+@dataclass
+class _Task:
+    shape: Shape
+    feasible: list[Candidate]
+    tops: list[Shape]  # its trials may run before their rows exist, but its own row waits for them
+    is_searched: bool = False  # by this worker
+    seconds: float = 0
 
 
 class Tuner:
@@ -57,6 +68,9 @@ class Tuner:
         self._earlier = {row.study for row in self._stored()}
         self._began, self._new_rows = 0.0, 0
 
+    def place(self, shape: Shape) -> Place:
+        return slug(self._host.gpu), self._op.name, describe(shape)
+
     def rows(self) -> list[Result]:
         """Those decided so far, as they are stored: measuring a row's edges can still change it."""
         return [row for row in self._stored() if row.shape in self._decided]
@@ -72,53 +86,52 @@ class Tuner:
         feasible = {describe(shape): self._space.feasible(shape, self._host.gpu) for shape in shapes}
         self._began = time.monotonic()
         for key in dict.fromkeys(describe(op.key(shape)) for shape in shapes):
-            top, *others = tops_first(op, [s for s in shapes if describe(op.key(s)) == key], op.signature.axes)
-            for shape in (top, *others):
-                yield functools.partial(self._settle, shape, feasible[describe(shape)], tally, quietly)
-                if op.edge_step and shape is not top:
-                    yield functools.partial(self._settle_edges, op.key(top), shape)
+            ordered = tops_first(op, [s for s in shapes if describe(op.key(s)) == key], op.signature.axes)
+            for shape, tops in zip(ordered, tops_above(op, ordered), strict=True):
+                yield functools.partial(self._settle, _Task(shape, feasible[describe(shape)], tops), tally, quietly)
+                if op.edge_step and tops:
+                    yield functools.partial(self._settle_edges, op.key(shape), shape)
             if op.edge_step:
-                yield functools.partial(self._settle_edges, op.key(top), None)
+                yield functools.partial(self._settle_edges, op.key(ordered[0]), None)
 
-    def _settle(self, shape: Shape, feasible: list[Candidate], tally: Tally, quietly: bool) -> bool:
+    def _settle(self, task: _Task, tally: Tally, quietly: bool) -> bool:
         check_time(self._budget.deadline)
+        shape, is_early = task.shape, any(top in self._waiting for top in task.tops)
+        if is_early and task.is_searched:
+            return False
         name, start = study_name(self._space, shape, *self._host), time.monotonic()
-        row: Result | TooLarge | None
         with self._team.claim(name) as is_ours:
-            if not is_ours:
-                return False
-            study = self._team.study(self._space, name)
-            is_finished = len(study.outcomes) >= min(self._budget.trials, len(feasible)) and not self._budget.redo
             try:
-                row = self._reuse(shape, study) if is_finished else None
-                if is_searched := row is None:
-                    row = self._search(shape, study, feasible)
+                found = self._find_row(task, self._team.study(self._space, name), is_early) if is_ours else None
             except TooLarge as error:
-                row = error
-        self._last_finalists = study.ranking()[:FINALISTS]
-        self._waiting.remove(shape)
-        place = f"[{len(self._shapes) - len(self._waiting)}/{len(self._shapes)}]"
-        if not isinstance(row, Result):
-            tally.skipped.append(str(row))
-            self._judge.say(f"{place} skipped: {row}")
-            return True
+                tally.skipped[self.place(shape)] = str(error)
+                self._judge.say(f"{self._cross_off(shape)} skipped: {error}")
+                return True
+        task.seconds += time.monotonic() - start
+        if found is None:
+            return False
+        (row, is_ours), progress = found, self._cross_off(shape)
         self._decided.append(shape)
-        tally.seconds += [time.monotonic() - start] * is_searched
-        remark = self._count(row, is_searched)
-        if is_searched or not quietly:
+        tally.seconds += [task.seconds] * is_ours
+        remark = self._count(row, is_ours)
+        if is_ours or not quietly:
             self._judge.say(
-                f"{place} {self._op.name} {describe(shape)}: {row.time_us:.2f} us, {self._op.baseline} "
-                f"{row.baseline_us:.2f}, {self._space.candidate(row.variant, row.config)} ({remark})"
+                f"{progress} {self._op.name} {describe(shape)}: {row.time_us:.2f} us, {self._op.baseline} "
+                f"{row.baseline_us:.2f}, {self._kernel(row)} ({remark})"
             )
         return True
 
-    def _count(self, row: Result, is_searched: bool) -> str:
+    def _cross_off(self, shape: Shape) -> str:
+        self._waiting.remove(shape)
+        return f"[{len(self._shapes) - len(self._waiting)}/{len(self._shapes)}]"
+
+    def _count(self, row: Result, is_ours: bool) -> str:
         """Other workers' rows count towards the pace. Gives the end of the row's line of progress."""
-        if not is_searched and row.study in self._earlier:
+        if not is_ours and row.study in self._earlier:
             return "already tuned"
         self._new_rows += 1
         left = len(self._waiting) * (time.monotonic() - self._began) / self._new_rows
-        return f"about {left:.0f} s left" if is_searched else "by another worker"
+        return f"about {left:.0f} s left" if is_ours else "by another worker"
 
     def _settle_edges(self, key: Shape, up_to: Shape | None) -> bool:
         """A gap is measured once the rows on both sides of it are final."""
@@ -127,24 +140,22 @@ class Tuner:
             return False
         return measure_edges(self._judge, self._team, self._results, key, self._budget.deadline, up_to)
 
-    def _reuse(self, shape: Shape, study: Study) -> Result | None:
-        """The row that was decided on all of the study's trials, on this host or on another."""
-        decision, stored = self._team.decision(study.name, _question(study)), self._stored_at(shape)
-        if stored and stored.study == study.state:
-            if not decision:
-                self._team.announce(study.name, _question(study), Decision([stored]))
-            return stored
-        if not decision:
+    def _find_row(self, task: _Task, study: Study, is_early: bool) -> tuple[Result, bool] | None:
+        """The row, and whether this worker decided it. None if it is too early for one."""
+        is_finished = len(study.outcomes) >= min(self._budget.trials, len(task.feasible))
+        if not is_finished:
+            self._search(task.shape, study, task.feasible)
+        self._last_finalists, task.is_searched = study.ranking()[:FINALISTS], True
+        if is_early:
             return None
-        row = decision.rows[0]
-        winner = self._space.candidate(row.variant, row.config)
-        unverified = (low for low in self._lows(shape) if low not in decision.verified_from)
-        is_right = all(self._judge.is_right(winner, shape, low) for low in unverified)
-        return self._store(row, study) if is_right else None
+        announced = next(iter(self._team.decision(study.name, _question(study))), None)
+        if is_finished and not self._budget.redo and (row := self._reuse(task.shape, study, announced)):
+            return row, False
+        return self._decide(task.shape, study, task.feasible, announced), True
 
-    def _search(self, shape: Shape, study: Study, feasible: list[Candidate]) -> Result:
-        judge, op, budget, rows = self._judge, self._op, self._budget, self._stored()
-        warm_starts = [*self._nearest([*rows, *self._known], shape)[:WARM_ROWS], *self._last_finalists]
+    def _search(self, shape: Shape, study: Study, feasible: list[Candidate]) -> None:
+        judge, budget = self._judge, self._budget
+        warm_starts = [*self._nearest([*self._stored(), *self._known], shape)[:WARM_ROWS], *self._last_finalists]
         traits = {candidate: self._space.traits(candidate, shape, self._host.gpu) for candidate in feasible}
         sampler = Sampler(traits, budget.seed, [c for c in warm_starts if c not in study.outcomes])
         for candidate, outcome in study.outcomes.items():
@@ -153,20 +164,37 @@ class Tuner:
             self._space, shape, study, sampler, budget.trials, judge.builder, judge.worker, budget.deadline, judge.say
         )
 
+    def _reuse(self, shape: Shape, study: Study, announced: Result | None) -> Result | None:
+        """The row that was decided on all of the study's trials, unless this host and another disagree on it."""
+        stored = self._stored_at(shape)
+        if stored and stored.study == study.state:
+            if not announced:
+                self._team.announce(study.name, _question(study), [stored])
+            return stored if self._kernel(stored) == self._kernel(announced or stored) else None
+        if announced and all(self._judge.is_right(self._kernel(announced), shape, low) for low in self._lows(shape)):
+            return self._store(announced, study)
+        return None
+
+    def _decide(self, shape: Shape, study: Study, feasible: list[Candidate], announced: Result | None) -> Result:
+        """Ties go to another host's winner, so that hosts come to agree."""
+        op = self._op
         neighbours = self._nearest([row for row in self._stored() if op.key(row.shape) == op.key(shape)], shape)
         # With no edges to measure, only the heuristics say that a kernel suits the whole range of a row.
-        suitable = [c for c in neighbours[:3] if op.edge_step or c in traits]
+        suitable = [c for c in neighbours[:3] if op.edge_step or c in feasible]
+        suitable = [*self._nearest([announced] if announced else [], shape), *suitable]
         incumbents = [c for c in suitable if not isinstance(study.outcomes.get(c), Failure)]
-        lows = self._lows(shape)
-        row = judge.play_off(shape, lows, [*incumbents, *self._space.vendors()], study.ranking())
+        row = self._judge.play_off(shape, self._lows(shape), [*incumbents, *self._space.vendors()], study.ranking())
         if row is None:
             raise UserError(
                 f"no candidate for {op.name} at {describe(shape)} passed, for the reasons above. "
                 "Correct the template, or leave out --space to search the built-in variants."
             )
         row = self._store(row, study)
-        self._team.announce(study.name, _question(study), Decision([row], list(map(dict, lows))))
+        self._team.announce(study.name, _question(study), [row])
         return row
+
+    def _kernel(self, row: Result) -> Candidate:
+        return self._space.candidate(row.variant, row.config)
 
     def _lows(self, shape: Shape) -> list[Shape]:
         """Where its row will serve from once the planned rows exist, and where until then, if that is elsewhere."""

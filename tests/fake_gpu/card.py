@@ -12,6 +12,7 @@ from pathlib import Path
 
 import yaml
 
+from autotune.files import write_atomically
 from autotune.measure import worker
 from autotune.ops import operation
 from autotune.tables.store import Results
@@ -68,7 +69,7 @@ class Card:
     def script(self, kernels, **facts):
         """Kernels go by their id or name. "cublas" takes 20 us unless it is listed. `rig` explains the entries."""
         named = {key if isinstance(key, str) else f"toy.id{key}": entry for key, entry in kernels.items()}
-        (self._tmp / "script.json").write_text(json.dumps({"kernels": {"cublas": {"us": 20.0}} | named, **facts}))
+        write_atomically(self._tmp / "script.json", json.dumps({"kernels": {"cublas": {"us": 20.0}} | named, **facts}))
 
     def write_space(self, ids=(1, 2, 3), *, vendor=True, template=TEMPLATE, value=0, op=OP.name, **keys):
         """Each goes in a new folder, because one process reads a folder's templates only once."""

@@ -10,8 +10,14 @@ A kernel's entry in the script may have:
   wrong_in     the dtype in which it is wrong
   wrong_with   some entries of the shapes at which it is wrong
 
-The script's `peers` has each installed peer's time, or "crash". Its `fault` is that of every kernel, its
-`trial_s` how long a trial takes, its `cards` the name of each device, and its `uuid` what nvidia-smi is asked about.
+The script itself may have:
+  peers         each installed peer's time, or "crash"
+  fault         that of every kernel
+  trial_s       how long a trial takes
+  held_at       the values of m whose trials wait for another script
+  too_large_on  the values of m that do not fit, by device
+  cards         the name of each device
+  uuid          what nvidia-smi is asked about
 """
 
 import importlib
@@ -84,6 +90,8 @@ def describe_host():
 
 
 def prepare(op, shape):
+    if shape.get("m") in script().get("too_large_on", {}).get(device(), ()):
+        return False
     return "most_m" not in script() or shape["m"] <= script()["most_m"]
 
 
@@ -107,6 +115,8 @@ def trial(op, shape, kernel, best_us):
     name, _ = identify(kernel)
     note("trial", kernel=name, at=time.monotonic(), **shape)
     time.sleep(script().get("trial_s", 0))
+    while shape.get("m") in script().get("held_at", ()):
+        time.sleep(0.05)
     match behaviour(name).get("fault", script().get("fault")):
         case "crash":
             crash()

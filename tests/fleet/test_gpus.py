@@ -67,6 +67,40 @@ def test_a_signal_leaves_no_worker_on_any_gpu(card, stop, status):
     wait_until(lambda: not any(is_alive(entry["pid"]) for entry in card.log("trial")), limit_s=10)
 
 
+def test_a_row_waits_for_the_top_row_while_its_worker_searches_on(card):
+    card.script({1: {"us": 5.0}}, held_at=[TOP])
+    card.clear_log()
+    with card.tune_apart("--gpus", "0,1", sizes=[8, 32]) as process:
+        wait_until(lambda: (32, 3) in card.trials())
+        assert card.rows() == []
+        card.script({1: {"us": 5.0}})
+        assert process.wait() == 0
+
+    assert (card.winners(), len(card.trials())) == ({8: 1, 32: 1, TOP: 1}, 9)
+
+
+def test_a_shape_is_not_listed_as_skipped_when_another_gpu_has_tuned_it(card):
+    card.script({}, too_large_on={"0": [8, 32], "1": [32]}, trial_s=0.3)
+
+    report = card.tune("--gpus", "0,1", "--json", sizes=[8, 32]).json()
+
+    assert sorted(row["shape"]["m"] for row in report["rows"]) == [8, TOP]
+    assert [("m=32," in reason) for reason in report["skipped"]] == [True]
+
+
+def test_workers_share_an_operation_with_several_axes(card):
+    card.write_space(op="mla_decode")
+    card.script({2: {"us": 5.0}}, trial_s=0.1)
+    arguments = "mla_decode", "--shape=heads=16,batch=4,kv_len=1024", "--json"
+
+    shared = card.tune(*arguments, "--gpus", "0,1", sizes=()).json()["rows"]
+
+    assert len(card.tried()) == 3 * len(shared) > 3
+    assert {row["config"]["id"] for row in shared} == {2}
+    assert sorted(map(str, card.tune(*arguments, sizes=()).json()["rows"])) == sorted(map(str, shared))
+    assert card.tried() == []
+
+
 def test_the_time_limit_holds_for_every_worker(card):
     report = card.tune("--gpus", "0,1", "--time-limit", 0, "--json").json()
 

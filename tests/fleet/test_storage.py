@@ -143,14 +143,42 @@ def test_a_database_that_stays_down_ends_the_run_and_the_next_run_uploads_what_w
     assert (sorted(before + card.tried()), stored_trials(server, storage)) == ([1, 2, 3], 3)
 
 
-def test_redo_measures_again_and_takes_nothing_from_the_database(card, storage):
+@pytest.mark.parametrize("fault", [{"us": 30.0}, {"us": 5.0, "wrong_at": [TOP]}], ids=["slower", "wrong"])
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_a_repair_on_one_host_reaches_the_others(card, storage, fault, is_shared):
     card.script({1: {"us": 5.0}})
     card.tune("--storage", storage)
-    card.script({1: {"us": 30.0}, 2: {"us": 6.0}})
+    work([other := card.other_host("other")], storage, [TOP])
+    card.script({1: fault, 2: {"us": 6.0}})
 
-    card.tune("--storage", storage, "--redo")
+    card.tune("--redo", *["--storage", storage] * is_shared)
+    card.tune("--storage", storage)
+    work([other], storage, [TOP])
 
-    assert card.winners() == {TOP: 2}
+    assert card.winners() == other.winners() == {TOP: 2}
+
+
+@pytest.mark.parametrize("redo", [True, False], ids=["redo", "new-host"])
+def test_an_edge_row_that_has_gone_wrong_does_not_come_back_from_the_database(card, storage, redo):
+    card.script(KERNELS)
+    card.tune("--storage", storage, sizes=[8, 64])
+    [edge] = [row.shape["m"] for row in card.rows() if row.edge and row.config == {"id": 1}]
+    card.script(KERNELS | {1: KERNELS[1] | {"wrong_at": [edge]}})
+    host = card if redo else card.other_host("new")
+
+    with host.tune_apart("--storage", storage, *["--redo"] * redo, sizes=[64] if redo else [8, 64]) as process:
+        assert process.wait() == 0
+
+    assert host.winners().get(edge) != 1
+    assert host.run("check").status == 0
+
+
+def test_a_database_with_no_encoding_will_do(card, server):
+    server.psql("CREATE DATABASE plain ENCODING 'SQL_ASCII' TEMPLATE template0 LC_COLLATE 'C' LC_CTYPE 'C'")
+
+    card.tune("--storage", server.url("plain"))
+
+    assert stored_trials(server, server.url("plain")) == 3
 
 
 def test_a_bad_url_gets_one_message_that_keeps_the_password_to_itself(card, server, storage):
@@ -163,6 +191,8 @@ def test_a_bad_url_gets_one_message_that_keeps_the_password_to_itself(card, serv
         (server.url(name, password=f"x@{PASSWORD}"), "an @ out of place"),
         (server.url(name, password=f"{PASSWORD}/x"), "an @ out of place"),
         (server.url(name, password=f"{PASSWORD}2"), "password authentication failed"),
+        (f"postgresql://127.0.0.1:{PASSWORD}/{name}", "is not a number"),
+        (storage.replace("127.0.0.1", "127.0.0..1"), "cannot use the database"),
         (server.url("missing"), 'database "missing" does not exist'),
         (server.url(name, user="guest"), "permission denied"),
     ]:

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from autotune.codegen import recipe
-from autotune.search import study, trials
+from autotune.search import edge_rows, study, trials
 from autotune.search.playoff import Judge
 from tests.fake_gpu.card import TEMPLATE, TOP, children, is_alive, wait_until
 
@@ -155,3 +155,22 @@ def test_a_study_depends_on_the_modules_that_an_operation_borrows_its_answer_fro
     names = {"/".join(path.parts[-2:]) for path in study.problem_sources("mla_gen_pre")}
     assert {"mla_gen_pre/problem.py", "ops/absorb_problem.py", "qkv_a_gemm/problem.py"} <= names
     assert not any("mla_decode" in name for name in names)
+
+
+def test_a_row_that_arrives_in_a_gap_while_it_is_measured_has_it_measured_again(card, monkeypatch):
+    def divide_then_intrude(*arguments):
+        monkeypatch.setattr(edge_rows, "divide_gap", divide_gap)
+        gap = divide_gap(*arguments)
+        with card.tune_apart(sizes=[3001]) as other:
+            wait_until(lambda: 3001 in card.winners())
+            other.kill()
+        return gap
+
+    divide_gap = edge_rows.divide_gap
+    monkeypatch.setattr(edge_rows, "divide_gap", divide_then_intrude)
+    card.script({2: {"us": 9.4, "wrong_at": [3002]}})
+
+    card.tune(sizes=[4096])
+
+    assert next(kernel for m, kernel in card.winners().items() if m >= 3002) == "cublas"
+    assert card.run("check").status == 0
