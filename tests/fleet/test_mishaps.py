@@ -59,12 +59,13 @@ def finish(card):
 
 
 def test_twenty_kills_at_random_moments(card, undisturbed):
-    card.script(KERNELS, trial_s=0.03)
+    card.script(KERNELS, trial_s=0.06)  # so that no machine finishes before the last kill
     draw, cut_short = random.Random(0), []
-    for run in range(1, 21):
+    for _ in range(20):
+        before = len(card.log("trial"))
         with card.tune_apart(sizes=SIZES) as process:
-            wait_until(lambda run=run: len(card.log("start")) == run)
-            time.sleep(draw.uniform(0, 0.4))
+            wait_until(lambda before=before: len(card.log("trial")) > before)
+            time.sleep(draw.uniform(0, 0.3))
             assert process.poll() is None, "the job is too short for twenty kills"
         cut_short += [(entry["m"], int(entry["kernel"][-1])) for entry in card.log("trial")[-1:]]
         card.rows()  # loads
