@@ -11,11 +11,11 @@ from .definition import Operation, Scope, Use
 __all__ = ["Operation", "Scope", "Use", "operation", "operation_names", "operations"]
 
 
+@functools.cache
 def operation_names() -> list[str]:
     return sorted(module.name for module in pkgutil.iter_modules(__path__) if module.ispkg)
 
 
-@functools.cache
 def operation(name: str) -> Operation:
     if name not in operation_names():
         raise UserError(f"unknown operation {name!r}. {choices(name, operation_names())}")

@@ -27,8 +27,10 @@ def _searched(op: Operation, rows: list[Result], key: Shape) -> list[Result]:
 
 
 def with_searched_row(op: Operation, rows: list[Result], new: Result) -> list[Result]:
-    """Adds or replaces a searched row. The edges on both sides of it no longer hold."""
+    """Adds or replaces a searched row, keeping the old one's unknown keys. The edges on both sides no longer hold."""
     key, here = op.key(new.shape), op.order(new.shape)
+    extra = next((row.extra for row in rows if op.order(row.shape) == here), {})
+    new = replace(new, edges_measured=False, extra=extra)
     rows = [row for row in rows if op.order(row.shape) != here]
     if not op.edge_step:
         return [*rows, new]
@@ -109,8 +111,10 @@ def _measure_gap(
         nonlocal is_current
         searched = (row.shape for row in rows if not row.edge)
         is_current = upper in rows and lowest_served(op, upper.shape, searched) == lowest
+        if not is_current:  # another process has been here since
+            return rows
         kept = [row for row in rows if row != upper]
-        return kept + [new for new in gap if all(new.shape != row.shape for row in kept)] if is_current else rows
+        return kept + [new for new in gap if all(new.shape != row.shape for row in kept)]
 
     results.update(op, *judge.worker.host, put)
     if is_current and not gap:

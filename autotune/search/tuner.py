@@ -44,6 +44,7 @@ class Tally:
 @dataclass
 class _Task:
     shape: Shape
+    study: str
     feasible: list[Candidate]
     tops: list[Shape]  # its trials may run before their rows exist, but its own row waits for them
     is_searched: bool = False  # by this worker
@@ -88,7 +89,8 @@ class Tuner:
         for key in dict.fromkeys(describe(op.key(shape)) for shape in shapes):
             ordered = tops_first(op, [s for s in shapes if describe(op.key(s)) == key], op.signature.axes)
             for shape, tops in zip(ordered, tops_above(op, ordered), strict=True):
-                yield functools.partial(self._settle, _Task(shape, feasible[describe(shape)], tops), tally, quietly)
+                task = _Task(shape, study_name(self._space, shape, *self._host), feasible[describe(shape)], tops)
+                yield functools.partial(self._settle, task, tally, quietly)
                 if op.edge_step and tops:
                     yield functools.partial(self._settle_edges, op.key(shape), shape)
             if op.edge_step:
@@ -99,10 +101,10 @@ class Tuner:
         shape, is_early = task.shape, any(top in self._waiting for top in task.tops)
         if is_early and task.is_searched:
             return False
-        name, start = study_name(self._space, shape, *self._host), time.monotonic()
-        with self._team.claim(name) as is_ours:
+        start = time.monotonic()
+        with self._team.claim(task.study) as is_claimed:
             try:
-                found = self._find_row(task, self._team.study(self._space, name), is_early) if is_ours else None
+                found = self._find_row(task, is_early) if is_claimed else None
             except TooLarge as error:
                 tally.skipped[self.place(shape)] = str(error)
                 self._judge.say(f"{self._cross_off(shape)} skipped: {error}")
@@ -140,18 +142,19 @@ class Tuner:
             return False
         return measure_edges(self._judge, self._team, self._results, key, self._budget.deadline, up_to)
 
-    def _find_row(self, task: _Task, study: Study, is_early: bool) -> tuple[Result, bool] | None:
+    def _find_row(self, task: _Task, is_early: bool) -> tuple[Result, bool] | None:
         """The row, and whether this worker decided it. None if it is too early for one."""
+        study = self._team.study(self._space, task.study)
         is_finished = len(study.outcomes) >= min(self._budget.trials, len(task.feasible))
         if not is_finished:
             self._search(task.shape, study, task.feasible)
         self._last_finalists, task.is_searched = study.ranking()[:FINALISTS], True
         if is_early:
             return None
-        announced = next(iter(self._team.decision(study.name, _question(study))), None)
-        if is_finished and not self._budget.redo and (row := self._reuse(task.shape, study, announced)):
+        rows, announced = self._stored(), next(iter(self._team.decision(study.name, _question(study))), None)
+        if is_finished and not self._budget.redo and (row := self._reuse(task.shape, study, rows, announced)):
             return row, False
-        return self._decide(task.shape, study, task.feasible, announced), True
+        return self._decide(task, study, rows, announced), True
 
     def _search(self, shape: Shape, study: Study, feasible: list[Candidate]) -> None:
         judge, budget = self._judge, self._budget
@@ -164,26 +167,27 @@ class Tuner:
             self._space, shape, study, sampler, budget.trials, judge.builder, judge.worker, budget.deadline, judge.say
         )
 
-    def _reuse(self, shape: Shape, study: Study, announced: Result | None) -> Result | None:
+    def _reuse(self, shape: Shape, study: Study, rows: list[Result], announced: Result | None) -> Result | None:
         """The row that was decided on all of the study's trials, unless this host and another disagree on it."""
-        stored = self._stored_at(shape)
+        stored = next((row for row in rows if self._op.order(row.shape) == self._op.order(shape)), None)
         if stored and stored.study == study.state:
             if not announced:
                 self._team.announce(study.name, _question(study), [stored])
             return stored if self._kernel(stored) == self._kernel(announced or stored) else None
-        if announced and all(self._judge.is_right(self._kernel(announced), shape, low) for low in self._lows(shape)):
-            return self._store(announced, study)
-        return None
+        if not announced:
+            return None
+        is_right = all(self._judge.is_right(self._kernel(announced), shape, low) for low in self._lows(shape, rows))
+        return self._store(announced, study) if is_right else None
 
-    def _decide(self, shape: Shape, study: Study, feasible: list[Candidate], announced: Result | None) -> Result:
+    def _decide(self, task: _Task, study: Study, rows: list[Result], announced: Result | None) -> Result:
         """Ties go to another host's winner, so that hosts come to agree."""
-        op = self._op
-        neighbours = self._nearest([row for row in self._stored() if op.key(row.shape) == op.key(shape)], shape)
+        op, shape, lows = self._op, task.shape, self._lows(task.shape, rows)
+        neighbours = self._nearest([row for row in rows if op.key(row.shape) == op.key(shape)], shape)
         # With no edges to measure, only the heuristics say that a kernel suits the whole range of a row.
-        suitable = [c for c in neighbours[:3] if op.edge_step or c in feasible]
+        suitable = [c for c in neighbours[:3] if op.edge_step or c in task.feasible]
         suitable = [*self._nearest([announced] if announced else [], shape), *suitable]
         incumbents = [c for c in suitable if not isinstance(study.outcomes.get(c), Failure)]
-        row = self._judge.play_off(shape, self._lows(shape), [*incumbents, *self._space.vendors()], study.ranking())
+        row = self._judge.play_off(shape, lows, [*incumbents, *self._space.vendors()], study.ranking())
         if row is None:
             raise UserError(
                 f"no candidate for {op.name} at {describe(shape)} passed, for the reasons above. "
@@ -196,23 +200,19 @@ class Tuner:
     def _kernel(self, row: Result) -> Candidate:
         return self._space.candidate(row.variant, row.config)
 
-    def _lows(self, shape: Shape) -> list[Shape]:
+    def _lows(self, shape: Shape, rows: list[Result]) -> list[Shape]:
         """Where its row will serve from once the planned rows exist, and where until then, if that is elsewhere."""
-        present = [row.shape for row in self._stored() if not row.edge]
-        lowest, lowest_now = (lowest_served(self._op, shape, rows) for rows in ([*self._shapes, *present], present))
+        present = [row.shape for row in rows if not row.edge]
+        lowest, lowest_now = (lowest_served(self._op, shape, others) for others in ([*self._shapes, *present], present))
         return [lowest] if lowest == lowest_now else [lowest, lowest_now]
 
     def _store(self, row: Result, study: Study) -> Result:
-        old = self._stored_at(row.shape)
-        new = replace(row, study=study.state, edges_measured=False, extra=old.extra if old else {})
+        new = replace(row, study=study.state)
         self._results.update(self._op, *self._host, lambda rows: with_searched_row(self._op, rows, new))
         return new
 
     def _stored(self) -> list[Result]:
         return self._results.table(self._op, self._host.gpu).rows
-
-    def _stored_at(self, shape: Shape) -> Result | None:
-        return next((row for row in self._stored() if self._op.order(row.shape) == self._op.order(shape)), None)
 
     def _nearest(self, rows: Sequence[Result], shape: Shape) -> list[Candidate]:
         """The rows' kernels that are still searched, those of the most similar shapes first."""

@@ -1,4 +1,4 @@
-"""A PostgreSQL server of the tests' own, and hosts that each have their own cache and results."""
+"""A PostgreSQL server of the tests' own."""
 
 import itertools
 import os

@@ -174,3 +174,13 @@ def test_a_row_that_arrives_in_a_gap_while_it_is_measured_has_it_measured_again(
 
     assert next(kernel for m, kernel in card.winners().items() if m >= 3002) == "cublas"
     assert card.run("check").status == 0
+
+
+def test_a_row_that_is_decided_again_keeps_its_unknown_keys(card):
+    card.tune()
+    card.table.write_text(card.table.read_text().replace('{"shape"', '{"note": "ours", "shape"'))
+    card.script({2: {"us": 10.0}})
+
+    card.tune("--redo")
+
+    assert [(row.config, row.extra) for row in card.rows()] == [({"id": 2}, {"note": "ours"})]
