@@ -119,15 +119,18 @@ variants:
   persistent:
     template: fp8_block_gemm/persistent.cu.j2
     knobs:
-      tile_m: [128, 256]
+      tile_m: [64, 128, 256]
       tile_n: [32, 48, 64, 80, 96, 112, 128, 136, 144, 160, 176, 192]
-      stages: [3, 4, 5, 6, 8]
+      stages: [3, 4, 5, 6, 8, 12]
       pair: [0, 1, 2]
       band: [1024, 2048]
       turns: [0, 1]
     derived:
       quantizes_first: x_bytes == 2
       scale_blocks: *scale_blocks
+      math_warps: min(tile_m // 16, 8)
+      slabs: cdiv(tile_m, 128)
+      overlap: (slabs + 2) * tile_n <= 384
       weight_sharers: 1 + (pair == 1)
       token_sharers: 1 + (pair == 2)
       sharers: weight_sharers * token_sharers
@@ -135,7 +138,7 @@ variants:
         128 if tile_n % 128 == 0 else 64 if tile_n % 64 == 0 else 32 if tile_n % 32 == 0 else 8 + 8 * (tile_n % 16 == 0)
       stage_bytes: (tile_m + tile_n) * 128 + 16
       scale_bytes: 64 * (tile_m + cdiv(tile_n // group, 4) // 2 * 8 + 4) + 32
-      shared_bytes: 1024 * cdiv(stages * stage_bytes + 1024 * cdiv(tile_n, 4) + scale_bytes, 1024)
+      shared_bytes: 1024 * cdiv(stages * stage_bytes + 32 * math_warps * tile_n + scale_bytes, 1024)
       tiles: sharers * cdiv(m, tile_m * weight_sharers) * cdiv(n, tile_n * token_sharers)
       blocks: min(tiles, gpu.sms // sharers * sharers)
       area_of_an_sm: cdiv(tiles, blocks) * tile_m * tile_n
@@ -143,12 +146,14 @@ variants:
       hopper: gpu.arch == 90
       aligned: aligned
       halves_are_whole_swizzles: tile_n % (8 * weight_sharers) == 0
+      turns_take_two_groups: math_warps == 8 or not turns
       fits_shared_memory: *fits_shared_memory
-      fits_registers: (tile_m // 128 + 1) * tile_n // 2 + 2 * tile_n // group <= 200
+      fits_registers: (slabs + 1 + overlap) * tile_n // 2 + 2 * tile_n // group <= 200
       sizes_fit_32_bits: max(max(m, n), k) < 1073741824 and m * scale_blocks < 2147483648
     heuristics:
       many_tokens: m > 64 and m >= tile_m * weight_sharers // 2 + 1
-      deep_ring: stages == 8 or shared_bytes + stage_bytes * (1 + (stages == 6)) > gpu.shared_bytes_per_block
+      deep_ring: >-
+        stages == 12 or shared_bytes + stage_bytes * (1 if stages < 6 else stages - 4) > gpu.shared_bytes_per_block
       few_idle_sms: 4 * area_of_an_sm * gpu.sms <= 5 * m * n or (tiles <= gpu.sms and tile_n * tile_m < 8192)
       large_tiles_where_there_are_waves: tiles <= gpu.sms or tile_m * tile_n >= min(16384, area_of_an_sm // 3)
       band_matters: band == 1024 or m > 1024
@@ -175,7 +180,7 @@ variants:
         entry: multiply
         when: not quantizes_first
         grid: [blocks]
-        threads: 384
+        threads: 32 * (math_warps + 4)
         shared: shared_bytes
         chained: true
         args: [x_map, x_scale, x_scale_stride, x_scale_step,

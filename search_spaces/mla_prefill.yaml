@@ -3,7 +3,7 @@ format: 1
 op: mla_prefill
 
 variants:
-  persistent:
+  persistent: &persistent
     template: mla_prefill/persistent.cu.j2
     knobs:
       tile_rows: [64, 128]
@@ -11,7 +11,8 @@ variants:
       stages: [2, 3]
       turns: [0, 1]
       sorts: [0, 1]
-    derived:
+    derived: &derived
+      folds: 0
       shared_bytes: 2 * tile_rows * head_dim + 2 * stages * tile_keys * (head_dim + v_head_dim) + 1024
       most_jobs: heads * ((tokens + batch * (tile_rows - 1)) // tile_rows)
       line: 128 // kv_bytes  # channels
@@ -27,7 +28,7 @@ variants:
         q_token_stride > 0 and q_head_stride > 0 and k_token_stride > 0 and k_head_stride > 0 and
         rope_token_stride > 0 and v_token_stride > 0 and v_head_stride > 0
     heuristics:
-      fills_shared_memory: shared_bytes > 180000
+      fills_shared_memory: &fills_shared_memory shared_bytes > 180000
       short_tiles_for_little_work: tile_rows == 128 or q_len <= 128 or pairs * q_len <= 512 * gpu.sms
       # Unsorted, a long sequence that comes last in a batch finishes alone.
       sorts_what_can_be_uneven: sorts == (batch > 1 and most_jobs > gpu.sms) or (sorts and most_jobs > 2 * gpu.sms)
@@ -35,7 +36,7 @@ variants:
       order: {dtype: int32, shape: [batch + 1]}
     tensor_maps:
       q_map: {of: q, shape: [tokens, heads, head_dim], strides: [q_token_stride, q_head_stride],
-              box: [tile_rows, 1, line], swizzle: 128}
+              box: [64, 1, line], swizzle: 128}
       k_map: {of: k, shape: [keys, heads, head_dim - 64], strides: [k_token_stride, k_head_stride],
               box: [tile_keys, 1, line], swizzle: 128}
       rope_map: {of: k_rope, shape: [keys, rope_heads, rope_offset + 64],
@@ -52,7 +53,7 @@ variants:
         chained: true
         args: [cu_seqlens_k, order, batch, keys]
       - entry: attend
-        grid: ["min(most_jobs, gpu.sms)"]
+        grid: ["most_jobs if folds else min(most_jobs, gpu.sms)"]
         threads: 2 * tile_rows + 128
         shared: shared_bytes
         chained: true
@@ -61,6 +62,14 @@ variants:
                q_token_stride, q_head_stride, k_token_stride, k_head_stride, rope_token_stride, rope_head_stride,
                v_token_stride, v_head_stride, out_token_stride, out_head_stride, lse_token_stride, lse_head_stride,
                q_map, k_map, rope_map, v_map]
+
+  folded:
+    <<: *persistent
+    knobs: {tile_rows: [128], tile_keys: [64, 80, 96, 128], stages: [2, 3], turns: [0, 1], sorts: [0]}
+    derived: {<<: *derived, folds: 1}
+    heuristics:
+      fills_shared_memory: *fills_shared_memory
+      one_wave: most_jobs <= gpu.sms and q_len > 128
 
   portable:
     template: mla_prefill/portable.py.j2

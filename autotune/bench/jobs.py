@@ -6,7 +6,7 @@ from pathlib import Path
 from ..measure.reports import Failure, TooLarge
 from ..measure.worker import Worker
 from ..ops import Operation, Scope
-from ..runtime.selection import Gpu, rows_for, table_for
+from ..runtime.selection import Gpu, cards_like, table_for
 from ..runtime.signature import Shape, describe
 from ..tables.catalog import Listing
 from ..workloads.layer import LAYER, LayerCall
@@ -28,12 +28,14 @@ def tabled_shapes(listing: Listing, gpu: Gpu, deployed: Sequence[Shape], setting
 
     With no deployment, the rows of every key that agrees with `settings`.
     """
-    op, card = listing.space.op, table_for(listing.catalog, gpu) or gpu
-    groups = listing.catalog.tables.get(card, ())
+    op, catalog = listing.space.op, listing.catalog
+    groups = next((catalog.tables[card] for card in cards_like(catalog, gpu)), ())
 
     def rows(fixed: Shape) -> list[Shape]:
-        group = rows_for(groups, op.signature, op.key(fixed))
-        stored = [listing.result(card, group.key, row).shape for row in group.rows] if group else []
+        if not (table := table_for(catalog, op.signature, op.key(fixed), gpu)):
+            return []
+        card, group = table
+        stored = [listing.result(card, group.key, row).shape for row in group.rows]
         refitted = ((_refitted(op, shape, fixed), shape) for shape in stored)
         return [new for new, shape in refitted if op.sizes(new) == op.sizes(shape)]
 

@@ -63,7 +63,8 @@ def _time(call: LayerCall, package: Any) -> LayerTime:
     rounds = math.ceil(min(rig.RACE_CALLS, rig.REPLAY_LIMIT_US / least_us) / count)
     sets = [{"layer": layer, **tensors} for layer, tensors in zip(layers, inputs, strict=False)]
     replay = timer.Replay(lambda layer, **tensors: layer(**tensors), sets, rounds, own_pool=True)
-    [samples] = timer.interleave(
-        [replay], rig.LONG_RACE_TURNS if least_us * count > rig.REPLAY_LIMIT_US else rig.RACE_TURNS
-    )
+    times = rig.LONG_RACE_TURNS if least_us * count > rig.REPLAY_LIMIT_US else rig.RACE_TURNS
+    # Attention and 16-bit weights are more work than `flops` counts, so the rest follows a first time.
+    [[first_us]] = timer.interleave([replay], 1)
+    [samples] = timer.interleave([replay], times, first_us)
     return LayerTime(round(statistics.median(samples), 3), round(timer.spread(samples), 3), error)

@@ -22,9 +22,10 @@ from .reports import Failure, Host, Probe, Race, Timing
 TRIAL_CALLS, TRIAL_TURNS = 40, 5
 LAG_CALLS, LAG_TURNS = 20, 3
 RACE_CALLS, RACE_TURNS = 200, 9
-LONG_TRIAL_TURNS, LONG_RACE_TURNS = 1, 5  # where one rotation is already over the limit
+LONG_TRIAL_TURNS, LONG_RACE_TURNS = 1, 5  # where a replay is over the limit
 REPLAY_LIMIT_US = 2000  # a replay of slow calls has fewer of them
 BYTES_PER_US = 3e6  # roughly, and only for choosing the length of a replay
+REST = 1.5  # times the compute floor. So the card stays under its power limit.
 CLEAR_LOSS = 1.15  # a candidate this much slower than the best gets no second replay
 
 
@@ -59,6 +60,7 @@ class Stage(NamedTuple):
     question: gate.Question
     sets: list[Tensors]
     least_us: float  # of the mean call, by its bytes or its FLOPs
+    rest_us: float = 0  # for each call
 
     @property
     def is_long(self) -> bool:
@@ -81,8 +83,8 @@ def stage(op: str, shape: Shape) -> Stage:
         case = problem(op)
         question, sets = gate.pose(case, shape, "cuda"), timer.rotation(case, shape)
         reading_us = statistics.mean(case.streamed(tensors).nbytes for tensors in sets) / BYTES_PER_US
-        least_us = max(reading_us, floor.compute_floor_us(operation(op).flops(shape)))
-        _staged.append(Stage(op, shape, question, sets, least_us))
+        computing_us = floor.compute_floor_us(operation(op).flops(shape))
+        _staged.append(Stage(op, shape, question, sets, max(reading_us, computing_us), REST * computing_us))
     return _staged[0]
 
 
@@ -122,18 +124,19 @@ def trial(op: str, shape: Shape, kernel: Path, best_us: float) -> float | Failur
     if least_us > max(REPLAY_LIMIT_US, 2 * best_us):
         return least_us
     replay = here.replay(function, TRIAL_CALLS)
-    [[first]] = timer.interleave([replay], 1)
+    [[first]] = timer.interleave([replay], 1, here.rest_us)
     if first > CLEAR_LOSS * best_us:
         return first
-    times = LONG_TRIAL_TURNS if first * len(here.sets) > 2 * REPLAY_LIMIT_US else TRIAL_TURNS
-    return statistics.median(timer.interleave([replay], times)[0])
+    times = LONG_TRIAL_TURNS if first * replay.calls > REPLAY_LIMIT_US else TRIAL_TURNS
+    return statistics.median(timer.interleave([replay], times, here.rest_us)[0])
 
 
 def lag(op: str, shape: Shape, kernel: Path) -> float | Failure:
     if isinstance(verdict := verify(op, [Probe(kernel, shape)]), Failure):
         return verdict
-    replays = [stage(op, shape).replay(function, LAG_CALLS) for function in (_served(op, kernel), problem(op).baseline)]
-    ours, baseline = map(statistics.median, timer.interleave(replays, LAG_TURNS))
+    here = stage(op, shape)
+    replays = [here.replay(function, LAG_CALLS) for function in (_served(op, kernel), problem(op).baseline)]
+    ours, baseline = map(statistics.median, timer.interleave(replays, LAG_TURNS, here.rest_us))
     return ours / baseline - 1
 
 
@@ -163,7 +166,7 @@ def race_functions(
         here.replay(floor.reader(reader), RACE_CALLS, sets=sources),
     ]
     overlapping = [here.replay(function, RACE_CALLS, chained=True) for function in functions if chained]
-    samples = timer.interleave([*serial, *overlapping], LONG_RACE_TURNS if here.is_long else RACE_TURNS)
+    samples = timer.interleave([*serial, *overlapping], LONG_RACE_TURNS if here.is_long else RACE_TURNS, here.rest_us)
     timings = [Timing(statistics.median(times), timer.spread(times)) for times in samples]
     *kernels, library, read = timings[: len(serial)]
     for i, overlapped in enumerate(timings[len(serial) :]):

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import itertools
 import random
 import statistics
 from collections.abc import Sequence
@@ -131,24 +130,26 @@ class Replay:
         self._graph.replay()
 
 
-def interleave(replays: Sequence[Replay], times: int) -> list[list[float]]:
+def interleave(replays: Sequence[Replay], times: int, rest_us: float = 0) -> list[list[float]]:
     """Microseconds a call, for each replay each of `times` times.
 
-    Taking turns shares any drift of the clock among them. The order changes, because under the power limit a replay's
-    clock depends on what ran just before it.
+    Taking turns in a changing order shares any drift of the clock among them. Before a replay the GPU idles for
+    `rest_us` a call: after 50 ms of unbroken products, the power limit moves its clock in steps of up to 15%.
     """
     shuffler = random.Random(0)
     order = [i for _ in range(times) for i in shuffler.sample(range(len(replays)), len(replays))]
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(order) + 1)]
+    marks = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in order]
+    cycles = rest_us * torch.cuda.get_device_properties().clock_rate / 1e3
     for replay in replays:  # uploads each graph, and keeps the GPU busy so that no launch delay is timed
         replay.run()
-    marks[0].record()
-    for i, mark in zip(order, marks[1:], strict=True):
+    for i, (start, end) in zip(order, marks, strict=True):
+        torch.cuda._sleep(int(cycles * replays[i].calls))
+        start.record()
         replays[i].run()
-        mark.record()
-    marks[-1].synchronize()
+        end.record()
+    torch.cuda.synchronize()
     samples: list[list[float]] = [[] for _ in replays]
-    for i, (start, end) in zip(order, itertools.pairwise(marks), strict=True):
+    for i, (start, end) in zip(order, marks, strict=True):
         samples[i].append(1e3 * start.elapsed_time(end) / replays[i].calls)
     return samples
 

@@ -63,9 +63,15 @@ def rows_for(groups: Sequence[Group], signature: Signature, key: Shape) -> Group
     return Group(found[0].key, list(rows.values())) if found else None
 
 
-def table_for(catalog: Catalog, gpu: Gpu) -> Gpu | None:
-    """The card itself, or else one with the same chip: equal architecture, SM count and shared memory."""
-    return gpu if gpu in catalog.tables else next((known for known in catalog.tables if known[1:] == gpu[1:]), None)
+def cards_like(catalog: Catalog, gpu: Gpu) -> list[Gpu]:
+    """Those with a table and the same chip: equal architecture, SM count and shared memory. Its own comes first."""
+    return sorted((known for known in catalog.tables if known[1:] == gpu[1:]), key=lambda known: known != gpu)
+
+
+def table_for(catalog: Catalog, signature: Signature, key: Shape, gpu: Gpu) -> tuple[Gpu, Group] | None:
+    """The first such card that has rows for the key, with those rows."""
+    groups = ((card, rows_for(catalog.tables[card], signature, key)) for card in cards_like(catalog, gpu))
+    return next(((card, group) for card, group in groups if group and group.rows), None)
 
 
 def select(
@@ -78,12 +84,11 @@ def select(
     # Of several sizes the first belongs to the model, and the others change from call to call.
     lasting = {name: getattr(call, name) for name in signature.names[:1] if len(signature.axes) > 1} | key
     fix = f"Run `tilefit tune {signature.name} --shape {describe(lasting)}` on this card, then `tilefit emit`."
-    card = table_for(catalog, gpu)
-    group = rows_for(catalog.tables[card] if card else (), signature, key)
     warning: str | None
     if not signature.tuned:
         steps, warning = [f"{signature.name} has nothing to tune"], None
-    elif card and group and group.rows:
+    elif table := table_for(catalog, signature, key, gpu):
+        card, group = table
         row = round_up(group.rows, sizes, signature.axes)
         verb = "rounds up to" if all(sizes[axis] <= row.up_to[axis] for axis in sizes) else "is clamped to"
         steps = [f"{describe(key)} borrows the rows of {describe(group.key)}"] if group.key != key else []

@@ -68,6 +68,11 @@ struct Barrier {
                  : "=r"(ended) : "r"(shared_address(this)), "r"(parity) : "memory");
     return ended;
   }
+  // It never gives up, and so has no slow path to jump over. It is for inner loops.
+  __device__ void wait_without_limit(u32 parity) {
+    asm volatile("{.reg .pred p; RETRY: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra RETRY;}"
+                 ::"r"(shared_address(this)), "r"(parity) : "memory");
+  }
   __device__ void wait(u32 parity) {
     asm volatile(
         "{.reg .pred p; .reg .u32 last, now, cycles, spent;\n"

@@ -41,6 +41,19 @@ __device__ inline void tma_load(void* tile, const TensorMap& map, int matrix, in
 #undef TILEFIT_TMA
 }
 
+// The same with no cache hint. That of l2_policy<false> is not free: it doubles the requests between L2's halves.
+__device__ inline void tma_load(void* tile, const TensorMap& map, int3 corner, Barrier& filled,
+                                unsigned short ranks = 0) {
+#define TILEFIT_TMA(multicast, mask)                                                                             \
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast           \
+               " [%0], [%1, {%2, %3, %4}], [%5]" mask ";"                                                        \
+               ::"r"(shared_address(tile)), "l"(&map), "r"(corner.z), "r"(corner.y), "r"(corner.x),              \
+               "r"(shared_address(&filled)), "h"(ranks) : "memory")
+  if (ranks) TILEFIT_TMA(".multicast::cluster", ", %6");
+  else TILEFIT_TMA("", "");
+#undef TILEFIT_TMA
+}
+
 // One box of a tensor of four dimensions, the outermost first.
 __device__ inline void tma_load(void* tile, const TensorMap& map, int4 corner, Barrier& filled) {
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"

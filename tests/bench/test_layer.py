@@ -83,7 +83,7 @@ def replays(monkeypatch):
     monkeypatch.setattr(layer, "DEVICE", "cpu")
     monkeypatch.setattr(layer, "_kept", {})
     monkeypatch.setattr(timer, "Replay", replay)
-    monkeypatch.setattr(timer, "interleave", lambda replays, times: [[5.0, 6.0, 10.0]])
+    monkeypatch.setattr(timer, "interleave", lambda replays, times, rest_us=0: [[5.0, 6.0, 10.0][:times]])
     return made
 
 

@@ -36,7 +36,8 @@ def require_builds(builder, pairs, gpu):
         scratch = load_plan(kernel.folder).scratch_bytes(SPACE.op.signature.dense_call(**SHAPE, **form), gpu)
         assert scratch == 300 * 56 * 132 * SPACE.traits(candidate, SHAPE | form, gpu).get("quantizes_first", 0)
         # The warpgroups trade 168 registers each. With fewer at the start, those that grow would wait for ever.
-        assert kernel.registers == 168 or candidate.variant != "persistent", candidate
+        if candidate.variant == "persistent" and candidate.config["tile_m"] > 64:
+            assert kernel.registers == 168, candidate
 
 
 @pytest.mark.parametrize("name", ["ring", "wgmma", "persistent", "portable"])

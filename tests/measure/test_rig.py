@@ -32,7 +32,7 @@ def replays(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: SimpleNamespace(L2_cache_size=1))
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     monkeypatch.setattr(timer, "Replay", replay)
-    monkeypatch.setattr(timer, "interleave", lambda replays, turns: [[replay.us] * turns for replay in replays])
+    monkeypatch.setattr(timer, "interleave", lambda replays, turns, _: [[replay.us] * turns for replay in replays])
     monkeypatch.setattr(floor, "compute_floor_us", lambda flops: 1e-3)
     monkeypatch.setattr(floor, "reader", lambda folder: lambda source: None)
     monkeypatch.setattr(rig, "_staged", [])
@@ -54,6 +54,16 @@ def test_a_race_of_calls_that_read_much_is_short(replays, monkeypatch, bytes_per
 
     assert race == ([(1, 0, chained_us)], (2, 0, None), 3)
     assert {replay.calls for replay in replays} == {calls}
+
+
+def test_the_gpu_rests_for_longer_than_the_products_of_a_trial_or_a_race_take(replays, monkeypatch):
+    rests, interleave = [], timer.interleave
+    monkeypatch.setattr(timer, "interleave", lambda *arguments: rests.append(arguments[2]) or interleave(*arguments))
+    monkeypatch.setattr(timer, "glance", lambda *_: 1.0)
+
+    rig.trial(OP, SHAPE, KERNEL, 1.0), rig.race(OP, SHAPE, [KERNEL], KERNEL, KERNEL)
+
+    assert len(rests) == 3 and min(rests) > floor.compute_floor_us(0)
 
 
 def test_each_peer_gets_its_own_time_whatever_became_of_the_others(replays, monkeypatch):

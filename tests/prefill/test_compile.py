@@ -16,10 +16,12 @@ def usual_shapes(form):
     return SPACE.op.usual_shapes(form, Scope())
 
 
-@pytest.mark.parametrize(("name", "gpu"), [("persistent", H100), ("portable", H100), ("portable", A100)])
+@pytest.mark.parametrize(
+    ("name", "gpu"), [("persistent", H100), ("folded", H100), ("portable", H100), ("portable", A100)]
+)
 def test_every_knob_value_compiles_within_its_shared_memory_and_scratch(builder, name, gpu):
     """Triton is slow, so each card gets one head size."""
-    widths = {192, 256} if name == "persistent" else {192 if gpu is H100 else 256}
+    widths = {192, 256} if name != "portable" else {192 if gpu is H100 else 256}
     pairs = [(c, form) for c, form in covering("mla_prefill", name, gpu) if form["head_dim"] in widths]
     builds = [(c, form, builder.build(SPACE, c, form, gpu.arch)) for c, form in pairs]
     assert builds
@@ -28,7 +30,7 @@ def test_every_knob_value_compiles_within_its_shared_memory_and_scratch(builder,
         shared = max(map(int, re.findall(r"shared=(\d+),", (kernel.folder / "plan.py").read_text())))
         assert shared <= SPACE.traits(candidate, top, gpu)["shared_bytes"], candidate
         assert not kernel.spills or name == "portable" or form["kv_dtype"] == "fp8", candidate
-        if name == "persistent" and candidate.config["tile_rows"] == 128:
+        if name != "portable" and candidate.config["tile_rows"] == 128:
             assert kernel.registers == 168, candidate  # with fewer, setmaxnreg would wait for ever
         call = SPACE.op.signature.dense_call(**top)
         assert load_plan(kernel.folder).scratch_bytes(call, gpu) <= 4 * (call.batch + 1)

@@ -47,6 +47,17 @@ def test_every_step_off_the_table_warns(at, gpu, unfit, kernel, warning):
     assert warning in choice.warning
 
 
+def test_a_card_with_rows_for_some_keys_still_borrows_the_others():
+    h200, own = H100._replace(name="H200"), Group(OP.key(shape(1, k=2048)), [Row({"m": 8}, "own")])
+    catalog = CATALOG._replace(tables={H100: [*CATALOG.tables[H100], own._replace(rows=ROWS)], h200: [own]})
+    calls = (OP.signature.dense_call(**shape(8, k=k)) for k in (2048, 7168))
+
+    tuned, borrowed = (select(catalog, OP.signature, call, h200, lambda _: None) for call in calls)
+
+    assert (tuned.kernel, tuned.warning, borrowed.kernel) == ("own", None, "small")
+    assert f"uses the table of {H100.name} on H200" in borrowed.warning
+
+
 def test_a_card_without_kernels_names_the_command_that_adds_them():
     with pytest.raises(NotTunedError, match="tilefit emit --arch sm_80"):
         choose(shape(8), A100)

@@ -4,6 +4,7 @@
 
 constexpr u32 kSectionKeys = (24 << 20) / ((kKeyWidth + kValueWidth) * kInputBytes);
 constexpr int kSortedTogether = 256;
+constexpr int kMostSlack = 8, kCyclesOfSlack = 400;
 
 struct Span {
   int start, length;
@@ -61,16 +62,19 @@ class Schedule {
     const u32 section_heads = (call.heads + sections - 1) / sections;
     const u32 first_head = place / (section_heads * queries.tiles()) * section_heads;
     const u32 members = min(section_heads, call.heads - first_head), rest = place - first_head * queries.tiles();
-    const int later = rest / members * kTileRows;  // the sequence's queries after this tile
-    const int first = queries.length - later - kTileRows, key_end = max(keys.length - call.causal * later, 0);
-    const int head = first_head + rest % members;
-    return {head, queries.start + first, -first, keys.start, key_end, cdiv(key_end, kTileKeys)};
+    const int tile = rest / members, later = tile * (kFolds ? 64 : kTileRows);  // the sequence's queries after its own
+    const int first = queries.length - later - 64, key_end = max(keys.length - call.causal * later, 0);
+    const int head = first_head + rest % members, steps = cdiv(key_end, kTileKeys);
+    const int gap = 128 * (queries.tiles() - tile) - 64;
+    return {head, queries.start + first, -first, keys.start, key_end, key_end - steps * kTileKeys, steps, gap,
+            cdiv(keys.length, kTileKeys) - steps};
   }
 
  public:
   __device__ explicit Schedule(const Call& call) { read_sequences(call, 0); }
 
   __device__ Job next(Shared& shared, const Call& call, u32 round) {
+    if (kFolds && round > 0) return {.steps = -1};
     const u32 number = claim(shared, call, round);
     u32 later_lanes;
     while (!(later_lanes = __ballot_sync(kAllLanes, number < jobs_end))) {
@@ -83,11 +87,20 @@ class Schedule {
   }
 };
 
-// Q has one buffer, so its load starts late.
+// From one thread. Q has one buffer, so its load starts late.
 __device__ inline void prefetch_queries(const Maps& maps, const Job& job) {
-  if (threadIdx.x != kMathThreads) return;
+#pragma unroll 1
+  for (int group = 0; group < kGroups && job.steps > 0; ++group) {
+    const int token = job.of_group(group, false).first_token;
 #pragma unroll
-  for (int channel = 0; channel < kKeyWidth; channel += 128 / kInputBytes) {
-    tma_prefetch(maps.q, job.first_token, job.head, channel);
+    for (int channel = 0; channel < kKeyWidth; channel += 128 / kInputBytes) {
+      tma_prefetch(maps.q, token, job.head, channel);
+    }
   }
+}
+
+// The first loads of all blocks together take microseconds, so those of short jobs leave the way to the long ones.
+__device__ inline void give_way(const Job& job) {
+  const u32 cycles = min(job.slack, kMostSlack) * kCyclesOfSlack;
+  for (const u32 start = clock(); u32(clock()) - start < cycles;) {}
 }

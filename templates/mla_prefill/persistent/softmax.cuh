@@ -10,13 +10,13 @@ using Sums = float[kValueWidth / 2];
 constexpr float kMostLag = 8;         // of a row's top behind its largest score, so that the sums seldom have to fade
 constexpr float kMostFusedTop = 512;  // up to this, rounding the scaled top moves a weight by under 2^-15
 
-__device__ inline int upper_row() { return threadIdx.x / 32 * 16 + lane_index() / 4; }
+__device__ inline int upper_row() { return threadIdx.x % 128 / 32 * 16 + lane_index() / 4; }
 
 __device__ inline void hide_unseen(Scores& scores, const Job& job, int step, bool causal) {
   const int first_key = job.first_key(step), keys_left = job.key_end - first_key;
-  if (first_key >= 0 && (!causal || keys_left - kTileKeys >= kTileRows - 1)) return;
+  if (first_key >= 0 && (!causal || keys_left - kTileKeys >= 63)) return;
   const int own_column = threadIdx.x % 4 * 2, start = -first_key - own_column;
-  const int end = keys_left - own_column - causal * (kTileRows - 1 - upper_row()), ends[2] = {end, end + 8 * causal};
+  const int end = keys_left - own_column - causal * (63 - upper_row()), ends[2] = {end, end + 8 * causal};
 #pragma unroll
   for (int i = 0; i < kTileKeys / 2; ++i) {
     const int column = i / 4 * 8 + i % 2;
@@ -24,41 +24,66 @@ __device__ inline void hide_unseen(Scores& scores, const Job& job, int step, boo
   }
 }
 
+// What one step changes for each row.
+struct Shift {
+  float offsets[2];  // to subtract from the scaled scores
+  float fades[2];    // to multiply the earlier sums by
+  bool is_usual;     // for the whole warp: no row's top has moved
+};
+
 struct Softmax {
   float scale;
   Tally tallies[2] = {{kMinusInfinity}, {kMinusInfinity}};  // each lane sums its own columns
 
-  // Turns scores into weights. Gives what each row's earlier sums must be multiplied by.
-  __device__ float2 weigh(Scores& scores) {
-    float fades[2], offsets[2];
+  __device__ bool rises(int half, float score) const { return (score - tallies[half].top) * scale > kMostLag; }
+  __device__ float offset(int half) const { return finite_top(tallies[half].top) * scale; }
+
+  // In the usual step, one vote shows that the lanes of a row have nothing to tell each other.
+  __device__ Shift follow_tops(Scores& scores) {
+    float largest[2];
+    bool is_news = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      Tally& tally = tallies[half];
       float left = scores[2 * half], right = scores[2 * half + 1];
 #pragma unroll
       for (int i = 4 + 2 * half; i < kTileKeys / 2; i += 4) {
         left = fmaxf(left, scores[i]), right = fmaxf(right, scores[i + 1]);
       }
-      const float largest = max_of_lanes<1, 4>(fmaxf(left, right));
-      const bool rises = (largest - tally.top) * scale > kMostLag;
-      tally.sum *= fades[half] = rises ? softmax_weight(tally.top, largest, scale) : 1.f;
-      tally.top = rises ? largest : tally.top;
-      offsets[half] = finite_top(tally.top) * scale;
+      largest[half] = fmaxf(left, right);
+      is_news |= rises(half, largest[half]) | fabsf(offset(half)) > kMostFusedTop;
     }
-    if (__any_sync(kAllLanes, fmaxf(fabsf(offsets[0]), fabsf(offsets[1])) > kMostFusedTop)) {
-      float tops[2] = {};  // each row chooses for itself, so that its bits do not depend on the warp's other rows
+    Shift shift = {{offset(0), offset(1)}, {1.f, 1.f}, !__any_sync(kAllLanes, is_news)};
+    if (shift.is_usual) return shift;
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (fabsf(offsets[half]) > kMostFusedTop) tops[half] = finite_top(tallies[half].top), offsets[half] = 0.f;
-      }
+    for (int half = 0; half < 2; ++half) {
+      Tally& tally = tallies[half];
+      const float top = max_of_lanes<1, 4>(largest[half]);
+      if (rises(half, top)) tally.sum *= shift.fades[half] = softmax_weight(tally.top, top, scale), tally.top = top;
+      shift.offsets[half] = offset(half);
+    }
+    subtract_far_tops(scores, shift.offsets);
+    return shift;
+  }
+
+  // Each row chooses for itself, so that its bits do not depend on the warp's other rows.
+  __device__ void subtract_far_tops(Scores& scores, float (&offsets)[2]) const {
+    if (!__any_sync(kAllLanes, fmaxf(fabsf(offsets[0]), fabsf(offsets[1])) > kMostFusedTop)) return;
+    float tops[2] = {};
 #pragma unroll
-      for (int i = 0; i < kTileKeys / 2; ++i) scores[i] -= tops[i / 2 % 2];
+    for (int half = 0; half < 2; ++half) {
+      if (fabsf(offsets[half]) > kMostFusedTop) tops[half] = finite_top(tallies[half].top), offsets[half] = 0.f;
     }
 #pragma unroll
-    for (int i = 0; i < kTileKeys / 2; ++i) {
-      tallies[i / 2 % 2].sum += scores[i] = fast_exp2(fmaf(scores[i], scale, -offsets[i / 2 % 2]));
+    for (int i = 0; i < kTileKeys / 2; ++i) scores[i] -= tops[i / 2 % 2];
+  }
+
+  // Turns the scores from kFirst up to kEnd into weights.
+  template <int kFirst, int kEnd>
+  __device__ void weigh(Scores& scores, const Shift& shift) {
+#pragma unroll
+    for (int i = kFirst; i < kEnd; ++i) {
+      tallies[i / 2 % 2].sum += scores[i] = fast_exp2(fmaf(scores[i], scale, -shift.offsets[i / 2 % 2]));
     }
-    return {fades[0], fades[1]};
   }
 };
 
@@ -70,10 +95,10 @@ __device__ inline void round_weights(const Scores& scores, Weights& weights) {
   }
 }
 
-__device__ inline void fade(Sums& sums, float2 fades) {
-  if (!__any_sync(kAllLanes, fades.x != 1.f || fades.y != 1.f)) return;
+__device__ inline void fade(Sums& sums, const Shift& shift) {
+  if (shift.is_usual) return;
 #pragma unroll
-  for (int i = 0; i < kValueWidth / 2; ++i) sums[i] *= i / 2 % 2 ? fades.y : fades.x;
+  for (int i = 0; i < kValueWidth / 2; ++i) sums[i] *= shift.fades[i / 2 % 2];
 }
 
 // Neighbouring lanes trade a pair of channels, so that the four of a row fill a 32-byte sector.

@@ -3,8 +3,8 @@
 // Values from there come as zeros, because a weight of zero would not keep a NaN out.
 #pragma once
 
-__device__ inline void load_queries(Tile<kTileRows> (&tiles)[kKeyTiles], Barrier& filled, const Call&,
-                                    const Maps& maps, const Job& job) {
+__device__ inline void load_queries(Tile<64> (&tiles)[kKeyTiles], Barrier& filled, const Call&, const Maps& maps,
+                                    const Job& job) {
   if (threadIdx.x != kMathThreads) return;  // the one that wrote `job`
   if (job.steps <= 0) return filled.arrive();
   filled.arrive_expecting(sizeof(tiles));
@@ -21,9 +21,9 @@ __device__ inline void load_keys(Tile<kTileKeys> (&tiles)[kKeyTiles], Barrier& f
     filled.arrive_expecting(sizeof(tiles));
 #pragma unroll
     for (int tile = 0; tile < kKeyTiles - 1; ++tile) {
-      tma_load(&tiles[tile], maps.k, row, job.head, 64 * tile, filled, l2_policy<false>());
+      tma_load(&tiles[tile], maps.k, int3{row, job.head, 64 * tile}, filled);
     }
-    tma_load(&tiles[kKeyTiles - 1], maps.rope, row, rope_head, call.rope_offset, filled, l2_policy<false>());
+    tma_load(&tiles[kKeyTiles - 1], maps.rope, int3{row, rope_head, call.rope_offset}, filled);
   }
   __syncwarp();
 }
@@ -34,7 +34,7 @@ __device__ inline void load_values(Tile<kTileKeys> (&tiles)[kValueTiles], Barrie
     filled.arrive_expecting(sizeof(tiles));
 #pragma unroll
     for (int tile = 0; tile < kValueTiles; ++tile) {
-      tma_load(&tiles[tile], maps.v, {job.key_start, first_key, job.head, 64 * tile}, filled);
+      tma_load(&tiles[tile], maps.v, int4{job.key_start, first_key, job.head, 64 * tile}, filled);
     }
   }
   __syncwarp();

@@ -28,8 +28,8 @@ __device__ inline void widen_rows(Tile<kRows> (&tiles)[kTiles], int first_row, C
   fence_async_proxy();
 }
 
-__device__ inline void load_queries(Tile<kTileRows> (&tiles)[kKeyTiles], Barrier& filled, const Call& call,
-                                    const Maps&, const Job& job) {
+__device__ inline void load_queries(Tile<64> (&tiles)[kKeyTiles], Barrier& filled, const Call& call, const Maps&,
+                                    const Job& job) {
   if (job.steps > 0) {
     widen_rows(tiles, job.first_row, [&](int row, int tile) {
       return call.q + (job.first_token + row) * call.q_token_stride + job.head * call.q_head_stride + 64 * tile;
