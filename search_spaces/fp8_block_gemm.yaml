@@ -183,12 +183,12 @@ variants:
         threads: 32 * (math_warps + 4)
         shared: shared_bytes
         chained: true
-        args: [x_map, x_scale, x_scale_stride, x_scale_step,
-               weight_map, weight_scale, weight_scale_stride, weight_scale_step, out_map, rest_map, m, n, k]
+        args: [x_map, x_scale, x_scale_stride, x_scale_step, weight_map, weight_scale, weight_scale_stride,
+               weight_scale_step, out_map, rest_map, x, x_stride, weight, weight_stride, m, n, k]
       - <<: *many_tokens
         when: quantizes_first
-        args: [codes_map, scales, scale_blocks, 1,
-               weight_map, weight_scale, weight_scale_stride, weight_scale_step, out_map, rest_map, m, n, k]
+        args: [codes_map, scales, scale_blocks, 1, weight_map, weight_scale, weight_scale_stride,
+               weight_scale_step, out_map, rest_map, codes, k, weight, weight_stride, m, n, k]
 
   portable:
     template: fp8_block_gemm/portable.py.j2

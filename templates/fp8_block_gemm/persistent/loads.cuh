@@ -1,6 +1,12 @@
 // What the loading warps of persistent.cu.j2 do.
 #pragma once
 
+// From one warpgroup of each block. It gets memory working on the first run before the tensor maps are ready.
+__device__ inline void prefetch_rows(const char* matrix, i64 stride, u32 rows, u32 k) {
+  const u32 row = blockIdx.x + threadIdx.x / kRun * gridDim.x, column = threadIdx.x % kRun * kBlock;
+  if (row < rows && column < k) prefetch_line(matrix + row * stride + column);
+}
+
 // From one thread. This block loads its share of each tile for all kSharers blocks that use it.
 template <int kSharers, int kRows>
 __device__ inline void fill_ring(Shared& shared, Tile<kRows> (&ring)[kStages], const TensorMap& map, Tiles tiles,
