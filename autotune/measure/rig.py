@@ -22,7 +22,7 @@ from .reports import Failure, Host, Probe, Race, Timing
 TRIAL_CALLS, TRIAL_TURNS = 40, 5
 LAG_CALLS, LAG_TURNS = 20, 3
 RACE_CALLS, RACE_TURNS = 200, 9
-LONG_TRIAL_TURNS, LONG_RACE_TURNS = 1, 5  # where a replay is over the limit
+LONG_TRIAL_TURNS, LONG_RACE_TURNS = 1, 5  # where a trial's replay, or a race's one rotation, is over the limit
 REPLAY_LIMIT_US = 2000  # a replay of slow calls has fewer of them
 BYTES_PER_US = 3e6  # roughly, and only for choosing the length of a replay
 REST = 1.5  # times the compute floor. So the card stays under its power limit.

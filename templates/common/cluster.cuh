@@ -2,7 +2,7 @@
 #pragma once
 #include "common/basics.cuh"
 
-// A wait traps after about two seconds. One try counts for little, since the clock jumps when a block is preempted.
+// `wait` traps after about two seconds. One try counts for little, since the clock jumps when a block is preempted.
 constexpr u32 kPatienceCycles = 0xf0000000, kMostCyclesOfOneTry = 1 << 20;
 
 // True in one lane of a converged warp.

@@ -87,7 +87,7 @@ class Schedule {
   }
 };
 
-// From one thread. Q has one buffer, so its load starts late.
+// From one thread. A warpgroup has one buffer for Q, so its load starts late.
 __device__ inline void prefetch_queries(const Maps& maps, const Job& job) {
 #pragma unroll 1
   for (int group = 0; group < kGroups && job.steps > 0; ++group) {

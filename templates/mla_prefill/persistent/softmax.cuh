@@ -28,7 +28,7 @@ __device__ inline void hide_unseen(Scores& scores, const Job& job, int step, boo
 struct Shift {
   float offsets[2];  // to subtract from the scaled scores
   float fades[2];    // to multiply the earlier sums by
-  bool is_usual;     // for the whole warp: no row's top has moved
+  bool is_usual;     // for the whole warp: no row's top has moved, and none is far
 };
 
 struct Softmax {
