@@ -151,7 +151,7 @@ variants:
       fits_registers: (slabs + 1 + overlap) * tile_n // 2 + 2 * tile_n // group <= 200
       sizes_fit_32_bits: max(max(m, n), k) < 1073741824 and m * scale_blocks < 2147483648
     heuristics:
-      many_tokens: m > 64 and m >= tile_m * weight_sharers // 2 + 1
+      many_tokens: m >= tile_m * weight_sharers // 2 + 1
       deep_ring: >-
         stages == 12 or shared_bytes + stage_bytes * (1 if stages < 6 else stages - 4) > gpu.shared_bytes_per_block
       few_idle_sms: 4 * area_of_an_sm * gpu.sms <= 5 * m * n or (tiles <= gpu.sms and tile_n * tile_m < 8192)

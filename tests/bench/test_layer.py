@@ -110,7 +110,8 @@ def test_a_call_that_does_not_fit_has_no_time(kernels, replays, monkeypatch):
 def test_on_a_gpu_more_tokens_take_longer_and_too_many_are_skipped(cli):
     sizes = "batch=4,kv_len=512", "q_len=4096", "batch=65536,kv_len=131072"
 
-    outcome = cli("bench", "layer", "--model=deepseek-v3", "--tp=8", "--json", *(f"--shape={size}" for size in sizes))
+    flags = "--model=deepseek-v3", "--tp=8", "--json", "--allow-busy"  # other tests may be running
+    outcome = cli("bench", "layer", *flags, *(f"--shape={size}" for size in sizes))
 
     assert outcome.status == 0, outcome.stderr
     report = outcome.json()
