@@ -18,13 +18,24 @@ from ..tables.served import further_probes, served_probes
 from .trials import FINALISTS
 
 LEAST_MARGIN = 0.004  # of the best time: closer than this is a tie even where the spread is smaller
+HOLDERS_MARGIN = 0.03  # cards of one model disagree by this much on which of two kernels is faster
 CHAINED_SHARE = 0.2  # of a score
 MOST_TRADED = 0.01  # of the best serial time: the most that a better chained time may cost
 
 
-def pick(timings: dict[Candidate, Timing], incumbents: Sequence[Candidate], margin: float = LEAST_MARGIN) -> Candidate:
-    """The serial time decides, but for the last percent. A challenger must win by more than the spread."""
+def pick(
+    timings: dict[Candidate, Timing],
+    incumbents: Sequence[Candidate],
+    margin: float = LEAST_MARGIN,
+    holder: Candidate | None = None,
+) -> Candidate:
+    """The serial time decides, but for the last percent. A challenger must win by more than the spread.
+
+    `holder` has won this row before, and keeps it unless it is clearly beaten.
+    """
     best = min(timings.values(), key=lambda timing: timing.time_us)
+    if holder in timings and timings[holder].time_us <= best.time_us * (1 + HOLDERS_MARGIN):
+        return holder
     noise = max(best.spread_us, margin * best.time_us)
     scores = {
         candidate: serial + CHAINED_SHARE * ((chained or serial) - serial)
@@ -43,7 +54,12 @@ class Judge:
     say: Callable[[str], None]
 
     def play_off(
-        self, shape: Shape, lows: Sequence[Shape], incumbents: Sequence[Candidate], ranking: list[Candidate]
+        self,
+        shape: Shape,
+        lows: Sequence[Shape],
+        incumbents: Sequence[Candidate],
+        ranking: list[Candidate],
+        holder: Candidate | None = None,
     ) -> Result | None:
         """Decides among the best of a search. The row is right down to each of `lows`, and is meant for the first."""
         (lowest, *others), gpu, finalists = lows, self.worker.host.gpu, ranking[:FINALISTS]
@@ -51,7 +67,7 @@ class Judge:
         def holds(candidate: Candidate) -> bool:
             return all(self.is_right(candidate, shape, low) for low in lows)
 
-        if row := self.decide(shape, lowest, incumbents, finalists):
+        if row := self.decide(shape, lowest, incumbents, finalists, holder=holder):
             winner = self.space.candidate(row.variant, row.config)
             # The configs of a variant share its bugs, so wrong finalists may have crowded out a right runner-up.
             fair = winner in finalists or finalists == ranking or holds(finalists[0])
@@ -61,7 +77,7 @@ class Judge:
             build_forms(self.builder, self.space, candidate, shape, gpu.arch)
         valid = [c for c in incumbents if not self.space.broken_constraint(c, shape, gpu)]
         finalists = list(itertools.islice(filter(holds, ranking), FINALISTS))
-        return self.decide(shape, lowest, list(filter(holds, valid)), finalists)
+        return self.decide(shape, lowest, list(filter(holds, valid)), finalists, holder=holder)
 
     def decide(
         self,
@@ -70,6 +86,7 @@ class Judge:
         incumbents: Sequence[Candidate],
         challengers: Sequence[Candidate] = (),
         margin: float = LEAST_MARGIN,
+        holder: Candidate | None = None,
     ) -> Result | None:
         """The row that serves `lowest` to `shape`, or None if nothing is right there. Earlier incumbents win ties."""
         op, gpu = self.space.op, self.worker.host.gpu
@@ -96,7 +113,7 @@ class Judge:
             return [*probes(op, kernels, shape, lowest), *further_probes(op, kernels[0], shape, gpu)]
 
         while timings:
-            winner = pick(timings, incumbents, margin)
+            winner = pick(timings, incumbents, margin, holder)
             error = self._gate(winner, shape, builds[winner], whole_range)
             if error is not None:
                 backend, kernels = self.space.variants[winner.variant].backend, [b.result() for b in builds[winner]]

@@ -34,6 +34,7 @@ _APPARATUS = (
     TEMPLATES / "dispatch/plan.py.j2",
     *(PACKAGE / name for name in ("runtime/launcher.py", "measure/gate.py", "measure/timer.py", "measure/rig.py")),
 )
+_STATE = re.compile(r"([\w.-]{1,240})\.trials(\d{1,9})", re.ASCII)
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)
 
@@ -114,9 +115,14 @@ def _open(name: str) -> tuple[optuna.Study, list[Trial]]:
         raise UserError(f"{journal} is damaged. Delete it, and this shape's search starts afresh.") from None
 
 
+def trial_count(state: str) -> int:
+    """How many trials a row was decided on. `state` is its `study`."""
+    return int(found[2]) if (found := _STATE.fullmatch(state)) else 0
+
+
 def trials_behind(state: str) -> list[Trial]:
     """Those that a row was decided on, in order, if this cache has them. `state` is the row's `study`."""
-    found = re.fullmatch(r"([\w.-]{1,240})\.trials(\d{1,9})", state, re.ASCII)
+    found = _STATE.fullmatch(state)
     return _open(found[1])[1][: int(found[2])] if found and _journal(found[1]).is_file() else []
 
 

@@ -18,7 +18,7 @@ from .edge_rows import measure_edges, with_searched_row
 from .playoff import Judge
 from .sampler import Sampler
 from .schedule import tops_above, tops_first
-from .study import Study, study_name
+from .study import Study, study_name, trial_count
 from .team import Step, Team
 from .trials import FINALISTS, check_time, run_trials
 
@@ -169,7 +169,7 @@ class Tuner:
 
     def _reuse(self, shape: Shape, study: Study, rows: list[Result], announced: Result | None) -> Result | None:
         """The row that was decided on all of the study's trials, unless this host and another disagree on it."""
-        stored = next((row for row in rows if self._op.order(row.shape) == self._op.order(shape)), None)
+        stored = self._row_at(shape, rows)
         if stored and stored.study == study.state:
             if not announced:
                 self._team.announce(study.name, _question(study), [stored])
@@ -187,7 +187,8 @@ class Tuner:
         suitable = [c for c in neighbours[:3] if op.edge_step or c in task.feasible]
         suitable = [*self._nearest([announced] if announced else [], shape), *suitable]
         incumbents = [c for c in suitable if not isinstance(study.outcomes.get(c), Failure)]
-        row = self._judge.play_off(shape, lows, [*incumbents, *self._space.vendors()], study.ranking())
+        holder = self._holder(announced or self._row_at(shape, rows), study)
+        row = self._judge.play_off(shape, lows, [*incumbents, *self._space.vendors()], study.ranking(), holder)
         if row is None:
             raise UserError(
                 f"no candidate for {op.name} at {describe(shape)} passed, for the reasons above. "
@@ -196,6 +197,17 @@ class Tuner:
         row = self._store(row, study)
         self._team.announce(study.name, _question(study), [row])
         return row
+
+    def _holder(self, row: Result | None, study: Study) -> Candidate | None:
+        """The kernel of a row that came from a search as long as this one. A longer search starts with no favourite."""
+        if not row or row.edge or self._budget.redo or trial_count(row.study) < len(study.outcomes):
+            return None
+        return (
+            Candidate(row.variant, ()) if row.backend == "vendor" else self._space.searchable(row.variant, row.config)
+        )
+
+    def _row_at(self, shape: Shape, rows: list[Result]) -> Result | None:
+        return next((row for row in rows if self._op.order(row.shape) == self._op.order(shape)), None)
 
     def _kernel(self, row: Result) -> Candidate:
         return self._space.candidate(row.variant, row.config)
@@ -208,7 +220,16 @@ class Tuner:
 
     def _store(self, row: Result, study: Study) -> Result:
         new = replace(row, study=study.state)
-        self._results.update(self._op, *self._host, lambda rows: with_searched_row(self._op, rows, new))
+
+        def update(rows: list[Result]) -> list[Result]:
+            """The same search with the same winner, as after the cache was deleted, leaves the edges as they are."""
+            old = self._row_at(new.shape, rows)
+            if old and (old.study, old.fingerprint) == (new.study, new.fingerprint) and not self._budget.redo:
+                kept = replace(new, edges_measured=old.edges_measured, extra=old.extra)
+                return [kept if other is old else other for other in rows]
+            return with_searched_row(self._op, rows, new)
+
+        self._results.update(self._op, *self._host, update)
         return new
 
     def _stored(self) -> list[Result]:

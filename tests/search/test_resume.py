@@ -48,7 +48,7 @@ def test_a_signal_loses_only_the_running_trial_and_leaves_no_process(card, stop,
 
 
 def test_a_stop_during_the_play_off_does_not_leave_the_row_of_a_smaller_search(card, monkeypatch):
-    def interrupt(*_):
+    def interrupt(*_, **options):
         raise KeyboardInterrupt
 
     card.tune("--trials", 1)

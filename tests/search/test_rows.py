@@ -1,5 +1,7 @@
 """Who gets a row, and which range it is verified over."""
 
+import shutil
+
 import pytest
 
 from autotune.search import tuner
@@ -44,6 +46,36 @@ def test_a_challenger_takes_a_stored_row_only_by_more_than_the_spread(card, chal
     card.tune()
 
     assert (card.tried(), card.winners()) == ([1, 2], {TOP: winner})
+
+
+@pytest.mark.parametrize(
+    ("challenger_us", "flags", "winner"), [(9.8, [], 1), (9.6, [], 2), (9.8, ["--redo"], 2)], ids=["2%", "4%", "redo"]
+)
+def test_the_same_search_on_another_card_of_the_model_moves_a_row_only_for_a_clear_gain(
+    card, challenger_us, flags, winner
+):
+    card.script({1: {"us": 10.0}, 2: {"us": 10.2}, 3: {"us": 30.0}})
+    card.tune()
+    shutil.rmtree(card.cache / "studies")
+    card.script({1: {"us": 10.0}, 2: {"us": challenger_us}, 3: {"us": 30.0}})
+
+    card.tune(*flags)
+
+    assert (sorted(card.tried()), card.winners()) == ([1, 2, 3], {TOP: winner})
+
+
+def test_the_same_search_with_the_same_winners_leaves_the_edges(card):
+    card.script({1: {"us": 5.0, "per_m": 0.1}, 2: {"us": 9.4}})
+    card.tune(sizes=[16, 64])
+    before = card.winners()
+    shutil.rmtree(card.cache / "studies")
+    card.script({1: {"us": 5.0, "per_m": 0.1}, 2: {"us": 9.0}})
+
+    card.tune(sizes=[16, 64])
+    assert card.tried() and card.winners() == before
+
+    card.tune("--redo", sizes=[64])
+    assert card.winners().keys() != before.keys()
 
 
 def test_a_tie_with_the_vendor_goes_to_the_vendor(card):
