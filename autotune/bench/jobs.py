@@ -29,7 +29,7 @@ def tabled_shapes(listing: Listing, gpu: Gpu, deployed: Sequence[Shape], setting
     With no deployment, the rows of every key that agrees with `settings`.
     """
     op, catalog = listing.space.op, listing.catalog
-    groups = next((catalog.tables[card] for card in cards_like(catalog, gpu)), ())
+    keys = {describe(group.key): group.key for card in cards_like(catalog, gpu) for group in catalog.tables[card]}
 
     def rows(fixed: Shape) -> list[Shape]:
         if not (table := table_for(catalog, op.signature, op.key(fixed), gpu)):
@@ -44,10 +44,10 @@ def tabled_shapes(listing: Listing, gpu: Gpu, deployed: Sequence[Shape], setting
             rows({**fixed, **settings}) or op.usual_shapes({**fixed, **settings}, Scope(True)) for fixed in deployed
         ]
     else:
-        wanted = {"dtype": "bf16", **{name: settings[name] for name in op.signature.compiled if name in settings}}
+        wanted = {name: value for name, value in {"dtype": "bf16", **settings}.items() if name in op.signature.compiled}
         # One form of each family: the others would repeat its rows.
         forms = {op.family(form): form for form in reversed(op.forms) if wanted.items() <= form.items()}
-        found = [rows({**group.key, **settings}) for group in groups if op.form(group.key) in forms.values()]
+        found = [rows({**key, **settings}) for key in keys.values() if op.form(key) in forms.values()]
     return [shape for shapes in found for shape in shapes]
 
 

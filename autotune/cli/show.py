@@ -1,15 +1,17 @@
 """tilefit show."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from ..errors import UserError
-from ..runtime.selection import NotTunedError
+from ..runtime.selection import Gpu, NotTunedError, table_for
 from ..runtime.signature import Shape, describe
-from ..spaces.space import Candidate, load_space
+from ..spaces.space import Candidate, Space, load_space
 from ..tables.catalog import Listing
 from ..tables.format import Table, as_json
+from ..tables.store import Results
 from . import options
 from .output import print_columns, print_json
 from .shapes import Settings, asked_shapes
@@ -32,8 +34,14 @@ def show(
     asked = asked_shapes(ops, [] if shape is None else [shape], None, Settings())
     ops = [op for op in ops if asked[op.name]] or ops
     tables = [(op, slug, table) for op in ops for slug, table in results.tables(op, slugs).items()]
-    if not tables:
+    answers = [
+        answer
+        for op in (ops if shape is not None else ())
+        for answer in _explain_on_cards(load_space(op, spaces or ()), results, slugs, asked[op.name][0], source)
+    ]
+    if not (tables or answers):
         subject = f" of {' or '.join(op.name for op in ops)}" if name or shape else ""
+        subject += f" for {' or '.join(slugs)}" if slugs else ""
         raise UserError(f"{results.folder} holds no table{subject}. Run `tilefit tune`, or give --results.")
     if shape is None:
         if json:
@@ -42,10 +50,6 @@ def show(
             _print_table(slug, table, op.baseline)
         return None
 
-    answers = [
-        _explain(Listing(load_space(op, spaces or ()), {slug: table}), slug, asked[op.name][0], source)
-        for op, slug, table in tables
-    ]
     if json:
         return print_json(answers)
     for answer in answers:
@@ -68,8 +72,26 @@ def _print_table(slug: str, table: Table, baseline: str) -> None:
     print_columns(["up to", "us", baseline, "speed-up", "floor", "kernel"], lines)
 
 
-def _explain(listing: Listing, slug: str, shape: Shape, with_source: bool) -> dict[str, Any]:
-    space, gpu = listing.space, listing.tables[slug].gpu.as_gpu()
+def _explain_on_cards(
+    space: Space, results: Results, slugs: list[str] | None, shape: Shape, with_source: bool
+) -> Iterator[dict[str, Any]]:
+    """For the named cards, or those with a table. Each may borrow from the tables of cards with the same chip."""
+    tables = results.tables(space.op)
+    for slug in dict.fromkeys(slugs or tables):
+        ops = [space.op] if slug in tables else options.tuned_operations(None)  # any of its tables describes a card
+        gpus = (table.gpu.as_gpu() for op in ops for table in results.tables(op, [slug]).values())
+        if gpu := next(gpus, None):
+            lenders = {other: t for other, t in tables.items() if other == slug or _lends(t.gpu.as_gpu(), gpu)}
+            if lenders:
+                yield _explain(Listing(space, lenders), slug, gpu, shape, with_source)
+
+
+def _lends(other: Gpu, gpu: Gpu) -> bool:
+    return other != gpu and other.chip == gpu.chip
+
+
+def _explain(listing: Listing, slug: str, gpu: Gpu, shape: Shape, with_source: bool) -> dict[str, Any]:
+    space, key = listing.space, listing.space.op.key(shape)
     try:
         choice = listing.choose(shape, gpu)
     except NotTunedError as error:
@@ -77,8 +99,8 @@ def _explain(listing: Listing, slug: str, shape: Shape, with_source: bool) -> di
     order, why = listing.orders[choice.kernel], choice.steps
     answer: dict[str, Any] = {"gpu": slug, "op": space.op.name, "shape": shape, "kernel": str(order.candidate)}
     answer |= {"variant": order.candidate.variant, "config": order.candidate.config, "why": why, "row": None}
-    if choice.row:
-        result = listing.result(gpu, space.op.key(shape), choice.row)
+    if choice.row and (table := table_for(listing.catalog, space.op.signature, key, gpu)):
+        result = listing.result(table[0], key, choice.row)
         answer["row"] = as_json(result)
         why.append(
             f"at {describe(result.shape)} it took {result.time_us} us, and {space.op.baseline} {result.baseline_us}"

@@ -20,6 +20,11 @@ class Gpu(NamedTuple):
     sms: int
     shared_bytes_per_block: int
 
+    @property
+    def chip(self) -> tuple[int, ...]:
+        """Cards that agree in this can run each other's kernels well."""
+        return self[1:]
+
 
 class Row(NamedTuple):
     up_to: Mapping[str, int]  # one limit for each axis
@@ -64,8 +69,8 @@ def rows_for(groups: Sequence[Group], signature: Signature, key: Shape) -> Group
 
 
 def cards_like(catalog: Catalog, gpu: Gpu) -> list[Gpu]:
-    """Those with a table and the same chip: equal architecture, SM count and shared memory. Its own comes first."""
-    return sorted((known for known in catalog.tables if known[1:] == gpu[1:]), key=lambda known: known != gpu)
+    """Those with a table and the same chip. Its own comes first."""
+    return sorted((known for known in catalog.tables if known.chip == gpu.chip), key=lambda known: known != gpu)
 
 
 def table_for(catalog: Catalog, signature: Signature, key: Shape, gpu: Gpu) -> tuple[Gpu, Group] | None:

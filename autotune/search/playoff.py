@@ -1,6 +1,7 @@
 """Re-times the best few side by side, and gives the row to one that is right over its whole range."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -108,6 +109,9 @@ class Judge:
         if not isinstance(race, Race):
             return None
         timings = dict(zip(field, race.kernels, strict=True))
+        vendors = [timings[vendor].time_us for vendor in self.space.vendors() if vendor in timings]
+        if holder in timings and min(vendors, default=math.inf) < timings[holder].time_us:
+            holder = None  # no row may be slower than the library that it replaces
 
         def whole_range(kernels: list[Kernel]) -> list[Probe]:
             return [*probes(op, kernels, shape, lowest), *further_probes(op, kernels[0], shape, gpu)]

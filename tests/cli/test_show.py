@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from autotune.paths import PACKAGE
+from autotune.paths import PACKAGE, SHIPPED_RESULTS
 from tests.samples import A100, assert_refused, row, write_results, write_space
 
 
@@ -40,6 +40,20 @@ def test_a_shape_gets_its_kernel_and_the_reason(show, shape, kernel, reason):
     text = show("--gpu", "h100-sxm", "--shape", shape).stdout
     assert text.splitlines()[0].endswith(f"on h100-sxm: {kernel}") and reason in text
     assert [answer["kernel"] for answer in show("--shape", shape, "--json").json()] == ["cublas", kernel]
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "card"),
+    [
+        ("topk_indices", "tokens=1,kv_len=32768,k=512", "NVIDIA H200"),
+        ("topk_indices", "tokens=1,kv_len=32768,k=2048", "NVIDIA H100 80GB HBM3"),
+        ("fp8_block_gemm", "m=8,n=2112,k=7168", "NVIDIA H100 80GB HBM3"),
+    ],
+)
+def test_a_card_is_shown_the_rows_that_the_package_borrows_for_it(cli, op, shape, card):
+    [answer] = cli("show", op, "--gpu=h200", f"--shape={shape}", f"--results={SHIPPED_RESULTS}", "--json").json()
+
+    assert answer["gpu"] == "h200" and answer["row"] and answer["why"][0].endswith(f"of {card}")
 
 
 def test_source_is_the_rendered_template(show):

@@ -64,6 +64,17 @@ def test_the_same_search_on_another_card_of_the_model_moves_a_row_only_for_a_cle
     assert (sorted(card.tried()), card.winners()) == ([1, 2, 3], {TOP: winner})
 
 
+def test_a_stored_kernel_yields_to_a_vendor_that_is_at_all_faster(card):
+    card.script({1: {"us": 19.0}, 2: {"us": 30.0}, 3: {"us": 30.0}})
+    card.tune()
+    shutil.rmtree(card.cache / "studies")
+    card.script({1: {"us": 20.4}, 2: {"us": 30.0}, 3: {"us": 30.0}})
+
+    card.tune()
+
+    assert card.winners() == {TOP: "cublas"}
+
+
 def test_the_same_search_with_the_same_winners_leaves_the_edges(card):
     card.script({1: {"us": 5.0, "per_m": 0.1}, 2: {"us": 9.4}})
     card.tune(sizes=[16, 64])
