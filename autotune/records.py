@@ -37,7 +37,15 @@ def _options(kind: Any) -> list[tuple[Any, tuple[Any, ...]]]:
     return [(typing.get_origin(option) or option, typing.get_args(option)) for option in options]
 
 
+@functools.cache
+def _fields(kind: Any) -> dict[str, dataclasses.Field[Any]]:
+    """But for `extra`."""
+    return {field.name: field for field in dataclasses.fields(kind) if field.name != "extra"}
+
+
 def _convert(kind: Any, value: Any, place: str) -> Any:
+    if kind is type(value) and kind in (int, str, bool):  # most of a table
+        return value
     for outer, inner in _options(kind):
         if isinstance(value, dict) and dataclasses.is_dataclass(outer):
             return _record(outer, value, place)
@@ -57,8 +65,7 @@ def _convert(kind: Any, value: Any, place: str) -> Any:
 
 
 def _record(kind: Any, value: dict[Any, Any], place: str) -> Any:
-    fields = {field.name: field for field in dataclasses.fields(kind)}
-    keeps_extra = fields.pop("extra", None) is not None
+    fields, keeps_extra = _fields(kind), "extra" in _field_types(kind)
     unknown = {key: item for key, item in value.items() if key not in fields}
     if unknown and not keeps_extra:
         key = next(iter(unknown))
