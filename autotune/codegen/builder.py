@@ -68,6 +68,8 @@ class Builder:
         return self._built[key]
 
     def _compile(self, recipe: Recipe, folder: Path) -> Kernel:
+        if kernel := read_kernel(folder):  # another process built it while it waited here
+            return kernel
         child = self._children.setdefault(threading.get_ident(), Child())
         try:
             result = child.call(COMPILE_LIMIT_S, _build_in_background, recipe, folder)

@@ -1,6 +1,5 @@
 """The parent's handle on the GPU process. A kernel that faults or hangs ends that process, and costs one answer."""
 
-import functools
 import importlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,7 +13,7 @@ from ..errors import UserError
 from ..ops import operation
 from ..paths import TEMPLATES
 from ..runtime.signature import Shape, describe
-from ..spaces.space import Space, load_space
+from ..spaces.space import load_space
 from .reports import Failure, Host, Probe, Race, TooLarge
 
 START_LIMIT_S = 180
@@ -29,11 +28,6 @@ def _forward(module: str, function: str, *arguments: Any) -> Any:
 def reader_recipe(arch: int) -> Recipe:
     source = (TEMPLATES / "common" / "read.cu").read_text()
     return Recipe("cuda", arch, source, referenced_files(source), [Entry("read")])
-
-
-@functools.cache
-def _built_in_space(op: str) -> Space:
-    return load_space(operation(op))
 
 
 class Worker:
@@ -81,7 +75,7 @@ class Worker:
         """The built-in fallback that stands in for a library. None where the operation has one."""
         if operation(op).has_library:
             return None
-        space, gpu = _built_in_space(op), self.host.gpu
+        space, gpu = load_space(operation(op)), self.host.gpu
         if not (fallback := space.first_fitting(space.fallbacks, shape, gpu)):
             raise UserError(f"no fallback of {op} fits {describe(shape)} on {gpu.name}. Give a smaller shape.")
         return self._builder.build(space, fallback, shape, gpu.arch).result().folder

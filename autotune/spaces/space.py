@@ -154,16 +154,19 @@ def _read(path: Path) -> tuple[SpaceFile, dict[str, Variant]]:
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
     if model:
-        base, _ = _read(_built_in(model))
+        base, _ = _read_built_in(_built_in(model))
         file = replace(file, variants=base.variants | file.variants, fallbacks=file.fallbacks or base.fallbacks)
     facts = op.facts(op.forms[0]).keys()
     return file, {name: Variant(name, entry, op.signature, path, facts) for name, entry in file.variants.items()}
 
 
+_read_built_in = functools.cache(_read)
+
+
 def load_space(op: Operation, additions: Sequence[Path] = ()) -> Space:
     """A user's variants join the built-in ones, and replace those of the same name. Other operations' are skipped."""
     path = _built_in(op)
-    file, variants = _read(path)
+    file, variants = _read_built_in(path)
     searched, fallbacks = dict(variants), file.fallbacks
     for addition in additions:
         file, added = _read(addition.absolute())

@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 
 from autotune.codegen.builder import Builder
@@ -29,6 +31,17 @@ def test_a_cubin_serves_other_shapes_and_later_runs_until_it_is_damaged(tmp_path
     with Builder() as builder:
         assert build(builder, space).result() == kernel
     assert contents(kernel.folder) == whole
+
+
+def test_a_kernel_that_another_builder_finishes_first_is_not_compiled_again(tmp_path):
+    space, may_start = load_space(OP, [write_space(tmp_path)]), threading.Event()
+    with Builder(builders=10**6) as slow, Builder() as fast:
+        slow._threads.submit(may_start.wait, 60)  # on its only thread
+        waiting, kernel = build(slow, space), build(fast, space).result()
+        written = (kernel.folder / "fill.cubin").stat().st_mtime_ns
+        may_start.set()
+        assert waiting.result() == kernel
+    assert (kernel.folder / "fill.cubin").stat().st_mtime_ns == written
 
 
 def test_a_candidate_that_does_not_compile_fails_alone(tmp_path):
