@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from ..errors import UserError
-from ..runtime.selection import Gpu, NotTunedError, table_for
+from ..runtime.selection import Gpu, NotTunedError
 from ..runtime.signature import Shape, describe
 from ..spaces.space import Candidate, Space, load_space
 from ..tables.catalog import Listing
@@ -33,23 +33,25 @@ def show(
     results = options.readable(folder)
     asked = asked_shapes(ops, [] if shape is None else [shape], None, Settings())
     ops = [op for op in ops if asked[op.name]] or ops
-    tables = [(op, slug, table) for op in ops for slug, table in results.tables(op, slugs).items()]
-    answers = [
-        answer
-        for op in (ops if shape is not None else ())
-        for answer in _explain_on_cards(load_space(op, spaces or ()), results, slugs, asked[op.name][0], source)
-    ]
-    if not (tables or answers):
-        subject = f" of {' or '.join(op.name for op in ops)}" if name or shape else ""
-        subject += f" for {' or '.join(slugs)}" if slugs else ""
-        raise UserError(f"{results.folder} holds no table{subject}. Run `tilefit tune`, or give --results.")
+    subject = f" of {' or '.join(op.name for op in ops)}" if name or shape else ""
+    subject += f" for {' or '.join(slugs)}" if slugs else ""
+    no_table = UserError(f"{results.folder} holds no table{subject}. Run `tilefit tune`, or give --results.")
     if shape is None:
+        if not (tables := [(op, slug, table) for op in ops for slug, table in results.tables(op, slugs).items()]):
+            raise no_table
         if json:
             return print_json([{**as_json(row), "gpu": slug, "op": t.op} for _, slug, t in tables for row in t.rows])
         for op, slug, table in tables:
             _print_table(slug, table, op.baseline)
         return None
 
+    answers = [
+        answer
+        for op in ops
+        for answer in _explain_on_cards(load_space(op, spaces or ()), results, slugs, asked[op.name][0], source)
+    ]
+    if not answers:
+        raise no_table
     if json:
         return print_json(answers)
     for answer in answers:
@@ -78,12 +80,16 @@ def _explain_on_cards(
     """For the named cards, or those with a table. Each may borrow from the tables of cards with the same chip."""
     tables = results.tables(space.op)
     for slug in dict.fromkeys(slugs or tables):
-        ops = [space.op] if slug in tables else options.tuned_operations(None)  # any of its tables describes a card
-        gpus = (table.gpu.as_gpu() for op in ops for table in results.tables(op, [slug]).values())
-        if gpu := next(gpus, None):
+        if gpu := tables[slug].gpu.as_gpu() if slug in tables else _card_named(results, slug):
             lenders = {other: t for other, t in tables.items() if other == slug or _lends(t.gpu.as_gpu(), gpu)}
             if lenders:
                 yield _explain(Listing(space, lenders), slug, gpu, shape, with_source)
+
+
+def _card_named(results: Results, slug: str) -> Gpu | None:
+    """Any of its tables describes it."""
+    tables = (table for op in options.tuned_operations(None) for table in results.tables(op, [slug]).values())
+    return next((table.gpu.as_gpu() for table in tables), None)
 
 
 def _lends(other: Gpu, gpu: Gpu) -> bool:
@@ -91,7 +97,7 @@ def _lends(other: Gpu, gpu: Gpu) -> bool:
 
 
 def _explain(listing: Listing, slug: str, gpu: Gpu, shape: Shape, with_source: bool) -> dict[str, Any]:
-    space, key = listing.space, listing.space.op.key(shape)
+    space = listing.space
     try:
         choice = listing.choose(shape, gpu)
     except NotTunedError as error:
@@ -99,8 +105,8 @@ def _explain(listing: Listing, slug: str, gpu: Gpu, shape: Shape, with_source: b
     order, why = listing.orders[choice.kernel], choice.steps
     answer: dict[str, Any] = {"gpu": slug, "op": space.op.name, "shape": shape, "kernel": str(order.candidate)}
     answer |= {"variant": order.candidate.variant, "config": order.candidate.config, "why": why, "row": None}
-    if choice.row and (table := table_for(listing.catalog, space.op.signature, key, gpu)):
-        result = listing.result(table[0], key, choice.row)
+    if choice.row and choice.card:
+        result = listing.result(choice.card, space.op.key(shape), choice.row)
         answer["row"] = as_json(result)
         why.append(
             f"at {describe(result.shape)} it took {result.time_us} us, and {space.op.baseline} {result.baseline_us}"

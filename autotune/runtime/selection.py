@@ -48,6 +48,7 @@ class Choice(NamedTuple):
     row: Row | None  # None for a fallback
     steps: list[str]  # how the rule got there
     warning: str | None
+    card: Gpu | None = None  # whose table has the row
 
 
 def round_up(rows: Sequence[Row], sizes: Shape, axes: Sequence[str]) -> Row:
@@ -100,7 +101,7 @@ def select(
         steps.append(f"{describe(sizes)} {verb} the row {describe(row.up_to)} of {card.name}")
         if not (broken := broken_constraint(row.kernel)):
             borrowed = f"{subject} uses the table of {card.name} on {gpu.name}. {fix}"
-            return Choice(row.kernel, row, steps, None if card == gpu else borrowed)
+            return Choice(row.kernel, row, steps, None if card == gpu else borrowed, card)
         steps.append(f"that row's kernel needs `{broken}`, which this call breaks")
         warning = f"{subject} runs a fallback, because the tuned kernel needs `{broken}`, which this call breaks."
     else:

@@ -26,12 +26,17 @@ def _searched(op: Operation, rows: list[Result], key: Shape) -> list[Result]:
     )
 
 
-def with_searched_row(op: Operation, rows: list[Result], new: Result) -> list[Result]:
-    """Adds or replaces a searched row, keeping the old one's unknown keys. The edges on both sides no longer hold."""
+def with_searched_row(op: Operation, rows: list[Result], new: Result, redo: bool) -> list[Result]:
+    """Adds or replaces a searched row, keeping the old one's unknown keys. The edges on both sides no longer hold.
+
+    Without `redo`, they do where the same search found the same winner, as after the cache was deleted.
+    """
     key, here = op.key(new.shape), op.order(new.shape)
-    extra = next((row.extra for row in rows if op.order(row.shape) == here), {})
-    new = replace(new, edges_measured=False, extra=extra)
-    rows = [row for row in rows if op.order(row.shape) != here]
+    old = next((row for row in rows if op.order(row.shape) == here), None)
+    rows = [row for row in rows if row is not old]
+    new = replace(new, edges_measured=False, extra=old.extra if old else {})
+    if old and not redo and (old.study, old.fingerprint) == (new.study, new.fingerprint):
+        return [*rows, replace(new, edges_measured=old.edges_measured)]
     if not op.edge_step:
         return [*rows, new]
     searched = _searched(op, rows, key)

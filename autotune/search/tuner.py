@@ -202,9 +202,7 @@ class Tuner:
         """The kernel of a row that came from a search as long as this one. A longer search starts with no favourite."""
         if not row or row.edge or self._budget.redo or trial_count(row.study) < len(study.outcomes):
             return None
-        return (
-            Candidate(row.variant, ()) if row.backend == "vendor" else self._space.searchable(row.variant, row.config)
-        )
+        return self._space.searchable(row.variant, row.config)
 
     def _row_at(self, shape: Shape, rows: list[Result]) -> Result | None:
         return next((row for row in rows if self._op.order(row.shape) == self._op.order(shape)), None)
@@ -219,17 +217,8 @@ class Tuner:
         return [lowest] if lowest == lowest_now else [lowest, lowest_now]
 
     def _store(self, row: Result, study: Study) -> Result:
-        new = replace(row, study=study.state)
-
-        def update(rows: list[Result]) -> list[Result]:
-            """The same search with the same winner, as after the cache was deleted, leaves the edges as they are."""
-            old = self._row_at(new.shape, rows)
-            if old and (old.study, old.fingerprint) == (new.study, new.fingerprint) and not self._budget.redo:
-                kept = replace(new, edges_measured=old.edges_measured, extra=old.extra)
-                return [kept if other is old else other for other in rows]
-            return with_searched_row(self._op, rows, new)
-
-        self._results.update(self._op, *self._host, update)
+        new, redo = replace(row, study=study.state), self._budget.redo
+        self._results.update(self._op, *self._host, lambda rows: with_searched_row(self._op, rows, new, redo))
         return new
 
     def _stored(self) -> list[Result]:
