@@ -2,9 +2,12 @@
 
 from os import PathLike
 from types import ModuleType
+from typing import TypeVar
 
 __version__ = "0.1.0"
-__all__ = ["__version__", "load"]
+__all__ = ["__version__", "load", "patch_transformers"]
+
+Model = TypeVar("Model")
 
 
 def load(results: str | PathLike[str] | None = None) -> ModuleType:
@@ -15,3 +18,14 @@ def load(results: str | PathLike[str] | None = None) -> ModuleType:
     from .emit.cached import load_package  # so that importing autotune stays cheap
 
     return load_package(results)
+
+
+def patch_transformers(model: Model, kernels: ModuleType | None = None) -> Model:
+    """Switches a loaded DeepSeek-V2, DeepSeek-V3 or GLM-4.7-Flash model to MLALayer and its paged cache, in place.
+
+    `kernels` is an emitted package, by default `load()`. A model that is refused stays as it was.
+    """
+    from .patching.model import patch  # which imports torch and transformers
+
+    patch(model, kernels, load)
+    return model

@@ -1,0 +1,1 @@
+"""What is behind `autotune.patch_transformers`. Only this folder imports transformers."""

@@ -1,0 +1,60 @@
+"""Patches a model: everything is checked and built first, and then swapped in."""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NoReturn
+
+import torch
+
+from . import decoder as patched
+from .attention import LatentAttention, NoRotation
+from .cache import pages_of
+from .support import check_stock, decoder_of, layer_config
+
+
+def patch(model: Any, kernels: ModuleType | None, load: Callable[[], ModuleType]) -> None:
+    decoder = decoder_of(model)
+    if kernels is not None and not hasattr(kernels, "MLALayer"):
+        raise ValueError(
+            f"kernels must be an emitted package that has MLALayer, but it is {kernels!r}. "
+            "Pass autotune.load(), or the package of a `tilefit emit` that names no operation."
+        )
+    if not isinstance(first := decoder.layers[0].self_attn, LatentAttention):
+        check_stock(decoder)
+        _swap_attention(decoder, (kernels or load()).MLALayer)
+    elif kernels is not None and not isinstance(first.layer, kernels.MLALayer):
+        raise ValueError("the model is already patched with another package. Load it again to change the kernels.")
+    # Unlike a closure, a partial follows its model into a copy.
+    model._prepare_cache_for_generation = functools.partial(_prepare_cache, model)
+    model.save_pretrained = decoder.save_pretrained = _refuse_to_save
+
+
+def _swap_attention(decoder: Any, layer_class: Any) -> None:
+    config, stock = layer_config(decoder), [block.self_attn for block in decoder.layers]
+    dtype = patched.kind_of(decoder).dtype
+    layers = [
+        layer_class.from_state_dict(config, one.state_dict(), eps=one.kv_a_layernorm.variance_epsilon, dtype=dtype)
+        for one in stock
+    ]
+    if decoder.device.type == "cuda":
+        torch.cuda.synchronize(decoder.device)  # the layer's kernels read their weights early
+    for index, (block, layer) in enumerate(zip(decoder.layers, layers, strict=True)):
+        block.self_attn = LatentAttention(layer, index).train(decoder.training)
+    decoder.rotary_emb = NoRotation().train(decoder.training)
+    decoder.forward = functools.partial(patched.forward, decoder)
+
+
+def _prepare_cache(model: Any, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+    """Converts generate's cache at once. For a stock static one, it would build a dense mask and compile the model."""
+    if (mask := model_kwargs.get("attention_mask")) is not None and not mask[:, -1].all():
+        raise ValueError("a prompt ends in padding, from which generate would go on. Pad with padding_side='left'.")
+    type(model)._prepare_cache_for_generation(model, generation_config, model_kwargs, *args, **kwargs)
+    for name in patched.CACHE_NAMES:
+        if (cache := model_kwargs.get(name)) is not None:
+            pages = pages_of(cache, patched.kind_of(model.base_model))
+            pages.wants_graph &= not generation_config.disable_compile
+
+
+def _refuse_to_save(*_: Any, **__: Any) -> NoReturn:
+    raise ValueError("a patched model no longer has a checkpoint's attention tensors. Save it before it is patched.")

@@ -1,0 +1,71 @@
+"""Which models can be patched. Nothing here changes one."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from ..runtime.arguments import ACTIVATIONS
+
+OLDEST, TOO_NEW = (5, 17), (6, 0)
+FAMILIES = {"deepseek_v2": "DeepseekV2", "deepseek_v3": "DeepseekV3", "glm4_moe_lite": "Glm4MoeLite"}
+PROJECTIONS = ("torch.nn.modules.linear.Linear", "transformers.integrations.finegrained_fp8.FP8Linear")
+
+
+def _full_name(module: object) -> str:
+    return f"{type(module).__module__}.{type(module).__name__}"
+
+
+def _stock_name(model_type: str, part: str) -> str:
+    return f"transformers.models.{model_type}.modeling_{model_type}.{FAMILIES[model_type]}{part}"
+
+
+def decoder_of(model: Any) -> Any:
+    version = transformers.__version__
+    if not OLDEST <= tuple(int(part) for part in version.split(".")[:2]) < TOO_NEW:
+        raise ValueError(f"transformers {version} cannot be patched. Run `pip install 'transformers>=5.17,<6'`.")
+    if not isinstance(model, transformers.PreTrainedModel):
+        raise TypeError(f"model must be a model of transformers, not {type(model).__name__}. Unwrap it.")
+    if _full_name(decoder := model.base_model) not in (_stock_name(model_type, "Model") for model_type in FAMILIES):
+        raise ValueError(
+            f"{_full_name(model)} cannot be patched. Load a DeepSeek-V2, DeepSeek-V3 or GLM-4.7-Flash model "
+            f"({', '.join(FAMILIES)}) with transformers' own code, not with trust_remote_code."
+        )
+    return decoder
+
+
+def check_stock(decoder: Any) -> None:
+    devices = {str(parameter.device) for parameter in decoder.parameters()}
+    if len(devices) > 1 or decoder.device.type not in ("cpu", "cuda"):
+        raise ValueError(f"the model is on {', '.join(sorted(devices))}. Load all of it on one CUDA GPU, or the CPU.")
+    if (dtype := decoder.norm.weight.dtype) not in ACTIVATIONS:
+        raise TypeError(f"the model is in {dtype}, which has no kernels. Load it with dtype=torch.bfloat16 or float16.")
+    if "forward" in vars(decoder):
+        raise ValueError("something has wrapped the decoder's forward, such as offloading. Patch the model first.")
+    for index, block in enumerate(decoder.layers):
+        _check_attention(block.self_attn, f"layers[{index}].self_attn", decoder.config.model_type)
+
+
+def _check_attention(attention: torch.nn.Module, place: str, model_type: str) -> None:
+    """Only its tensors are carried over, so whatever else a module does would be lost."""
+    parts = {place: (attention, (_stock_name(model_type, "Attention"),))}
+    for name, child in attention.named_children():
+        parts[f"{place}.{name}"] = child, (_stock_name(model_type, "RMSNorm"),) if "norm" in name else PROJECTIONS
+    for name, (module, allowed) in parts.items():
+        if _full_name(module) not in allowed:
+            raise ValueError(
+                f"{name} is a {_full_name(module)}, which the layer cannot stand in for. "
+                "Merge any adapter, and load attention in 16 bits or block fp8."
+            )
+        if any(type(parameter) is not torch.nn.Parameter for parameter in module.parameters(recurse=False)):
+            raise ValueError(f"{name} has sharded or quantised tensors. Load the model with plain ones, on one device.")
+
+
+def layer_config(decoder: Any) -> dict[str, Any]:
+    """config.json as the stock modules act on it."""
+    config: dict[str, Any] = decoder.config.to_dict()
+    if decoder.config.model_type == "deepseek_v2":
+        config["rope_interleave"] = True
+    if PROJECTIONS[1] not in (_full_name(module) for module in decoder.modules()):
+        config.pop("quantization_config", None)
+    return config

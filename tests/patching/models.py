@@ -1,0 +1,76 @@
+"""Small whole models: a patched one beside a stock one in float32, with the same weights."""
+
+import copy
+
+import pytest
+import torch
+
+import autotune
+from tests.layer.models import checkpoint, config_of
+from tests.layer.serving import FP16_ERROR, error
+
+transformers = pytest.importorskip("transformers")
+
+FAMILIES = {"deepseek-v2-lite": "DeepseekV2", "deepseek-v3": "DeepseekV3", "glm-4.7-flash": "Glm4MoeLite"}
+LAYERS, VOCABULARY = 2, 96
+# The second layer has experts. All of them serve each token, so that no rounding changes a route.
+REST = {
+    "num_hidden_layers": LAYERS, "vocab_size": VOCABULARY, "intermediate_size": 64, "moe_intermediate_size": 32,
+    "first_k_dense_replace": 1, "n_routed_experts": 2, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1,
+    "num_attention_heads": 2, "num_key_value_heads": 2, "pad_token_id": 0, "bos_token_id": None, "eos_token_id": None,
+    "max_position_embeddings": 163840,
+}  # fmt: skip
+CACHE = (
+    "cache" if "cache" in transformers.modeling_outputs.CausalLMOutputWithPast.__annotations__ else "past_key_values"
+)
+ALL_OUTPUTS = {"return_dict_in_generate": True, "output_logits": True}
+
+
+def stock_model(name="deepseek-v3", **changes):
+    """In float32, with weights that fp16 holds exactly. Attention outweighs the rest, so that its faults show."""
+    given = config_of(name, **REST | changes)
+    known = {key: value for key, value in copy.deepcopy(given).items() if value is not None or "_token_id" in key}
+    config = getattr(transformers, f"{FAMILIES[name]}Config")(**known | {"q_lora_rank": given["q_lora_rank"]})
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    torch.nn.init.normal_(model.model.embed_tokens.weight)
+    for block in model.model.layers:
+        block.self_attn.load_state_dict(checkpoint(given), strict=False)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.half().float()
+    return model
+
+
+def pair_of(kernels, name="deepseek-v3", device="cpu", **changes):
+    stock = stock_model(name, **changes).to(device)
+    return autotune.patch_transformers(copy.deepcopy(stock).half(), kernels), stock
+
+
+def prompts(*lengths, device="cpu"):
+    """Padded on the left."""
+    mask = torch.arange(max(lengths)).flip(0) < torch.tensor(lengths)[:, None]
+    return (torch.randint(1, VOCABULARY, mask.shape) * mask).to(device), mask.long().to(device)
+
+
+def extended(mask, columns):
+    return torch.nn.functional.pad(mask, (0, columns - mask.shape[1]), value=1)
+
+
+def positions_of(mask):
+    return (mask.cumsum(1) - 1).clamp(min=0)
+
+
+@torch.no_grad()
+def assert_logits(logits, stock, ids, mask):
+    """They are those of the last columns, and must be what the stock model gives in one pass with no cache."""
+    new = logits.shape[1]
+    theirs = stock(ids, attention_mask=mask, position_ids=positions_of(mask), use_cache=False).logits[:, -new:]
+    real = mask[:, -new:].bool()
+    assert logits.isfinite().all()
+    assert error(logits[real], theirs[real]) < FP16_ERROR
+
+
+def assert_generated(output, stock, mask):
+    """Compares logits on our own tokens, since a near tie can send two right models down different paths."""
+    ids = output.sequences[:, :-1]
+    mask = extended(mask, ids.shape[1]).repeat_interleave(len(ids) // len(mask), 0)
+    assert_logits(torch.stack(output.logits, 1), stock, ids, mask)
