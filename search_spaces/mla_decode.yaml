@@ -3,7 +3,7 @@ format: 1
 op: mla_decode
 
 variants:
-  few_rows:
+  few_rows: &few_rows
     template: mla_decode/few_rows.cu.j2
     knobs:
       tile_rows: [16, 24, 32]
@@ -15,7 +15,7 @@ variants:
       merge_blocks: [1, 2]
       early_merge: [0, 1]
       evict_first: [0, 1]
-    derived:
+    derived: &few_rows_derived
       ring_bytes: 1024 * cdiv(stages * tile_keys * (592 if kv_bytes == 1 else 1152), 1024)
       other_bytes: tile_rows * (2212 + 148 * stages) + stages * (8 + 16 * kv_bytes) + 44
       shared_bytes: ring_bytes + 1024 * cdiv(other_bytes, 1024)
@@ -35,7 +35,7 @@ variants:
       per_group: &per_group cdiv(4611686018427387904, groups)
       slots: 0 if merge == 2 else 2 * workers if balanced else batch * workers * (workers > 1)
       cluster: workers if merge == 2 else 1
-    constraints:
+    constraints: &few_rows_constraints
       hopper: gpu.arch == 90
       aligned: aligned
       fits_shared_memory: &fits_shared_memory shared_bytes <= gpu.shared_bytes_per_block
@@ -160,7 +160,7 @@ variants:
            lse, lse_batch_stride, lse_token_stride, lse_head_stride, slots, cache_map]
       - {<<: *merge_parts, when: true}
 
-  portable:
+  portable: &portable
     template: mla_decode/portable.py.j2
     knobs:
       tile_rows: [16, 32, 64]
@@ -185,7 +185,7 @@ variants:
       wanted_splits: min(max(resident * gpu.sms // row_tiles, 8), cdiv(kv_len, least_run))
       splits: max(min(wanted_splits, 64 * 1024 * 1024 // max(batch * rows * 514 * 4, 1)), 1)
       split_rows: batch * rows if splits > 1 else 1
-    constraints:
+    constraints: &portable_constraints
       aligned: aligned
       fits_shared_memory: shared_bytes <= gpu.shared_bytes_per_block
       # Lets the first fallback pass few rows on to the second. After Hopper, its sums would not fit tensor memory.
@@ -226,7 +226,7 @@ variants:
                lse_batch_stride, lse_token_stride, lse_head_stride]
 
   # The same kernels with no promise of alignment, for layouts that nothing else takes.
-  unaligned:
+  unaligned: &unaligned
     template: mla_decode/portable.py.j2
     knobs: {tile_rows: [16], tile_keys: [16], warps: [8], stages: [1], reuse_k: [1]}
     derived: {<<: *portable_derived, vector: 1}
@@ -236,7 +236,53 @@ variants:
     divisible: {parts: 16}
     launches: *portable_launches
 
+  # The rest are for batch_invariant=True, where a sequence's own length alone decides how it is split. A low bound
+  # only leaves out workers that would have no keys. many_rows cannot serve: a warp's rows decide together to rescale.
+  few_rows_invariant:
+    <<: *few_rows
+    knobs: {tile_rows: [16, 32], tile_keys: [64], stages: [2, 3], balanced: [0], blocks: [32], merge: [0],
+            merge_blocks: [1, 2], early_merge: [1], evict_first: [1]}
+    derived: {<<: *few_rows_derived, splits: "min(blocks, steps)"}
+    constraints:
+      <<: *few_rows_constraints
+      # With blocks to spare, merge.cuh groups the parts by their number, and not by the number of rows.
+      merge_ignores_rows: 16 * merge_blocks >= tile_rows and blocks <= 72
+      small_scratch: batch * heads == 1 or 4 + slots * (4 + 259 * job_rows) <= 16 * 1024 * 1024
+    heuristics: &never_searched {only_for_invariance: false}
+
+  portable_invariant:
+    <<: *portable
+    knobs: {tile_rows: [16], tile_keys: [32], warps: [4], stages: [5], reuse_k: [1]}
+    derived: &invariant_derived {<<: *portable_derived, least_run: 128, splits: "min(cdiv(kv_len, least_run), 32)"}
+    constraints:
+      <<: *portable_constraints
+      small_scratch: &small_scratch batch * heads == 1 or split_rows * splits * 514 <= 16 * 1024 * 1024
+    heuristics: *never_searched
+
+  unaligned_invariant:
+    <<: *unaligned
+    derived: {<<: *invariant_derived, vector: 1}
+    constraints: {small_scratch: *small_scratch}
+    heuristics: *never_searched
+
 fallbacks:
   - {variant: portable, config: {tile_rows: 64, tile_keys: 32, warps: 8, stages: 5, reuse_k: 1}}
   - {variant: portable, config: {tile_rows: 16, tile_keys: 32, warps: 4, stages: 5, reuse_k: 1}}
   - {variant: unaligned, config: {tile_rows: 16, tile_keys: 16, warps: 8, stages: 1, reuse_k: 1}}
+
+invariant:
+  # A row's products and softmax are the same in a tile of either height.
+  - when: gpu.arch == 90 and kv_bytes == 2
+    kernels:
+      - variant: few_rows_invariant
+        config: &short {tile_rows: 16, tile_keys: 64, stages: 2, balanced: 0, blocks: 32, merge: 0, merge_blocks: 1,
+                        early_merge: 1, evict_first: 1}
+        up_to: {rows: 16}
+      - {variant: few_rows_invariant, config: &tall {<<: *short, tile_rows: 32, merge_blocks: 2}}
+  - when: gpu.arch == 90 and kv_bytes == 1
+    kernels:
+      - {variant: few_rows_invariant, config: {<<: *short, stages: 3}, up_to: {rows: 16}}
+      - {variant: few_rows_invariant, config: {<<: *tall, stages: 3}}
+  - when: gpu.arch != 90
+    kernels: [{variant: portable_invariant, config: {tile_rows: 16, tile_keys: 32, warps: 4, stages: 5, reuse_k: 1}}]
+  - kernels: [{variant: unaligned_invariant, config: {tile_rows: 16, tile_keys: 16, warps: 8, stages: 1, reuse_k: 1}}]

@@ -105,4 +105,19 @@ variants:
 
 fallbacks:
   - {variant: cublas}
-  - {variant: unaligned, config: {tile_m: 32, tile_n: 32, tile_k: 64, warps: 4, stages: 2}}
+  - &unaligned {variant: unaligned, config: {tile_m: 32, tile_n: 32, tile_k: 64, warps: 4, stages: 2}}
+
+# The first two suit the weights as views of kv_b_proj, with 128 channels a head on the way in and 512 on the way out.
+invariant:
+  - when: not k_major
+    kernels:
+      - {variant: burst, config: {tile_k: 128, tile_m: 32, passes: 1, tile_n: 64, warp_n: 32, split: 2, ahead: 0}}
+  # Both have the same split, and at least four fragments a warp, which gives each sum one chain of products.
+  - when: k_major
+    kernels:
+      - variant: burst
+        config: {tile_k: 512, tile_m: 32, passes: 1, tile_n: 16, warp_n: 16, split: 4, ahead: 0}
+        up_to: {tokens: 64}
+      - {variant: burst, config: {tile_k: 512, tile_m: 64, passes: 1, tile_n: 32, warp_n: 32, split: 4, ahead: 0}}
+  - kernels: [{variant: portable, config: {tile_m: 64, tile_n: 64, tile_k: 64, warps: 4, stages: 4}}]
+  - kernels: [*unaligned]

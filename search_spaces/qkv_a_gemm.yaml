@@ -142,4 +142,26 @@ variants:
 
 fallbacks:
   - {variant: cublas}
-  - {variant: unaligned, config: {tile_m: 32, tile_n: 32, tile_k: 64, split: 1, warps: 4, stages: 2}}
+  - &unaligned {variant: unaligned, config: {tile_m: 32, tile_n: 32, tile_k: 64, split: 1, warps: 4, stages: 2}}
+
+invariant:
+  # With no split, every tile adds K's steps of 16 in order. The limits keep a call near one wave of blocks.
+  - when: gpu.arch == 90
+    kernels:
+      - variant: wgmma
+        config: {tile_m: 16, tile_n: 16, tile_k: 256, stages: 6, split: 1, overlap: 1}
+        up_to: {m: 16, n: 4224}
+      - &narrow
+        variant: wgmma
+        config: {tile_m: 24, tile_n: 48, tile_k: 256, stages: 6, split: 1, overlap: 1}
+        up_to: {m: 72, n: 2112}
+      - {<<: *narrow, up_to: {m: 48, n: 3168}}
+      - &wide
+        variant: wgmma
+        config: {tile_m: 32, tile_n: 64, tile_k: 128, stages: 8, split: 1, overlap: 1}
+        up_to: {m: 128, n: 4224}
+      - {<<: *wide, up_to: {m: 64}}
+      - {variant: wgmma, config: {tile_m: 128, tile_n: 64, tile_k: 64, stages: 8, split: 1, overlap: 1}}
+  - when: gpu.arch != 90
+    kernels: [{variant: portable, config: {tile_m: 64, tile_n: 32, tile_k: 64, split: 1, warps: 4, stages: 5}}]
+  - kernels: [*unaligned]

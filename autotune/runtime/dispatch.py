@@ -10,12 +10,17 @@ from typing import Any
 import torch
 
 from .arguments import checked_shape
+from .invariance import BrokenConstraint, largest_piece, select_invariant, series_for
 from .plans import Run, load_plan
 from .selection import Catalog, Gpu, UntunedWarning, round_up, rows_for, select
 from .signature import Shape, Signature
 
 MAX_LAYOUTS = 4096
 MOST_SMS, MOST_SHARED_BYTES = 256, 256 << 10  # above any card that a fallback may meet
+
+
+def _any_cards(arch: int) -> list[Gpu]:
+    return [Gpu("any", arch, sms, MOST_SHARED_BYTES) for sms in range(1, MOST_SMS + 1)]
 
 
 class Memo(threading.local):
@@ -39,25 +44,39 @@ class Dispatcher:
         self._warned: set[str] = set()
 
     def choose(self, call: Any, gpu: Gpu) -> Path:
-        def broken_constraint(kernel: str) -> str | None:
-            return load_plan(self.kernels / kernel).broken_constraint(call, gpu)
-
-        choice = select(self.catalog, self.signature, call, gpu, broken_constraint)
+        broken = self._broken_on(gpu)
+        choice = select(self.catalog, self.signature, call, gpu, lambda kernel: broken(kernel, call))
         if self._warns and choice.warning and choice.warning not in self._warned:
             self._warned.add(choice.warning)
             warnings.warn(choice.warning, UntunedWarning, stacklevel=6)
         return self.kernels / choice.kernel
+
+    def choose_invariant(self, call: Any, gpu: Gpu) -> Path:
+        return self.kernels / select_invariant(self.catalog, self.signature, call, gpu, self._broken_on(gpu))
+
+    def invariant_piece(self, call: Any, gpu: Gpu) -> Any:
+        """As much of a batch-invariant call as one launch takes."""
+        series = series_for(self.catalog, self.signature, call, gpu, self._broken_on(gpu))
+        return largest_piece(series, self.signature, call, self._broken_on(gpu)) if series else call
+
+    def _broken_on(self, gpu: Gpu) -> BrokenConstraint:
+        return lambda kernel, call: load_plan(self.kernels / kernel).broken_constraint(call, gpu)
 
     def open(self, folder: Path, index: int, vendor: Callable[..., None] | None) -> Any:
         from .launcher import Device  # a CPU call never needs the driver
 
         return Device(folder, index, vendor)
 
-    def bind(self, call: Any, index: int, vendor: Callable[..., None] | None = None) -> Run:
+    def gpu(self, index: int) -> Gpu:
         from .launcher import describe_gpu
 
-        gpu = describe_gpu(index)
-        folder = self.choose(call, gpu)
+        return describe_gpu(index)
+
+    def bind(
+        self, call: Any, index: int, vendor: Callable[..., None] | None = None, batch_invariant: bool = False
+    ) -> Run:
+        gpu = self.gpu(index)
+        folder = self.choose_invariant(call, gpu) if batch_invariant else self.choose(call, gpu)
         with torch.cuda.device(index):
             run = load_plan(folder).bind(call, gpu, self.open(folder, index, vendor))
         if torch.cuda.device_count() == 1:
@@ -73,7 +92,11 @@ class Dispatcher:
 
     def scratch_bytes(self, shape: Shape) -> int:
         """The most that any kernel which could serve this shape takes, on any card of the package."""
+        shape = dict(shape)
+        batch_invariant = shape.pop("batch_invariant", False)
         call = self.signature.dense_call(**checked_shape(self.signature, shape))
+        if batch_invariant and any(self.catalog.invariant.values()):
+            return self._invariant_scratch_bytes(call)
         key = {name: getattr(call, name) for name in self.signature.keys}
         sizes = {name: getattr(call, name) for name in self.signature.axes}
         uses: list[tuple[str, Gpu]] = []
@@ -81,11 +104,21 @@ class Dispatcher:
             if group := rows_for(groups, self.signature, key):
                 uses.append((round_up(group.rows, sizes, self.signature.axes).kernel, gpu))
         for arch, kernels in self.catalog.fallbacks.items():
-            cards = [Gpu("any", arch, sms, MOST_SHARED_BYTES) for sms in range(1, MOST_SMS + 1)]
-            uses += itertools.product(kernels, cards)
+            uses += itertools.product(kernels, _any_cards(arch))
         plans = {kernel: load_plan(self.kernels / kernel) for kernel in dict(uses)}
         # A kernel may take only the smaller values of an open size, and so it counts if it takes the least.
         least = call._replace(**dict.fromkeys(self.signature.open_sizes, 1))
         most = call._replace(**self.signature.open_sizes)
         fitting = ((plans[kernel], gpu) for kernel, gpu in uses if not plans[kernel].broken_constraint(least, gpu))
         return max((plan.scratch_bytes(most, gpu) for plan, gpu in fitting), default=0)
+
+    def _invariant_scratch_bytes(self, call: Any) -> int:
+        """Every series counts, because a layout that is not dense may be served by a later one."""
+        most = 0
+        for arch, listed in self.catalog.invariant.items():
+            for series, gpu in itertools.product(listed, _any_cards(arch)):
+                broken = self._broken_on(gpu)
+                piece = largest_piece(series, self.signature, call, broken)
+                plans = (load_plan(self.kernels / row.kernel) for row in series if not broken(row.kernel, piece))
+                most = max([most, *(plan.scratch_bytes(piece, gpu) for plan in plans)])
+        return most

@@ -27,7 +27,7 @@ class Gpu(NamedTuple):
 
 
 class Row(NamedTuple):
-    up_to: Mapping[str, int]  # one limit for each axis
+    up_to: Mapping[str, int]  # one limit for each axis, or in a series for any numbers of the call
     kernel: str
 
 
@@ -36,11 +36,15 @@ class Group(NamedTuple):
     rows: Sequence[Row]
 
 
+Series = Sequence[Row]  # kernels that give a row the same bits as each other, in any batch. The last has no limits.
+
+
 class Catalog(NamedTuple):
     """All that a package knows about one operation."""
 
     tables: Mapping[Gpu, Sequence[Group]]
     fallbacks: Mapping[int, Sequence[str]]  # by architecture, in the order to try them
+    invariant: Mapping[int, Sequence[Series]] = {}  # likewise, for batch_invariant=True
 
 
 class Choice(NamedTuple):

@@ -31,6 +31,8 @@ class Signature(NamedTuple):
     narrow_cache: str = "fp8"  # what `kv_dtype` may be besides 16 bits
     # Fields of a call that scratch grows with and that no shape gives, each with its greatest value.
     open_sizes: Mapping[str, int] = {}
+    # Where a batch-invariant call can be served in pieces: from a call to its larger half, or None from the least.
+    halved: Callable[[Any], Any] = lambda call: None
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -59,10 +59,24 @@ class Fallback:
 
 
 @dataclass(frozen=True)
+class Member(Fallback):
+    up_to: dict[str, int] = field(default_factory=dict)  # the most that it is chosen for, of any numbers of the call
+
+
+@dataclass(frozen=True)
+class Series:
+    """Kernels that give a row the same bits as each other, in any batch."""
+
+    kernels: list[Member]
+    when: Source = True
+
+
+@dataclass(frozen=True)
 class SpaceFile:
     op: str
     variants: dict[str, VariantEntry] = field(default_factory=dict)
     format: int = 1
     only: bool = False
     fallbacks: list[Fallback] = field(default_factory=list)
+    invariant: list[Series] = field(default_factory=list)
     like: str | None = None  # an operation whose built-in variants and fallbacks this file starts from

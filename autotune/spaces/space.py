@@ -16,7 +16,7 @@ from ..records import parse, require_format
 from ..runtime.selection import Gpu
 from ..runtime.signature import Shape, describe
 from .expressions import Expression, Values
-from .schema import FORMAT, SpaceFile
+from .schema import FORMAT, Fallback, Series, SpaceFile
 from .variant import GPU_NAMES, Config, Variant
 
 
@@ -32,12 +32,18 @@ class Candidate(NamedTuple):
         return ".".join([self.variant, *(f"{knob}{value}" for knob, value in self.settings)])
 
 
+class InvariantSeries(NamedTuple):
+    when: Expression  # of gpu.arch and of what follows from the compiled keys
+    kernels: Sequence[tuple[Mapping[str, int], Candidate]]  # each after its limits
+
+
 @dataclass(frozen=True)
 class Space:
     op: Operation
     variants: Mapping[str, Variant]
     searched: Sequence[Variant]
-    fallbacks: Sequence[Candidate]
+    fallbacks: Sequence[Candidate] = ()
+    invariant: Sequence[InvariantSeries] = ()
 
     def candidate(self, variant: str, config: Config) -> Candidate:
         """Raises LookupError, with the reason, if this space cannot build it."""
@@ -64,6 +70,10 @@ class Space:
 
     def first_fitting(self, candidates: Iterable[Candidate], shape: Shape, gpu: Gpu) -> Candidate | None:
         return next((c for c in candidates if not self.broken_constraint(c, shape, gpu)), None)
+
+    def invariant_for(self, form: Shape, arch: int) -> list[InvariantSeries]:
+        """Those that a package holds for this form and architecture."""
+        return [series for series in self.invariant if series.when({**self.op.facts(form), "gpu.arch": arch})]
 
     def feasible(self, shape: Shape, gpu: Gpu) -> list[Candidate]:
         """The generated kernels that are valid for `shape` and worth a trial. Raises if not even a vendor's is left."""
@@ -143,11 +153,19 @@ def _fitting_the_card(
     return fitting, removed, {name: rule for name, rule in rules.items() if name not in early}
 
 
+def _extended(base: SpaceFile, file: SpaceFile) -> SpaceFile:
+    """A series is inherited only with the fallbacks, and only while its variants are those that it vouches for."""
+    kept = [series for series in base.invariant if all(one.variant not in file.variants for one in series.kernels)]
+    invariant = file.invariant or ([] if file.fallbacks else kept)
+    fallbacks = file.fallbacks or base.fallbacks
+    return replace(file, variants=base.variants | file.variants, fallbacks=fallbacks, invariant=invariant)
+
+
 def _read(path: Path) -> tuple[SpaceFile, dict[str, Variant]]:
     data = read_yaml(path)
     require_format(data, FORMAT, f"{path}:")
     file = parse(SpaceFile, data, f"{path}:") if data else None
-    if not file or not (file.variants or file.like):
+    if not file or not (file.variants or file.like or file.invariant):
         raise UserError(f"{path}: the search space is empty. Add an `op` and at least one entry under `variants`.")
     try:
         op, model = operation(file.op), file.like and operation(file.like)
@@ -155,7 +173,7 @@ def _read(path: Path) -> tuple[SpaceFile, dict[str, Variant]]:
         raise UserError(f"{path}: {error}") from None
     if model:
         base, _ = _read_built_in(_built_in(model))
-        file = replace(file, variants=base.variants | file.variants, fallbacks=file.fallbacks or base.fallbacks)
+        file = _extended(base, file)
     facts = op.facts(op.forms[0]).keys()
     return file, {name: Variant(name, entry, op.signature, path, facts) for name, entry in file.variants.items()}
 
@@ -163,21 +181,42 @@ def _read(path: Path) -> tuple[SpaceFile, dict[str, Variant]]:
 _read_built_in = functools.cache(_read)
 
 
+def _listed(space: Space, entry: Fallback, subject: str) -> Candidate:
+    try:
+        return space.candidate(entry.variant, entry.config)
+    except LookupError as error:
+        raise UserError(f"{subject} is unusable: {error}. {choices(entry.variant, space.variants)}") from None
+
+
+def _series(space: Space, series: Series, place: str) -> InvariantSeries:
+    kernels = [(member.up_to, _listed(space, member, f"{place}: a kernel")) for member in series.kernels]
+    if not kernels or kernels[-1][0]:
+        raise UserError(f"{place}: the last kernel serves every size that is left. End with one that has no `up_to`.")
+    for limits, candidate in kernels:
+        variant = space.variants[candidate.variant]
+        if variant.backend == "vendor":
+            raise UserError(f"{place}: {variant.name} picks its order of summing by size. List a generated kernel.")
+        if unknown := sorted(limits.keys() - variant.numbers):
+            raise UserError(f"{place}: a call has no number {unknown[0]}. {choices(unknown[0], variant.numbers)}")
+    when, known = Expression(series.when, f"{place}.when"), {"gpu.arch", *space.op.facts(space.op.forms[0])}
+    if unknown := sorted(when.names - known):
+        raise UserError(f"{when.place}: {unknown[0]} is not known when kernels are built. {choices(unknown[0], known)}")
+    return InvariantSeries(when, kernels)
+
+
 def load_space(op: Operation, additions: Sequence[Path] = ()) -> Space:
     """A user's variants join the built-in ones, and replace those of the same name. Other operations' are skipped."""
     path = _built_in(op)
-    file, variants = _read_built_in(path)
-    searched, fallbacks = dict(variants), file.fallbacks
+    whole, variants = _read_built_in(path)
+    searched = dict(variants)
     for addition in additions:
         file, added = _read(addition.absolute())
         if file.op == op.name:
-            path, variants, fallbacks = addition, variants | added, file.fallbacks or fallbacks
+            path, variants, whole = addition, variants | added, _extended(whole, file)
             searched = added if file.only else searched | added
-    chain: list[Candidate] = []
-    space = Space(op, variants, list(searched.values()), chain)
-    for fallback in fallbacks:
-        try:
-            chain.append(space.candidate(fallback.variant, fallback.config))
-        except LookupError as error:
-            raise UserError(f"{path}: a fallback is unusable: {error}. {choices(fallback.variant, variants)}") from None
-    return space
+    space = Space(op, variants, list(searched.values()))
+    return replace(
+        space,
+        fallbacks=[_listed(space, fallback, f"{path}: a fallback") for fallback in whole.fallbacks],
+        invariant=[_series(space, series, f"{path}: invariant[{i}]") for i, series in enumerate(whole.invariant)],
+    )

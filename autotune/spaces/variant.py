@@ -29,6 +29,7 @@ class Variant:
         """`facts` are the names of the numbers that follow from the compiled keys."""
         self.name, self.entry, self.signature, self.file, self.facts = name, entry, signature, file, facts
         self.place = f"{file}: variants.{name}"
+        self.numbers = set(signature.variables) - {*signature.tensors.values(), *signature.compiled}  # of a call
         self.backend = self._backend()
         self._check_names()
         self._check_knobs()
@@ -48,8 +49,7 @@ class Variant:
         found = self._expressions.get((type(source), source)) or Expression(
             source, f"{self.place}.{where}", self.derived
         )
-        numbers = set(self.signature.variables) - {*self.signature.tensors.values(), *self.signature.compiled}
-        known = {*self.entry.knobs, *self.facts, "gpu.arch"} | (set() if fixed else {*GPU_NAMES, *numbers})
+        known = {*self.entry.knobs, *self.facts, "gpu.arch"} | (set() if fixed else {*GPU_NAMES, *self.numbers})
         if unknown := sorted(found.names - known):
             problem = "is not known when the kernel is compiled" if fixed else "is not defined here"
             raise UserError(f"{self.place}.{where}: {unknown[0]} {problem}. {choices(unknown[0], known)}")

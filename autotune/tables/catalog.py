@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..errors import UserError
 from ..ops import Operation
-from ..runtime.selection import Catalog, Choice, Gpu, Group, Row, select
+from ..runtime.selection import Catalog, Choice, Gpu, Group, Row, Series, select
 from ..runtime.signature import Shape, describe
 from ..spaces.space import Candidate, Space
 from .format import Result, Table
@@ -45,7 +45,7 @@ class Listing:
             arch: [self._name(candidate, form, arch) for form in space.op.forms for candidate in space.fallbacks]
             for arch in sorted({*archs, *(gpu.arch for gpu in groups)})
         }
-        self.catalog = Catalog(groups, fallbacks)
+        self.catalog = Catalog(groups, fallbacks, {arch: self._invariant(arch) for arch in fallbacks})
 
     def choose(self, shape: Shape, gpu: Gpu) -> Choice:
         """What the package would choose for contiguous tensors."""
@@ -83,6 +83,13 @@ class Listing:
                 rows[describe(key)].append(row)
                 self._results[gpu, describe(key), describe(row.up_to)] = result
         return list(groups.values())
+
+    def _invariant(self, arch: int) -> list[Series]:
+        return [
+            [Row(limits, self._name(candidate, form, arch)) for limits, candidate in series.kernels]
+            for form in self.space.op.forms
+            for series in self.space.invariant_for(form, arch)
+        ]
 
     def _name(self, candidate: Candidate, form: Shape, arch: int) -> str:
         name = f"sm_{arch}/{self.space.op.name}/" + ".".join(map(str, [candidate, *form.values()]))

@@ -74,7 +74,7 @@ class Interpreted:
 
         return run
 
-    def bind(self, call, _index, _vendor=None):
+    def bind(self, call, _index, _vendor=None, batch_invariant=False):
         call = call._make(int(value) if isinstance(value, bool) else value for value in call)  # as a launch packs them
         space, form = self.space, self.space.op.form(call._asdict())
         portable = (c for c in space.fallbacks if space.variants[c.variant].backend == "triton")

@@ -23,7 +23,7 @@ def least_shared_bytes(candidate, form, gpu):
 
 
 @pytest.mark.parametrize("gpu", [A100, H100], ids=["sm_80", "sm_90a"])
-@pytest.mark.parametrize("name", SPACE.variants)
+@pytest.mark.parametrize("name", [name for name in SPACE.variants if not name.endswith("_invariant")])
 def test_every_knob_value_compiles_within_its_shared_memory_and_scratch(builder, name, gpu):
     builds = builds_for(builder, name, gpu)
     assert builds or (gpu is A100 and SPACE.variants[name].backend == "cuda")

@@ -1,9 +1,7 @@
 """Dispatch over the built-in variants' real launch plans. Nothing is compiled or launched."""
 
-import collections
 import math
 import random
-import string
 import warnings
 from types import SimpleNamespace
 
@@ -12,26 +10,18 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autotune.codegen.plan import Resolved
-from autotune.runtime.dispatch import MAX_LAYOUTS, Dispatcher, Memo
+from autotune.runtime.dispatch import MAX_LAYOUTS, Memo
 from autotune.runtime.plans import load_plan
 from autotune.runtime.qkv_a_gemm.signature import Call
 from autotune.runtime.selection import Gpu, UntunedWarning
 from autotune.spaces.space import load_space
 from autotune.tables.catalog import Listing
 from autotune.tables.store import Results
+from tests.plans import dispatcher_for
 from tests.samples import A100, H100, OP, row, shape, write_results, write_space
 
 KEYS = [(2112, 7168), (576, 2048), (1000, 1001)]
 CARDS = [H100, A100, H100._replace(name="H200"), Gpu("H100 PCIe", 90, 114, 232448), Gpu("L4", 89, 58, 101376)]
-
-
-def dispatcher_for(listing, folder):
-    for name, (candidate, form, arch) in listing.orders.items():
-        plan = Resolved(listing.space.variants[candidate.variant], candidate, form, arch).plan()
-        (folder / name).mkdir(parents=True)
-        (folder / name / "plan.py").write_text(string.Template(plan).substitute(collections.defaultdict(lambda: 32)))
-    return Dispatcher(OP.signature, listing.catalog, folder)
 
 
 @pytest.fixture(scope="module")

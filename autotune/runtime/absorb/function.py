@@ -1,5 +1,6 @@
 """The absorb products behind their public names: argument checks, the CPU reference and the cuBLAS call."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -7,17 +8,18 @@ from torch import Tensor
 
 from ..arguments import ACTIVATIONS, DTYPE_NAMES, require_tensors
 from ..dispatch import Dispatcher, Memo
+from ..invariance import matmul
 from ..library import register
 from ..plans import Run
 from ..tensors import layout, only_if_apart, require_no_self_overlap, require_tensor, rows_are_aligned, strides
 from .signature import LAYOUTS, Call, Product
 
-Multiply = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+Multiply = Callable[[Tensor, Tensor, Tensor | None, bool], Tensor]
 
 
-def reference(x: Tensor, weight: Tensor, out: Tensor) -> None:
+def reference(x: Tensor, weight: Tensor, out: Tensor, batch_invariant: bool = False) -> None:
     with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
-        out.copy_(torch.bmm(x.transpose(0, 1).float(), weight.float()).transpose(0, 1))
+        out.copy_(matmul(x.transpose(0, 1).float(), weight.float(), batch_invariant).transpose(0, 1))
 
 
 def vendor(x: Tensor, weight: Tensor, out: Tensor) -> None:
@@ -57,17 +59,17 @@ def eager(product: Product, dispatcher: Dispatcher) -> Multiply:
     """Everything that the tensors' layouts determine is checked and bound once."""
     memo = Memo()
 
-    def bind(x: Tensor, weight: Tensor, out: Tensor | None) -> Run:
+    def bind(x: Tensor, weight: Tensor, out: Tensor | None, batch_invariant: bool) -> Run:
         check_arguments(product, x, weight, out)
-        run: Run = reference
+        run: Run = functools.partial(reference, batch_invariant=batch_invariant)
         if x.is_cuda and x.numel() and weight.numel():  # with a size of 0 there is nothing to multiply
             call = describe_call(x, weight, output_for(x, weight) if out is None else out)
-            run = dispatcher.bind(call, x.get_device(), vendor)
+            run = dispatcher.bind(call, x.get_device(), vendor, batch_invariant)
         return only_if_apart(run, {product.x: x, product.weight: weight, "out": out}, ["out"])
 
-    def launch(x: Tensor, weight: Tensor, out: Tensor | None) -> Tensor:
-        key = layout(x), layout(weight), out is None or layout(out)
-        run = memo.runs.get(key) or memo.remember(key, bind(x, weight, out))
+    def launch(x: Tensor, weight: Tensor, out: Tensor | None, batch_invariant: bool) -> Tensor:
+        key = layout(x), layout(weight), out is None or layout(out), batch_invariant
+        run = memo.runs.get(key) or memo.remember(key, bind(x, weight, out, batch_invariant))
         out = output_for(x, weight) if out is None else out
         run(x, weight, out)
         return out
@@ -77,15 +79,16 @@ def eager(product: Product, dispatcher: Dispatcher) -> Multiply:
 
 def traceable(product: Product, dispatcher: Dispatcher) -> Multiply:
     launch = eager(product, dispatcher)
-    operator = register(product.name, f"(Tensor {product.x}, Tensor {product.weight}, Tensor(a!) out)", launch)
+    schema = f"(Tensor {product.x}, Tensor {product.weight}, Tensor(a!) out, bool batch_invariant)"
+    operator = register(product.name, schema, launch)
 
-    def multiply(x: Tensor, weight: Tensor, out: Tensor | None) -> Tensor:
+    def multiply(x: Tensor, weight: Tensor, out: Tensor | None, batch_invariant: bool) -> Tensor:
         if not (isinstance(x, Tensor) and isinstance(weight, Tensor) and (out is None or isinstance(out, Tensor))):
             require_tensors(**{product.x: x, product.weight: weight, "out": out})
         if not torch.compiler.is_compiling():
-            return launch(x, weight, out)
+            return launch(x, weight, out, batch_invariant)
         out = output_for(x, weight) if out is None else out
-        operator(x.detach(), weight.detach(), out)
+        operator(x.detach(), weight.detach(), out, batch_invariant)
         return out
 
     return multiply

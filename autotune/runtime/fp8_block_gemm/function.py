@@ -26,7 +26,8 @@ from .signature import SIGNATURE, Call
 __all__ = ["SIGNATURE", "define", "launcher"]
 
 SCHEMA = (
-    "(Tensor x, Tensor weight, Tensor weight_scale, Tensor? x_scale, bool ue8m0, bool static_weight, Tensor(a!) out)"
+    "(Tensor x, Tensor weight, Tensor weight_scale, Tensor? x_scale, bool ue8m0, bool static_weight, Tensor(a!) out, "
+    "bool batch_invariant)"
 )
 
 
@@ -77,15 +78,16 @@ def launcher(dispatcher: Dispatcher) -> Callable[..., Tensor]:
         out: Tensor | None,
         ue8m0: bool,
         static_weight: bool,
+        batch_invariant: bool,
     ) -> Run:
         check_inputs(x, weight, weight_scale, x_scale)
         result = output_for(x, weight) if out is None else out
         require_tensor("out", result, [x.dtype] if x_scale is None else ACTIVATIONS, x.device, (len(x), len(weight)))
         require_no_self_overlap("out", result)
-        run: Run = functools.partial(reference, ue8m0)
+        run: Run = functools.partial(reference, ue8m0, batch_invariant=batch_invariant)
         if x.is_cuda and x.numel() and weight.numel():  # with a size of 0 there is nothing to multiply
             call = describe_call(x, weight, weight_scale, x_scale, result, ue8m0, static_weight)
-            run = dispatcher.bind(call, x.get_device())
+            run = dispatcher.bind(call, x.get_device(), batch_invariant=batch_invariant)
         tensors = dict(zip(SIGNATURE.tensors, (x, weight, weight_scale, x_scale, out), strict=True))
         return only_if_apart(run, tensors, ["out"])
 
@@ -97,8 +99,9 @@ def launcher(dispatcher: Dispatcher) -> Callable[..., Tensor]:
         ue8m0: bool = False,
         static_weight: bool = False,
         out: Tensor | None = None,
+        batch_invariant: bool = False,
     ) -> Tensor:
-        inputs, options = (x, weight, weight_scale, x_scale), (bool(ue8m0), bool(static_weight))
+        inputs, options = (x, weight, weight_scale, x_scale), (bool(ue8m0), bool(static_weight), bool(batch_invariant))
         key = layouts(*inputs, out), options
         run = memo.runs.get(key) or memo.remember(key, bind(*inputs, out, *options))
         out = output_for(x, weight) if out is None else out
@@ -120,6 +123,7 @@ def define(dispatcher: Dispatcher) -> Callable[..., Tensor]:
         x_scale: Tensor | None = None,
         ue8m0: bool = False,
         static_weight: bool = False,
+        batch_invariant: bool = False,
         out: Tensor | None = None,
     ) -> Tensor:
         """x[M, K] @ weight[N, K].T, for an e4m3 weight times float32 weight_scale [ceil(N / 128), ceil(K / 128)].
@@ -128,14 +132,15 @@ def define(dispatcher: Dispatcher) -> Callable[..., Tensor]:
         x comes with x_scale [M, ceil(K / 128)], and gives bf16 unless `out` is fp16. It records no gradient.
 
         `static_weight=True` promises that no earlier kernel is still writing the weight, so reading it may start early.
+        With `batch_invariant=True`, a row's bits do not depend on the other rows or on their number.
         """
         require_tensors(x=x, weight=weight, weight_scale=weight_scale)
         require_optional_tensors(x_scale=x_scale, out=out)
         if not torch.compiler.is_compiling():
-            return launch(x, weight, weight_scale, x_scale, ue8m0, static_weight, out)
+            return launch(x, weight, weight_scale, x_scale, ue8m0, static_weight, out, batch_invariant)
         out = output_for(x, weight) if out is None else out
         scales = weight_scale.detach(), None if x_scale is None else x_scale.detach()
-        operator(x.detach(), weight.detach(), *scales, ue8m0, static_weight, out)
+        operator(x.detach(), weight.detach(), *scales, ue8m0, static_weight, out, batch_invariant)
         return out
 
     return fp8_block_gemm

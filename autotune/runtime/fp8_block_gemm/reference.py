@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..cache.layout import GROUP
 from ..cache.scaled import E4M3, quantized
+from ..invariance import matmul
 
 
 def default_dtype(x: Tensor) -> torch.dtype:
@@ -26,7 +27,13 @@ def rounded_activations(x: Tensor, x_scale: Tensor | None, ue8m0: bool) -> Tenso
 
 
 def reference(
-    ue8m0: bool, x: Tensor, weight: Tensor, weight_scale: Tensor, x_scale: Tensor | None, out: Tensor
+    ue8m0: bool,
+    x: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    x_scale: Tensor | None,
+    out: Tensor,
+    batch_invariant: bool = False,
 ) -> None:
     with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
-        out.copy_(rounded_activations(x, x_scale, ue8m0) @ dequantized(weight, weight_scale).T)
+        out.copy_(matmul(rounded_activations(x, x_scale, ue8m0), dequantized(weight, weight_scale).T, batch_invariant))

@@ -16,7 +16,8 @@ from ..library import register
 from ..plans import Run
 from ..tensors import layout, only_if_apart
 from . import checks
-from .reference import pieces
+from .invariant import bind_invariant
+from .reference import lone_pieces, pieces
 from .signature import SIGNATURE
 
 __all__ = ["SIGNATURE", "define", "launcher"]
@@ -25,14 +26,15 @@ Attend = Callable[..., tuple[Tensor, Tensor]]
 
 SCHEMA = (
     "(Tensor q, Tensor? q_rope, Tensor kv_cache, Tensor block_table, Tensor seq_lens, float softmax_scale, "
-    "bool causal, Tensor? device_scale, float? host_scale, SymInt? max_seq_len, Tensor(a!) out, Tensor(b!) lse)"
+    "bool causal, Tensor? device_scale, float? host_scale, SymInt? max_seq_len, Tensor(a!) out, Tensor(b!) lse, "
+    "bool batch_invariant)"
 )
 
 
 def reference(
     causal: bool, kv_len: int,
     q: Tensor, q_rope: Tensor, kv_cache: Tensor, block_table: Tensor, seq_lens: Tensor, kv_scale: Tensor | None,
-    out: Tensor, lse: Tensor, softmax_scale: float, kv_factor: float,
+    out: Tensor, lse: Tensor, softmax_scale: float, kv_factor: float, batch_invariant: bool = False,
 ) -> None:  # fmt: skip
     """With no row or no key it only fills the outputs, which is as good on a GPU."""
     with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
@@ -42,7 +44,8 @@ def reference(
             return
         joined, lengths = torch.cat([q[..., :LATENT], q_rope[..., -ROPE:]], -1), seq_lens.clamp(0, kv_len)
         scale = float(cpu_scale(kv_scale, kv_factor))
-        for piece in pieces(joined, kv_cache, block_table, lengths, softmax_scale, scale, causal):
+        attend = lone_pieces if batch_invariant else pieces
+        for piece in attend(joined, kv_cache, block_table, lengths, softmax_scale, scale, causal):
             piece.put(out, piece.out)
             piece.put(lse, piece.lse)
 
@@ -54,6 +57,7 @@ def launcher(dispatcher: Dispatcher) -> Attend:
     def bind(
         q: Tensor, q_rope: Tensor | None, kv_cache: Tensor, block_table: Tensor, seq_lens: Tensor, causal: bool,
         kv_scale: float | Tensor | None, max_seq_len: int | None, out: Tensor | None, lse: Tensor | None,
+        batch_invariant: bool,
     ) -> Run:  # fmt: skip
         checks.check_inputs(q, q_rope, kv_cache, block_table, seq_lens)
         check_kv_scale(kv_cache, kv_scale)
@@ -63,17 +67,18 @@ def launcher(dispatcher: Dispatcher) -> Attend:
         scale, _ = scale_parts(kv_scale)
         tensors = q, q_rope, kv_cache, block_table, seq_lens, scale, out, lse
         kv_len = checks.length_bound(kv_cache, block_table, max_seq_len)
-        run: Run = functools.partial(reference, bool(causal), kv_len)
+        run: Run = functools.partial(reference, bool(causal), kv_len, batch_invariant=batch_invariant)
         if q.is_cuda and q.numel() and kv_len:
             rope = q if q_rope is None else q_rope
             call = checks.describe_call(q, rope, kv_cache, block_table, scale, out, lse, causal, kv_len)
-            run = dispatcher.bind(call, q.get_device())
+            index = q.get_device()
+            run = bind_invariant(dispatcher, call, index) if batch_invariant else dispatcher.bind(call, index)
         return only_if_apart(run, dict(zip(SIGNATURE.tensors, tensors, strict=True)), given)
 
     def launch(
         q: Query, kv_cache: Tensor, block_table: Tensor, seq_lens: Tensor, softmax_scale: float, causal: bool = True,
         kv_scale: float | Tensor | None = None, max_seq_len: int | None = None,
-        out: Tensor | None = None, lse: Tensor | None = None,
+        out: Tensor | None = None, lse: Tensor | None = None, batch_invariant: bool = False,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         q, q_rope = query_parts(q)
         softmax_scale = checked_scale("softmax_scale", softmax_scale)
@@ -82,10 +87,10 @@ def launcher(dispatcher: Dispatcher) -> Attend:
         key = (
             layout(q), q_rope is None or layout(q_rope), layout(kv_cache), layout(block_table), layout(seq_lens),
             causal, bound, kv_scale is None if scale is None else layout(scale),
-            out is None or layout(out), lse is None or layout(lse),
+            out is None or layout(out), lse is None or layout(lse), batch_invariant,
         )  # fmt: skip
         run = memo.runs.get(key) or memo.remember(
-            key, bind(q, q_rope, kv_cache, block_table, seq_lens, causal, kv_scale, bound, out, lse)
+            key, bind(q, q_rope, kv_cache, block_table, seq_lens, causal, kv_scale, bound, out, lse, batch_invariant)
         )
         out, lse = outputs_for(q, out, lse)
         run(q, q if q_rope is None else q_rope, kv_cache, block_table, seq_lens, scale, out, lse, softmax_scale, factor)
@@ -116,6 +121,7 @@ def define(dispatcher: Dispatcher) -> Attend:
         causal: bool = True,
         kv_scale: float | Tensor | None = None,
         max_seq_len: int | None = None,
+        batch_invariant: bool = False,
         out: Tensor | None = None,
         lse: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
@@ -123,15 +129,17 @@ def define(dispatcher: Dispatcher) -> Attend:
 
         `q` may be the pair of its 512 and 64 channels. `seq_lens` counts the S new tokens too, and is clamped to
         `max_seq_len`. An e4m3 cache needs `kv_scale`. A row that sees no key gives 0 and -inf. No gradient is recorded.
+        With `batch_invariant=True`, a row's bits do not depend on the other sequences, on S or on `max_seq_len`.
         """
         checks.require_types(kv_cache, block_table, seq_lens, out, lse)
         if not torch.compiler.is_compiling():
-            return launch(q, kv_cache, block_table, seq_lens, softmax_scale, causal, kv_scale, max_seq_len, out, lse)
+            options = softmax_scale, causal, kv_scale, max_seq_len
+            return launch(q, kv_cache, block_table, seq_lens, *options, out, lse, batch_invariant)
         q, q_rope = query_parts(q)
         out, lse = outputs_for(q, out, lse)
         scales = (kv_scale.detach(), None) if isinstance(kv_scale, Tensor) else (None, kv_scale)
         inputs = q.detach(), None if q_rope is None else q_rope.detach(), kv_cache.detach(), block_table, seq_lens
-        operator(*inputs, softmax_scale, causal, *scales, max_seq_len, out, lse)
+        operator(*inputs, softmax_scale, causal, *scales, max_seq_len, out, lse, batch_invariant)
         return out, lse
 
     return mla_decode

@@ -1,5 +1,6 @@
 """mla_decode in float32 PyTorch. It serves CPU tensors, and the accuracy gate takes its answers from it."""
 
+import itertools
 from collections.abc import Iterator
 
 import torch
@@ -27,6 +28,18 @@ def pieces(
             seen = (length - later_tokens * causal)[..., None]
             queries = q[place].flatten(1, 2).float() * softmax_scale
             yield attended(place, queries, keys, position >= seen)
+
+
+def lone_pieces(
+    q: Tensor, kv_cache: Tensor, block_table: Tensor, lengths: Tensor, softmax_scale: float, scale: float, causal: bool
+) -> Iterator[Piece]:
+    """The same, with each token as a call of its own, so that no sum's order follows the rest of the batch."""
+    batch, q_len = q.shape[:2]
+    for sequence, token in itertools.product(range(batch), range(q_len)):
+        own = slice(sequence, sequence + 1)
+        place, seen = (own, slice(token, token + 1)), lengths[own] - (q_len - 1 - token) * causal
+        for piece in pieces(q[place], kv_cache, block_table[own], seen, softmax_scale, scale, causal=False):
+            yield piece._replace(place=place)
 
 
 def _similar_lengths(lengths: list[int]) -> Iterator[tuple[list[int], int]]:

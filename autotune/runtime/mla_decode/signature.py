@@ -58,6 +58,17 @@ def dense_call(
     )  # fmt: skip
 
 
+def part_of(call: Call, batch: int, heads: int) -> Call:
+    """The call on that many of its sequences and heads, as views."""
+    return call._replace(batch=batch, heads=heads, rows=heads * call.q_len)
+
+
+def halved(call: Call) -> Call | None:
+    if call.batch > 1:
+        return part_of(call, -(-call.batch // 2), call.heads)
+    return part_of(call, 1, -(-call.heads // 2)) if call.heads > 1 else None
+
+
 SIGNATURE = Signature(
     name="mla_decode",
     keys=("page_size", "dtype", "kv_dtype"),
@@ -80,4 +91,5 @@ SIGNATURE = Signature(
     optional=("kv_scale",),
     lenders={"page_size": PAGE_SIZE},
     form_facts=form_facts,
+    halved=halved,
 )

@@ -1,0 +1,52 @@
+"""What serves `batch_invariant=True`: the rule that takes a call to a kernel, and a product for CPU tensors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .selection import Catalog, Gpu, NotTunedError, Series
+from .signature import Signature, describe
+
+BrokenConstraint = Callable[[str, Any], str | None]  # names what keeps a kernel from serving a call, if anything does
+
+
+def series_for(catalog: Catalog, signature: Signature, call: Any, gpu: Gpu, broken: BrokenConstraint) -> Series | None:
+    """The first whose last kernel takes the call at a size of 1 on every axis, so that no batch can sway the choice."""
+    least = call._replace(**dict.fromkeys(signature.axes, 1))
+    return next(
+        (series for series in catalog.invariant.get(gpu.arch, ()) if not broken(series[-1].kernel, least)), None
+    )
+
+
+def largest_piece(series: Series, signature: Signature, call: Any, broken: BrokenConstraint) -> Any:
+    """The call itself, unless it is too large for the series and the operation can serve it in pieces."""
+    while broken(series[-1].kernel, call) and (half := signature.halved(call)):
+        call = half
+    return call
+
+
+def select_invariant(catalog: Catalog, signature: Signature, call: Any, gpu: Gpu, broken: BrokenConstraint) -> str:
+    """A call that outgrows its series is refused, because the next series would give other bits."""
+    if not (series := series_for(catalog, signature, call, gpu, broken)):
+        key = describe({name: getattr(call, name) for name in signature.keys})
+        raise NotTunedError(
+            f"this package holds no batch-invariant kernel for {signature.name} at {key} on {gpu.name}. Run `tilefit "
+            f"emit --arch sm_{gpu.arch}`. A --space file that has its own `fallbacks` must list `invariant` ones too."
+        )
+    for row in series:
+        if all(getattr(call, name) <= most for name, most in row.up_to.items()) and not broken(row.kernel, call):
+            return row.kernel
+    sizes = describe({name: getattr(call, name) for name in signature.axes})
+    raise ValueError(
+        f"{signature.name} at {sizes} is too large for batch_invariant=True, whose kernel needs "
+        f"`{broken(series[-1].kernel, call)}`. Make several smaller calls."
+    )
+
+
+def matmul(x: Tensor, weight: Tensor, batch_invariant: bool) -> Tensor:
+    """x[..., M, K] @ weight. A CPU's order of summing follows M and alignment, so an invariant row is copied out."""
+    if not batch_invariant:
+        return x @ weight
+    return torch.cat([row.clone(memory_format=torch.contiguous_format) @ weight for row in x.split(1, -2)], -2)
