@@ -69,8 +69,8 @@ def _dense_deployment(tp: int, model: str, settings: Settings) -> Deployment:
     attends = all(operation(name).keys_for(deployment) for name in ("mla_decode", "mla_prefill"))
     if deployment.model.index_topk or not attends:
         raise UserError(
-            f"the {LAYER} is for dense MLA models with DeepSeek's or GLM's head sizes, and {model} is not one. "
-            "Give another model, or name its operations."
+            f"as a workload, the {LAYER} is for dense MLA models with DeepSeek's or GLM's head sizes, and {model} is "
+            "not one. Give another model, or name its operations."
         )
     return deployment
 

@@ -63,7 +63,12 @@ def package_files(listings: Sequence[Listing], builder: Builder, say: Callable[[
         files |= _kernel_files(listing, builder)
         _report_unmeasured(listing, builder, say)
     files["table.py"] = render("table.py", listings=listings, python=ascii)
-    contents = {"ops": ops, "glue": layer.GLUE, "layer_ops": layer.OPERATIONS if has_layer else ()}
+    contents = {
+        "ops": ops,
+        "glue": (*layer.GLUE, *layer.SPARSE_GLUE),
+        "layer_ops": layer.OPERATIONS if has_layer else (),
+        "sparse_ops": layer.SPARSE_OPERATIONS if has_layer and set(layer.SPARSE_OPERATIONS) <= set(ops) else (),
+    }
     files["__init__.py"] = render("__init__.py", **contents, version="")  # so that the hash covers it too
     version = f"{__version__}+h{digest(*(part for item in sorted(files.items()) for part in item))[:8]}"
     files["__init__.py"] = render("__init__.py", **contents, version=version)

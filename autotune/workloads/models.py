@@ -99,6 +99,17 @@ class Deployment:
             "o": (model.hidden_size, self.heads * model.v_head_dim),
         }
 
+    @property
+    def index_projections(self) -> dict[str, tuple[int, int]]:
+        """The same for a sparse layer's indexer. index_kw is wk on top of weights_proj, and is never e4m3."""
+        model, heads = self.model, self.model.index_n_heads
+        if not (model.index_topk and heads and model.q_lora_rank):
+            return {}
+        return {
+            "index_q": (heads * INDEX_WIDTH, model.q_lora_rank),
+            "index_kw": (INDEX_WIDTH + heads, model.hidden_size),
+        }
+
 
 def presets() -> dict[str, Path]:
     return {path.stem: path for path in (SEARCH_SPACES / "models").glob("*.yaml")}

@@ -4,16 +4,24 @@ import importlib
 
 import pytest
 
-from autotune.runtime.layer import GLUE, OPERATIONS
+from autotune.runtime.layer import GLUE, OPERATIONS, SPARSE_GLUE, SPARSE_OPERATIONS
+from tests.layer.models import checkpoint, config_of
 from tests.packages import untuned_package
 from tests.samples import OP, fresh, row, write_results
 
 
 def test_a_package_with_all_its_operations_exports_the_layer_and_not_its_glue(builder):
-    kernels = untuned_package(builder, OPERATIONS)
+    kernels = untuned_package(builder, (*OPERATIONS, *SPARSE_OPERATIONS))
     assert "MLALayer" in kernels.__all__ and kernels.MLALayer.__module__ == kernels.__name__
     assert all(hasattr(kernels, name) for name in kernels.__all__)
-    assert not any(hasattr(kernels, name) for name in GLUE)
+    assert not any(hasattr(kernels, name) for name in (*GLUE, *SPARSE_GLUE))
+
+
+def test_a_package_of_the_dense_operations_has_the_dense_layer_and_names_what_a_sparse_one_needs(builder):
+    kernels, dense, sparse = untuned_package(builder, OPERATIONS), config_of("deepseek-v3"), config_of("deepseek-v3.2")
+    assert not kernels.MLALayer.from_state_dict(dense, checkpoint(dense)).has_indexer
+    with pytest.raises(kernels.NotTunedError, match=r"index_topk .*`tilefit emit`.* sparse_mla layer_index\."):
+        kernels.MLALayer.from_state_dict(sparse, checkpoint(sparse))
 
 
 @pytest.mark.parametrize("names", [GLUE[:1], GLUE[1:], [name for name in OPERATIONS if name != "merge_states"]])
@@ -27,3 +35,10 @@ def test_a_model_keeps_the_rows_of_its_other_projections_at_its_own_size(cli, tm
     results = write_results(tmp_path / "results", fresh(rows))
     options = "--model=deepseek-v3", "--tp=8", "--results", results, "--out", tmp_path / "out", "--json"
     assert cli("emit", OP.name, *options).json()["rows"] == 4
+
+
+@pytest.mark.parametrize(("model", "kept"), [("deepseek-v3", 1), ("deepseek-v3.2", 3)])
+def test_a_sparse_model_keeps_the_rows_of_its_indexer(cli, tmp_path, model, kept):
+    results = write_results(tmp_path / "results", fresh([row(64), row(64, n=8192, k=1536), row(64, n=192, k=7168)]))
+    options = f"--model={model}", "--results", results, "--out", tmp_path / "out", "--json"
+    assert cli("emit", OP.name, *options).json()["rows"] == kept

@@ -21,12 +21,13 @@ ROPES = {
     "kimi-k2": {"rope_theta": 5e4, "rope_scaling": yarn(32, beta_fast=1)},
     "glm-4.7-flash": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
 }
+SPARSE_ROPES = {"deepseek-v3.2": ROPES["deepseek-v3"], "glm-5": ROPES["glm-4.7-flash"]}
 
 
 def config_of(name, **changes):
     preset = read_yaml(presets()[name])
     small = {"hidden_size": 192, "num_attention_heads": 4, "q_lora_rank": preset["q_lora_rank"] and 128}
-    return preset | {"quantization_config": None} | small | ROPES[name] | changes
+    return preset | {"quantization_config": None} | small | (ROPES | SPARSE_ROPES)[name] | changes
 
 
 def checkpoint(config, dtype=torch.float16, device="cpu"):
@@ -41,8 +42,15 @@ def checkpoint(config, dtype=torch.float16, device="cpu"):
         "q_b_proj" if rank else "q_proj": (heads * (nope + 64), rank or hidden),
         **({"q_a_proj": (rank, hidden), "q_a_layernorm": (rank,)} if rank else {}),
     }
+    if config.get("index_topk"):
+        count = config["index_n_heads"]
+        indexer = {"wq_b": (count * 128, rank), "wk": (128, hidden), "weights_proj": (count, hidden), "k_norm": (128,)}
+        shapes |= {f"indexer.{name}": shape for name, shape in indexer.items()}
     drawn = {f"{name}.weight": torch.randn(shape, device=device) for name, shape in shapes.items()}
-    return {name: (x * x.shape[1] ** -0.5 if x.dim() == 2 else 1.2 + 0.3 * x).to(dtype) for name, x in drawn.items()}
+    weights = {name: (x * x.shape[1] ** -0.5 if x.dim() == 2 else 1.2 + 0.3 * x).to(dtype) for name, x in drawn.items()}
+    if config.get("index_topk"):
+        weights["indexer.k_norm.bias"] = torch.randn(128, device=device).mul(0.5).to(dtype)
+    return weights
 
 
 def quantized(weights, names=None):

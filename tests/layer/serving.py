@@ -16,10 +16,10 @@ FORMS = {
 class Server:
     """Unused slots hold NaN, and unused table entries name no page. Other data lies between the pages."""
 
-    def __init__(self, requests, kv_dtype=None, page_size=16):
+    def __init__(self, requests, kv_dtype=None, page_size=16, width=576):
         self.requests, self.done, sample = requests, [0] * len(requests), requests[0]
         counts = [-(-len(request) // page_size) for request in requests]
-        pool = sample.new_full((sum(counts) + 1, 2, page_size, 576), torch.nan)
+        pool = sample.new_full((sum(counts) + 1, 2, page_size, width), torch.nan)
         self.cache = pool.to(kv_dtype or sample.dtype)[:, 1]
         self.table = torch.full((len(requests), max(counts) + 1), 1 << 30, dtype=torch.int32, device=sample.device)
         for row, pages in zip(self.table, torch.randperm(sum(counts)).split(counts), strict=True):

@@ -4,13 +4,14 @@ import pytest
 import torch
 
 from autotune.ops import operation
-from autotune.runtime.layer import GLUE
+from autotune.runtime.layer import GLUE, SPARSE_GLUE
 from autotune.spaces.space import load_space
+from tests.layer import index_glue
 from tests.layer.glue import CASES
 from tests.layer.interpreted import run_case
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*CASES, *index_glue.CASES])
 def test_in_the_interpreter(process, tmp_path, case):
     process.call(120, run_case, case, tmp_path)
 
@@ -18,12 +19,12 @@ def test_in_the_interpreter(process, tmp_path, case):
 def test_every_form_compiles_without_spills(builder):
     builds = [
         builder.build(space, candidate, form, arch)
-        for space in (load_space(operation(name)) for name in GLUE)
+        for space in (load_space(operation(name)) for name in (*GLUE, *SPARSE_GLUE))
         for candidate in space.fallbacks
         for form in space.op.forms
         for arch in (80, 90)
     ]
-    assert [build.result().spills for build in builds] == [0] * 12
+    assert [build.result().spills for build in builds] == [0] * 16
 
 
 @pytest.mark.gpu

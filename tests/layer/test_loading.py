@@ -41,7 +41,6 @@ def load(kernels):
     ("changes", "message"),
     [
         ({"attention_bias": True}, "config.attention_bias is True. .* no bias"),
-        ({"index_topk": 2048}, "config.index_topk is 2048. .*sparse_mla"),
         ({"kv_lora_rank": ABSENT}, "config.kv_lora_rank is missing. .*MLA models"),
         ({"qk_rope_head_dim": 32}, "config.qk_rope_head_dim is 32. .* 64"),
         ({"v_head_dim": 256}, "config.qk_nope_head_dim is 128. .*128 with 128 or 192 with 256"),

@@ -19,6 +19,8 @@ FAMILIES = {
     "deepseek-v3": ("DeepseekV3", "deepseek_v3"),
     "kimi-k2": ("DeepseekV3", "deepseek_v3"),
     "glm-4.7-flash": ("Glm4MoeLite", "glm4_moe_lite"),
+    "deepseek-v3.2": ("DeepseekV32", "deepseek_v32"),
+    "glm-5": ("GlmMoeDsa", "glm_moe_dsa"),
 }
 OTHER_YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
 VARIANTS = [

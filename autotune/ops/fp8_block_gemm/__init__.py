@@ -20,7 +20,8 @@ def keys_for(deployment: Deployment) -> list[Shape]:
     """A rank's rows of q_b and kv_b start where their first block does, so some ranks can have more than others."""
     sizes = dict.fromkeys(
         (n + (rank * n % GROUP if name in ("q_b", "kv_b") else 0), k)
-        for name, (n, k) in deployment.projections.items()
+        for name, (n, k) in (deployment.projections | deployment.index_projections).items()
+        if name != "index_kw"
         for rank in range(deployment.tp if deployment.fp8_weights else 0)
     )
     return [{"n": n, "k": k, "dtype": deployment.dtype, "x_dtype": deployment.dtype} for n, k in sizes]

@@ -21,7 +21,8 @@ def keys_for(deployment: Deployment) -> list[Shape]:
 
 def further_keys(deployment: Deployment) -> list[Shape]:
     """MLALayer sends its other projections here too."""
-    return [{"n": n, "k": k, "dtype": deployment.dtype} for n, k in deployment.projections.values()]
+    sizes = deployment.projections | deployment.index_projections
+    return [{"n": n, "k": k, "dtype": deployment.dtype} for n, k in sizes.values()]
 
 
 def points(quick: bool, most_tokens: int | None) -> list[Shape]:

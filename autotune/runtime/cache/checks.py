@@ -31,16 +31,16 @@ def check_scaled_cache(name: str, cache: Tensor, device: torch.device, slots: tu
         raise ValueError(f"each row of {name} must start on a {ALIGNMENT}-byte boundary. Pass {name}.clone().")
 
 
-def check_indexer_cache(k_cache: Tensor, device: torch.device) -> int:
+def check_indexer_cache(k_cache: Tensor, device: torch.device, name: str = "k_cache") -> int:
     """Gives its page size. Engines label a page [page_size, 132] or [page_size, 1, 132], which is as good as flat."""
     labelled = {3: ("page_size", INDEX_BYTES), 4: ("page_size", 1, INDEX_BYTES)}
     page = labelled.get(k_cache.dim(), (f"page_size * {INDEX_BYTES}",))
-    require_tensor("k_cache", k_cache, FP8_CACHES, device, ("pages", *page))
+    require_tensor(name, k_cache, FP8_CACHES, device, ("pages", *page))
     page_size, rest = divmod(k_cache.shape[1:].numel(), INDEX_BYTES)
     if rest:
-        raise ValueError(f"a page of k_cache must have {INDEX_BYTES} bytes for each key, but it has {k_cache.shape[1]}")
+        raise ValueError(f"a page of {name} must have {INDEX_BYTES} bytes for each key, but it has {k_cache.shape[1]}")
     if k_cache.numel() and (not k_cache[0].is_contiguous() or (k_cache.data_ptr() | strides(k_cache)[0]) % 4):
-        raise ValueError("each page of k_cache must be contiguous and start on a 4-byte boundary. Pass a copy.")
+        raise ValueError(f"each page of {name} must be contiguous and start on a 4-byte boundary. Pass a copy.")
     return page_size
 
 

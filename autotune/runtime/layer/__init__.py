@@ -5,3 +5,7 @@ OPERATIONS = (
     "qkv_a_gemm", "fp8_block_gemm", "mla_gen_pre", "mla_decode", "mla_gen_post",
     "gather_mla", "mla_prefill", "merge_states", *GLUE,
 )  # fmt: skip
+
+# What it needs besides for a sparse model.
+SPARSE_GLUE = ("layer_index",)
+SPARSE_OPERATIONS = ("append_indexer_k", "paged_indexer_logits", "topk_indices", "sparse_mla", *SPARSE_GLUE)

@@ -4,12 +4,19 @@ from typing import NamedTuple
 
 import torch
 
-from ..cache.layout import GROUP, LATENT, ROPE
+from ..cache.layout import GROUP, INDEX_WIDTH, LATENT, ROPE
 from ..mla_prefill.signature import VALUE_WIDTHS
 from .rope import Rope, read_rope
 from .settings import Settings
 
 EPS = 1e-6
+
+
+class Sparse(NamedTuple):
+    topk: int
+    heads: int  # of the indexer
+    interleaved: bool  # the indexer's RoPE
+    may_share: bool  # some layers have no indexer, and take the last selection
 
 
 class Config(NamedTuple):
@@ -23,6 +30,7 @@ class Config(NamedTuple):
     eps: float
     ue8m0: bool
     dtype: torch.dtype
+    sparse: Sparse | None
 
 
 def read_config(given: object) -> Config:
@@ -30,8 +38,6 @@ def read_config(given: object) -> Config:
     config = outer.section("text_config") if outer.values.get("text_config") else outer
     for key, width in (("kv_lora_rank", LATENT), ("qk_rope_head_dim", ROPE)):
         config.choice(key, [width], f"The layer is for MLA models in which it is {width}. Give such a model's config.")
-    fix = "The layer attends to every key, which a sparse model does not. Build that one from sparse_mla."
-    config.choice("index_topk", [0], fix, 0)
     config.choice("attention_bias", [False], "The layer's projections have no bias. Give a model with none.", False)
     nope, value = config.size("qk_nope_head_dim"), config.size("v_head_dim")
     if VALUE_WIDTHS.get(nope + ROPE) != value:
@@ -51,7 +57,27 @@ def read_config(given: object) -> Config:
         eps=config.number("rms_norm_eps", EPS),
         ue8m0=_has_ue8m0((config if "quantization_config" in config else outer).section("quantization_config")),
         dtype=torch.float16 if next(dtypes, "").removeprefix("torch.") == "float16" else torch.bfloat16,
+        sparse=_read_sparse(config) if config.values.get("index_topk") else None,
     )
+
+
+def _read_sparse(config: Settings) -> Sparse:
+    config.choice("index_head_dim", [INDEX_WIDTH], f"The indexer's kernels need {INDEX_WIDTH}.", INDEX_WIDTH)
+    if "q_lora_rank" not in config:
+        raise config.error("q_lora_rank", "The indexer's queries come from that latent. Give its size.")
+    # With neither model's name, its heads tell: only GLM has values of 256.
+    is_glm = {"glm_moe_dsa": True, "deepseek_v32": False}.get(
+        str(config.values.get("model_type")), config.size("v_head_dim") == 256
+    )
+    kinds = config.values.get("indexer_types", config.values.get("index_topk_pattern"))
+    if not isinstance(kinds, str | list | tuple | None):
+        key = "indexer_types" if "indexer_types" in config else "index_topk_pattern"
+        raise config.error(key, "Give a list with 'full' or 'shared' for each layer.")
+    may_share = (
+        config.number("index_topk_freq", 1, above=-1) > 1 if kinds is None else "shared" in kinds or "S" in kinds
+    )
+    interleaved = config.flag("indexer_rope_interleave", is_glm)
+    return Sparse(config.size("index_topk"), config.size("index_n_heads"), interleaved, may_share)
 
 
 def _has_ue8m0(scheme: Settings) -> bool:

@@ -6,22 +6,25 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from ..arguments import ACTIVATIONS, checked_size, require_tensors
+from ..arguments import ACTIVATIONS, checked_size, require_optional_tensors, require_tensors
 from ..cache.checks import checked_scale
 from ..cache.layout import ROPE
 from ..library import register
-from .config import read_config
+from ..selection import NotTunedError
+from . import SPARSE_OPERATIONS
+from .config import Sparse, read_config
+from .index_cache import kept_for
+from .indexer import IndexWeights, read_indexer
 from .kernels import Kernels
-from .schedule import Options, Shape
+from .schedule import NUMBERS, Options, Shape
+from .sparse_operator import sparse_operator
+from .sparse_step import Selector, SparseKernels, SparseStep, check_sparse_cache
 from .step import Batch, Step
 from .weights import Checkpoint, Weights, read_weights
 
 SCHEMA = (
     "(Tensor hidden, Tensor(a!) kv_cache, Tensor block_table, Tensor cu_seqlens, Tensor seq_lens, "
-    "Tensor? device_scale, float? host_scale, Tensor?[] weights, Tensor(b!) out, "
-    "SymInt heads, SymInt nope, SymInt value, bool interleaved, bool ue8m0, "
-    "float eps, float softmax_scale, float rope_factor, "
-    "SymInt max_seqlen_q, SymInt? max_seq_len, SymInt? max_total_len, str? form, SymInt? chunk_size)"
+    f"Tensor? device_scale, float? host_scale, Tensor?[] weights, Tensor(b!) out, {NUMBERS})"
 )
 
 
@@ -42,16 +45,26 @@ def _operator(kernels: Kernels) -> Callable[..., None]:
 class Layer(torch.nn.Module):
     kernels: ClassVar[Kernels]
     operator: ClassVar[Callable[..., None]]
+    sparse_kernels: ClassVar[SparseKernels | None] = None
+    sparse_operator: ClassVar[Callable[..., None]]
+    sparse: Sparse | None = None
+    has_indexer = False
 
-    def __init_subclass__(cls, kernels: Kernels | None = None, **others: Any) -> None:
+    def __init_subclass__(
+        cls, kernels: Kernels | None = None, sparse: SparseKernels | None = None, **others: Any
+    ) -> None:
         super().__init_subclass__(**others)
         if kernels:
             cls.kernels, cls.operator = kernels, _operator(kernels)
+        if kernels and sparse:
+            cls.sparse_kernels, cls.sparse_operator = sparse, sparse_operator(kernels, sparse)
 
-    def __init__(self, shape: Shape, weights: Weights) -> None:
+    def __init__(
+        self, shape: Shape, weights: Weights, sparse: Sparse | None = None, indexer: IndexWeights | None = None
+    ) -> None:
         super().__init__()
-        self.shape = shape
-        for name, tensor in weights._asdict().items():
+        self.shape, self.sparse, self.has_indexer = shape, sparse, indexer is not None
+        for name, tensor in (weights._asdict() | (indexer._asdict() if indexer else {})).items():
             self.register_buffer(name, tensor)
 
     @classmethod
@@ -73,6 +86,8 @@ class Layer(torch.nn.Module):
         default that of the 16-bit weights.
         """
         read, tp, rank = read_config(config), checked_size("tp", tp), checked_size("rank", rank)
+        if read.sparse:
+            cls._require_sparse_kernels()
         if not tp or read.heads % tp:
             sizes = ", ".join(str(size) for size in range(1, min(read.heads, 256) + 1) if not read.heads % size)
             raise ValueError(
@@ -88,7 +103,20 @@ class Layer(torch.nn.Module):
             softmax_scale=read.rope.softmax_factor * (read.nope + ROPE) ** -0.5,
             rope_factor=read.rope.factor,
         )  # fmt: skip
-        return cls(shape, read_weights(read, Checkpoint(weights, prefix), tp, rank, dtype))
+        checkpoint = Checkpoint(weights, prefix)
+        own = read_weights(read, checkpoint, tp, rank, dtype)
+        indexer = read_indexer(read, checkpoint, own.wide_kv_b.dtype)
+        checkpoint.require_all_taken("sparse" if read.sparse else "dense")
+        return cls(shape, own, read.sparse, indexer)
+
+    @classmethod
+    def _require_sparse_kernels(cls) -> SparseKernels:
+        if cls.sparse_kernels is None:
+            raise NotTunedError(
+                "config.index_topk marks a sparse model, but this package holds only the dense layer. "
+                f"Run `tilefit emit` with no operation named, or name these too: {' '.join(SPARSE_OPERATIONS)}."
+            )
+        return cls.sparse_kernels
 
     def forward(
         self,
@@ -104,6 +132,8 @@ class Layer(torch.nn.Module):
         kv_scale: float | Tensor | None = None,
         form: str | None = None,
         chunk_size: int | None = None,
+        index_cache: Tensor | None = None,
+        selection: Tensor | None = None,
     ) -> Tensor:
         """Caches the packed tokens of hidden [T, D], attends, and gives this rank's term of the output [T, D].
 
@@ -111,23 +141,60 @@ class Layer(torch.nn.Module):
         tokens. Any other row gives zeros. The three bounds are on a sequence's new tokens, on its length, and on the
         sum of the lengths; prefill's work follows the last two. `form` forces "absorbed" or "expanded", and the second
         takes `chunk_size` cached rows at a time. An e4m3 cache has `kv_scale`, by default 1. No gradient is recorded.
+
+        A sparse layer keeps its indexer's keys in `index_cache`, by default `index_cache_for(kv_cache)`. It writes the
+        slots that each token attends to into `selection`, int32 [T, index_topk]. One with no indexer reads them there.
         """
         require_tensors(hidden=hidden, kv_cache=kv_cache, block_table=block_table)
         require_tensors(cu_seqlens=cu_seqlens, seq_lens=seq_lens)
         weights, tables = [getattr(self, name) for name in Weights._fields], (block_table, cu_seqlens, seq_lens)
         options = Options(max_seqlen_q, max_seq_len, max_total_len, form, chunk_size)
+        batch = Batch(hidden, kv_cache, *tables, kv_scale)
+        if self.sparse:
+            return self._sparse_forward(self.sparse, weights, batch, options, index_cache, selection)
+        if index_cache is not None or selection is not None:
+            raise ValueError("index_cache and selection are for a sparse model, and this one is dense. Leave them out.")
         if not torch.compiler.is_compiling():
-            batch = Batch(hidden, kv_cache, *tables, kv_scale)
             return Step(self.kernels, self.shape, Weights._make(weights), batch).run(options)
         out = hidden.new_empty(hidden.shape)
         scales = (kv_scale.detach(), None) if isinstance(kv_scale, Tensor) else (None, kv_scale)
         type(self).operator(hidden.detach(), kv_cache, *tables, *scales, weights, out, *self.shape, *options)
         return out
 
+    def _sparse_forward(
+        self, sparse: Sparse, weights: list[Tensor], batch: Batch, options: Options,
+        index_cache: Tensor | None, selection: Tensor | None,
+    ) -> Tensor:  # fmt: skip
+        require_optional_tensors(index_cache=index_cache, selection=selection)
+        if batch.kv_scale is not None:
+            raise ValueError("kv_scale is for a dense layer: a sparse one's e4m3 cache holds its scales. Leave it out.")
+        indexer = [getattr(self, name) if self.has_indexer else None for name in IndexWeights._fields]
+        if not torch.compiler.is_compiling():
+            index_weights = IndexWeights._make(indexer) if self.has_indexer else None
+            selector = Selector(sparse.topk, sparse.interleaved, index_weights, index_cache, selection)
+            kernels = self.kernels, self._require_sparse_kernels()
+            return SparseStep(*kernels, self.shape, Weights._make(weights), batch, selector).run(options)
+        hidden, kv_cache, block_table, cu_seqlens, seq_lens, _ = batch
+        out, owner = hidden.new_empty(hidden.shape), kv_cache if self.has_indexer and index_cache is None else None
+        type(self).sparse_operator(
+            hidden.detach(), kv_cache, block_table, cu_seqlens, seq_lens, weights, out,
+            sparse.topk, sparse.interleaved, indexer, index_cache, selection, owner, *self.shape, *options,
+        )  # fmt: skip
+        return out
+
+    def index_cache_for(self, kv_cache: Tensor) -> Tensor:
+        """The indexer's cache that calls with no `index_cache` use. It lives as long as the memory of `kv_cache`."""
+        require_tensors(kv_cache=kv_cache)
+        if not self.has_indexer:
+            raise ValueError("this layer has no indexer, and so no indexer cache. Check layer.has_indexer first.")
+        like = self.get_buffer("index_kw")
+        check_sparse_cache(kv_cache, like.dtype, like.device)
+        return kept_for(kv_cache)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Behind .to() and .half(). Codes, scales, norms and frequencies follow a move, but never a cast."""
-        cast = [self._buffers[name] for name in ("qkv_a", "q_b", "kv_b", "o") if self._buffers[f"{name}_scale"] is None]
-        cast.append(self._buffers["absorb"])
+        matrices = "qkv_a", "q_b", "kv_b", "o", "absorb", "index_q", "index_kw"
+        cast = [self._buffers.get(name) for name in matrices if self._buffers.get(f"{name}_scale") is None]
 
         def convert(tensor: Tensor) -> Tensor:
             converted = fn(tensor)
@@ -139,4 +206,5 @@ class Layer(torch.nn.Module):
         return self
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={value}" for name, value in self.shape._asdict().items())
+        sparse = {"index_topk": self.sparse.topk, "has_indexer": self.has_indexer} if self.sparse else {}
+        return ", ".join(f"{name}={value}" for name, value in (self.shape._asdict() | sparse).items())

@@ -7,7 +7,13 @@ from ..cache.layout import LATENT, ROPE, WIDTH
 from ..layer_prepare.signature import Schedule
 from ..signature import MAX_POSITIONS
 
-CHUNK_BYTES = 512 << 20  # of expanded keys and values
+CHUNK_BYTES = 512 << 20  # of expanded keys and values, and of a sparse layer's logits or absorbed heads
+# A Shape and then Options, as arguments of an operator.
+NUMBERS = (
+    "SymInt heads, SymInt nope, SymInt value, bool interleaved, bool ue8m0, "
+    "float eps, float softmax_scale, float rope_factor, "
+    "SymInt max_seqlen_q, SymInt? max_seq_len, SymInt? max_total_len, str? form, SymInt? chunk_size"
+)
 
 
 class Shape(NamedTuple):

@@ -116,11 +116,11 @@ class Checkpoint:
         blocks = -(-rows // GROUP), -(-columns // GROUP)
         return Matrix(weight, self.take(f"{name}.weight_scale_inv", blocks, (*FLOATS, torch.float8_e8m0fnu)).float())
 
-    def require_all_taken(self) -> None:
+    def require_all_taken(self, kind: str) -> None:
         for name in self.left:
             if name not in UNUSED:
                 cause = {"bias": "its projections have no bias", "weight_scale_inv": "that weight is not e4m3"}.get(
-                    name.rpartition(".")[2], "a dense attention module of this config has no such tensor"
+                    name.rpartition(".")[2], f"a {kind} attention module of this config has no such tensor"
                 )
                 raise ValueError(
                     f"the layer cannot use weights[{self.prefix + name!r}]: {cause}. "
@@ -139,7 +139,6 @@ def read_weights(config: Config, checkpoint: Checkpoint, tp: int, rank: int, dty
     kv_b = checkpoint.matrix("kv_b_proj", tp * kv_rows, LATENT).rows(rank, kv_rows)
     o = checkpoint.matrix("o_proj", hidden, tp * values).columns(rank, values)
     kv_norm = _copy(checkpoint.take("kv_a_layernorm.weight", (LATENT,)), torch.float32)
-    checkpoint.require_all_taken()
     dtype = dtype or next((tensor.dtype for tensor in checkpoint.taken if tensor.dtype in ACTIVATIONS), config.dtype)
     absorb = None if kv_b.scale is None else _copy(kv_b.real()[-kv_rows:], dtype)
     frequencies = fixed_point(config.rope.frequencies).to(kv_norm.device)

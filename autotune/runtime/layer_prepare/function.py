@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..arguments import DTYPE_NAMES
-from ..cache.checks import scale_parts
+from ..cache.checks import holds_scales, scale_parts
 from ..cache.layout import LATENT, ROPE
 from ..dispatch import Dispatcher, Memo
 from ..plans import Run
@@ -43,7 +43,7 @@ def describe_call(inputs: Inputs, schedule: Schedule, heads_width: int, interlea
     return Call._make((
         tokens, len(block_table), page_size, DTYPE_NAMES[qkv.dtype], DTYPE_NAMES[kv_cache.dtype], kv_cache.itemsize,
         pages, q_rank, heads_width, interleaved, on_device, aligned and (q_rank | heads_width) % 8 == 0,
-        width, *strides(kv_cache)[:2], strides(block_table)[0], *schedule,
+        width, *strides(kv_cache)[:2], strides(block_table)[0], holds_scales(kv_cache), *schedule,
     ))  # fmt: skip
 
 

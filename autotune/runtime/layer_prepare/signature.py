@@ -39,6 +39,7 @@ class Call(NamedTuple):
     page_stride: int = 0
     slot_stride: int = 0
     table_stride: int = 0
+    holds_scales: bool = False  # the cache is 656 bytes wide
     kv_len: int = 0  # the rest is the Schedule
     q_len: int = 0
     total: int = 0

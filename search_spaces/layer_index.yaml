@@ -1,0 +1,26 @@
+# The sparse MLALayer's work between the indexer's projections and its logits. Nothing is searched.
+format: 1
+op: layer_index
+
+variants:
+  portable:
+    template: layer/index.py.j2
+    knobs: {tile: [16], entries: [1024], warps: [4]}
+    derived:
+      chained: gpu.arch >= 90
+      pieces: cdiv(table_width, entries)
+      parts: 1 + cdiv(heads, tile)
+    divisible: {q: 16, turns: 16, keys: 16, codes: 16}  # the layer has just allocated each
+    launches:
+      - entry: index
+        grid: [groups * pieces + tokens * parts]
+        warps: warps
+        stages: 1
+        chained: chained
+        args: [q, kw, norm, turns, places, lengths, cu_seqlens, block_table,
+               keys, slots, rows, codes, weights, group_table, group_lengths, ends, seq_ids, weight_factor,
+               interleaved, ue8m0, heads, batch, page_size, q_len, span, groups, pieces, parts, table_width,
+               table_stride]
+
+fallbacks:
+  - {variant: portable, config: {tile: 16, entries: 1024, warps: 4}}

@@ -1,0 +1,85 @@
+"""The sparse layer's own kernels against their references. Each case runs in the interpreter and on a GPU."""
+
+import torch
+
+from autotune.runtime.cache.scaled import E4M3, unpacked_rows
+from autotune.runtime.layer_index.function import describe_call, outputs_for
+from autotune.runtime.layer_index.reference import index
+from autotune.runtime.layer_index.tensors import Inputs
+from autotune.runtime.layer_prepare import function as layer_prepare
+from autotune.runtime.layer_prepare.reference import prepare
+from autotune.runtime.layer_prepare.signature import Schedule
+from tests.layer.glue import BOUND, COUNTS, EPS, FACTOR, HEADS, LENGTHS, assert_near, copied, inputs_for
+
+
+def prepared(inputs, schedule):
+    plan = layer_prepare.outputs_for(inputs, schedule, HEADS)
+    prepare(inputs, plan, schedule, True, None, EPS, FACTOR, 1.0)
+    return plan
+
+
+def assert_same_codes(ours, theirs):
+    """A value between two codes may go either way."""
+    ours, theirs = ours.cpu().view(E4M3).float(), theirs.view(E4M3).float()
+    torch.testing.assert_close(ours, theirs, rtol=1 / 8, atol=2**-9)
+    assert (ours != theirs).float().mean() < 0.002
+
+
+def compare(kernels, device, dense, schedule, span, *, heads=3, interleaved=False, ue8m0=False):
+    dense, _ = copied(dense, "cpu")
+    plan, (tokens, _), page_size = prepared(dense, schedule), dense.qkv.shape, dense.kv_cache.shape[1]
+    q, kw = (torch.randn(tokens, width).add(0.5).to(dense.qkv.dtype) for width in (heads * 128, 128 + heads))
+    inputs = Inputs(
+        q, kw, torch.randn(2, 128), plan.turns, plan.places, plan.lengths, dense.cu_seqlens, dense.block_table
+    )
+    options = schedule.q_len, schedule.kv_len, page_size, interleaved, ue8m0
+    wanted = outputs_for(inputs, call := describe_call(inputs, *options))
+    index(call, inputs, wanted, (heads * 128) ** -0.5)
+    found = kernels.layer_index([tensor.to(device) for tensor in inputs], *options)
+    found = found._make(tensor.cpu() for tensor in found)
+
+    assert call.span == span
+    for name in ("slots", "rows", "group_lengths", "ends", "seq_ids"):
+        assert getattr(found, name).tolist() == getattr(wanted, name).tolist(), name
+    used = torch.arange(call.table_width) * page_size < wanted.group_lengths[:, None]
+    assert torch.equal(found.group_table[used], wanted.group_table[used])
+    assert_near(found.keys[wanted.slots >= 0], wanted.keys[wanted.slots >= 0])
+    assert_same_codes(found.codes[wanted.ends > 0], wanted.codes[wanted.ends > 0])
+    torch.testing.assert_close(found.weights[wanted.ends > 0], wanted.weights[wanted.ends > 0], rtol=1e-5, atol=0)
+
+
+def groups_of_an_awkward_batch(kernels, device, dtype):
+    compare(kernels, device, inputs_for(COUNTS, LENGTHS, dtype), Schedule(BOUND, 4), 2)
+
+
+def a_decode_step_with_interleaved_pairs_and_more_heads_than_one_program_takes(kernels, device, dtype):
+    inputs = inputs_for([1, 0, 1], [9, 5, 20], dtype)
+    compare(kernels, device, inputs, Schedule(BOUND, 1), 1, heads=20, interleaved=True, ue8m0=True)
+
+
+def more_pages_than_one_planner_copies_and_a_negative_one(kernels, device, dtype):
+    inputs = inputs_for([5], [1030], dtype, page_size=1, width=1040)
+    inputs.block_table[0, 1028] = -2
+    compare(kernels, device, inputs, Schedule(1040, 5), 4)
+
+
+def the_layer_writes_656_byte_rows(kernels, device, dtype):
+    inputs, schedule = inputs_for([2, 1], [7, 1], dtype), Schedule(BOUND, 2)
+    pools = [torch.full((len(inputs.kv_cache), 4, 672), 3, dtype=torch.uint8, device=on) for on in (device, "cpu")]
+    ours, theirs = (copied(inputs, pool.device)[0]._replace(kv_cache=pool[:, 1:, 16:]) for pool in pools)
+    kernels.layer_prepare(ours, schedule, HEADS, True, EPS, FACTOR, None)
+    prepared(theirs, schedule)
+    found, wanted = ours.kv_cache.cpu(), theirs.kv_cache
+    assert int((wanted != 3).any(-1).sum()) == 3 and (pools[0][:, 0] == 3).all() and (pools[0][..., :16] == 3).all()
+    assert_same_codes(found[..., :512], wanted[..., :512])
+    assert torch.equal(found[..., 512:528], wanted[..., 512:528])
+    rotary = (unpacked_rows(rows, torch.bfloat16)[..., 512:] for rows in (found, wanted))
+    assert_near(*rotary, share=0.01 if device == "cuda" else 1)  # the interpreter truncates to bf16
+
+
+CASES = [
+    groups_of_an_awkward_batch,
+    a_decode_step_with_interleaved_pairs_and_more_heads_than_one_program_takes,
+    more_pages_than_one_planner_copies_and_a_negative_one,
+    the_layer_writes_656_byte_rows,
+]
