@@ -79,4 +79,4 @@ class SpaceFile:
     only: bool = False
     fallbacks: list[Fallback] = field(default_factory=list)
     invariant: list[Series] = field(default_factory=list)
-    like: str | None = None  # an operation whose built-in variants and fallbacks this file starts from
+    like: str | None = None  # an operation whose built-in file this one starts from
