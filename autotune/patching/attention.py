@@ -37,7 +37,9 @@ class LatentAttention(torch.nn.Module):
         if tokens is not None:
             out = rows.new_zeros(rows.shape).index_copy_(0, tokens, out)
         out = out.view(hidden_states.shape)
-        return _NoGradient.apply(hidden_states, out) if hidden_states.requires_grad else out, None
+        if hidden_states.requires_grad:
+            out = _NoGradient.apply(hidden_states, out)  # type: ignore[no-untyped-call]
+        return out, None
 
 
 class NoRotation(torch.nn.Module):

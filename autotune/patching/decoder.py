@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 from typing import Any
 
 import torch
@@ -20,11 +19,6 @@ CACHE_NAMES = ("past_key_values", "cache")  # transformers renames it between 5.
 
 def kind_of(decoder: Any) -> Kind:
     return Kind(len(decoder.layers), decoder.norm.weight.dtype, decoder.norm.weight.device)
-
-
-@functools.cache
-def _cache_name(decoder_class: Any) -> str:
-    return next(name for name in CACHE_NAMES if name in inspect.signature(decoder_class.forward).parameters)
 
 
 @torch.compiler.disable(reason="a patched model captures its own CUDA graph. Use cache_implementation='static'.")  # type: ignore[untyped-decorator]
@@ -53,7 +47,8 @@ def forward(
         changes = {"last_hidden_state": output.last_hidden_state.clone()}
     else:
         output, changes = _run(decoder, step, options, embeds), {}
-    output = dataclasses.replace(output, **changes, **{_cache_name(type(decoder)): cache})
+    changes |= {field.name: cache for field in dataclasses.fields(output) if field.name in CACHE_NAMES}
+    output = dataclasses.replace(output, **changes)
     return output if (config.return_dict if return_dict is None else return_dict) else output.to_tuple()
 
 

@@ -48,7 +48,8 @@ def check_stock(decoder: Any) -> None:
 
 def _check_attention(attention: torch.nn.Module, place: str, model_type: str) -> None:
     """Only its tensors are carried over, so whatever else a module does would be lost."""
-    parts = {place: (attention, (_stock_name(model_type, "Attention"),))}
+    parts: dict[str, tuple[torch.nn.Module, tuple[str, ...]]] = {}
+    parts[place] = attention, (_stock_name(model_type, "Attention"),)
     for name, child in attention.named_children():
         parts[f"{place}.{name}"] = child, (_stock_name(model_type, "RMSNorm"),) if "norm" in name else PROJECTIONS
     for name, (module, allowed) in parts.items():
@@ -64,6 +65,7 @@ def _check_attention(attention: torch.nn.Module, place: str, model_type: str) ->
 def layer_config(decoder: Any) -> dict[str, Any]:
     """config.json as the stock modules act on it."""
     config: dict[str, Any] = decoder.config.to_dict()
+    config.pop("index_topk", None)
     if decoder.config.model_type == "deepseek_v2":
         config["rope_interleave"] = True
     if PROJECTIONS[1] not in (_full_name(module) for module in decoder.modules()):
