@@ -12,7 +12,6 @@ import statistics
 from pathlib import Path
 from types import ModuleType
 
-from autotune.cli.options import narrowed
 from autotune.cli.output import print_columns, say
 from autotune.codegen.builder import Builder
 from autotune.emit.cached import cached_package, import_package
@@ -24,6 +23,7 @@ from autotune.runtime.launcher import describe_gpu
 from autotune.runtime.signature import Shape, describe
 from autotune.spaces.space import load_space
 from autotune.tables.catalog import Listing
+from autotune.tables.narrowing import narrowed
 from autotune.tables.store import Results
 from autotune.workloads.models import deploy
 

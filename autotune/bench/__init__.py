@@ -21,6 +21,7 @@ class LayerTime(NamedTuple):
     time_us: float
     spread_us: float
     error: float  # relative L2, on the tokens that were checked
+    chained_us: float | None = None  # of a decode step
 
 
 class Benchmark(NamedTuple):

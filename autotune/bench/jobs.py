@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..measure.reports import Failure, TooLarge
-from ..measure.worker import Worker
+from ..measure.worker import LAYER_LIMITS, Worker
 from ..ops import Operation, Scope
 from ..runtime.selection import Gpu, cards_like, table_for
 from ..runtime.signature import Shape, describe
@@ -13,7 +13,6 @@ from ..workloads.layer import LAYER, LayerCall
 from . import Benchmark, LayerTime, PeerResult
 
 OWN_LIMITS, PEER_LIMITS = 3, 15  # in kernels' time limits. A peer may compile at its first call.
-LAYER_LIMITS = 9  # its first call also imports the package and makes the weights
 
 
 def _refitted(op: Operation, shape: Shape, fixed: Shape) -> Shape:

@@ -1,5 +1,7 @@
 """Verifies and times a row again on the GPU."""
 
+from collections.abc import Callable
+
 from ..measure.reports import Failure, Host, TooLarge
 from ..measure.worker import Worker
 from ..ops import Operation
@@ -27,7 +29,7 @@ def slowdown(stored: Result, now: Result, *, has_library: bool = True) -> float:
 def check_on_gpu(op: Operation, table: Table, static: Finding, worker: Worker, tolerance: float) -> Finding:
     """The finding's row holds the new measurements, unless it failed."""
     row, kernels = static.row, static.kernels
-    if not kernels:
+    if static.status == "broken":
         return static
     lowest = lowest_served(op, row.shape, (other.shape for other in table.rows))
     try:
@@ -36,11 +38,20 @@ def check_on_gpu(op: Operation, table: Table, static: Finding, worker: Worker, t
         return Finding(row, "broken", f"{problem}; free the GPU, and check again")
     if isinstance(error, Failure):
         return Finding(row, "wrong", error.reason)
-    for _ in range(ATTEMPTS):
+
+    def measure() -> Result | Failure:
         race = worker.race(op.name, row.shape, [kernels[0].folder])
-        if isinstance(race, Failure):
-            return Finding(row, "wrong", race.reason)
-        now = measured(row, kernels, race, 0, error)
+        return race if isinstance(race, Failure) else measured(row, kernels, race, 0, error)
+
+    return timed_again(op, static, measure, tolerance)
+
+
+def timed_again(op: Operation, static: Finding, measure: Callable[[], Result | Failure], tolerance: float) -> Finding:
+    row = static.row
+    for _ in range(ATTEMPTS):
+        if isinstance(answer := measure(), Failure):
+            return Finding(row, "wrong", answer.reason)
+        now = answer
         if (rise := slowdown(row, now, has_library=op.has_library)) <= tolerance:
             return _passed(op, static, now, tolerance)
     return Finding(
@@ -65,11 +76,11 @@ def _passed(op: Operation, static: Finding, now: Result, tolerance: float) -> Fi
 def store_update(results: Results, op: Operation, host: Host, finding: Finding) -> Finding:
     """Saves the new measurements of a row that passed on the GPU and lacked only a current fingerprint."""
     new = finding.row
-    if finding.status not in ("stale", "unverified") or not finding.kernels:
+    if finding.status not in ("stale", "unverified"):
         return finding
 
     def same(row: Result) -> bool:
-        return (row.shape, row.variant, row.config) == (new.shape, new.variant, new.config)
+        return (row.shape, row.variant, row.config, row.steps) == (new.shape, new.variant, new.config, new.steps)
 
     results.update(op, *host, lambda rows: [new if same(row) else row for row in rows])
     return finding._replace(status="updated", detail=f"{new.time_us} us against {op.baseline}'s {new.baseline_us}")

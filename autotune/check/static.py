@@ -1,6 +1,7 @@
 """What can be checked with no GPU."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import NamedTuple
 
 from ..codegen.builder import Builder
@@ -8,7 +9,7 @@ from ..codegen.kernel import Kernel
 from ..codegen.recipe import CompileError
 from ..spaces.space import Space
 from ..tables.format import Result, Table
-from ..tables.rows import build_forms, freshness
+from ..tables.rows import build_forms, compilers, freshness
 
 FAILURES = ("broken", "wrong", "slower", "stale")
 _DETAILS = {
@@ -22,7 +23,7 @@ class Finding(NamedTuple):
     row: Result
     status: str  # ok, updated, unverified, or one of FAILURES
     detail: str = ""
-    kernels: Sequence[Kernel] = ()  # empty if it cannot run
+    kernels: Sequence[Kernel] = ()
     baseline_faster: bool = False  # the row lost ground to it, through no fault of its own
 
 
@@ -39,14 +40,13 @@ def check_static(space: Space, table: Table, builder: Builder) -> list[Finding]:
             findings[i] = Finding(row, "broken", f"{candidate} breaks its constraint {broken}; tune it again")
         else:
             builds[i] = build_forms(builder, space, candidate, row.shape, gpu.arch)
-    for i, forms in builds.items():
-        row = table.rows[i]
-        try:
-            kernels = [build.result() for build in forms]
-        except CompileError as error:
-            findings[i] = Finding(row, "broken", f"it does not compile: {error}")
-        else:
-            status = freshness(row, kernels)
-            detail = _DETAILS[status].format(then=row.compiler, now=kernels[0].compiler)
-            findings[i] = Finding(row, status, detail, kernels)
-    return [findings[i] for i in sorted(findings)]
+    return [findings.get(i) or finding_of(row, builds[i]) for i, row in enumerate(table.rows)]
+
+
+def finding_of(row: Result, builds: Sequence[Future[Kernel]]) -> Finding:
+    try:
+        kernels = [build.result() for build in builds]
+    except CompileError as error:
+        return Finding(row, "broken", f"it does not compile: {error}")
+    status = freshness(row, kernels)
+    return Finding(row, status, _DETAILS[status].format(then=row.compiler, now=compilers(kernels)), kernels)

@@ -12,6 +12,7 @@ from ..runtime import layer
 from ..runtime.signature import describe
 from ..spaces.space import load_space
 from ..tables.catalog import Listing
+from ..workloads.layer import LAYER
 from . import options
 from .output import print_json, say
 from .shapes import Settings
@@ -58,7 +59,10 @@ def bench(
         raise UserError(f"unknown --export-backend {export_backend!r}. {choices(export_backend, BACKENDS)}")
     if export:
         require_writable(export, FIX)
-    steps = operations(layer.OPERATIONS) if work.layers else []
+    if layer.TABLE in (ops or ()) or work.shapes.get(layer.TABLE):
+        raise UserError(f"{layer.TABLE} is a table, and no function. Run `tilefit bench {LAYER} --model NAME` instead.")
+    work = work._replace(ops=[op for op in work.ops if op.name != layer.TABLE])
+    steps = operations([*layer.OPERATIONS, *layer.FUSED, layer.TABLE]) if work.layers else []
     parts = {op.name: (load_space(op, spaces or ()), results.tables(op)) for op in (*work.ops, *steps)}
     with Builder() as builder, Worker(builder, admit=options.admission(allow_busy)) as worker:
         gpu, session = worker.host.gpu, Session(builder, worker, say)

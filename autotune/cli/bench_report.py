@@ -20,9 +20,17 @@ def print_report(card: str, findings: Findings, peers: bool) -> None:
         _print_operations(card, rows, peers)
     if layers := [row for row in findings.rows if row["op"] == LAYER]:
         lines = [
-            [LAYER, describe(row["shape"]), row["time_us"], row["spread_us"], f"{row['error']:.1e}"] for row in layers
+            [
+                LAYER,
+                describe(row["shape"]),
+                row["time_us"],
+                row["chained_us"] or "-",
+                row["spread_us"],
+                f"{row['error']:.1e}",
+            ]
+            for row in layers
         ]
-        print_columns(["op", "shape", "us", "spread", "error"], lines)
+        print_columns(["op", "shape", "us", "chained", "spread", "error"], lines)
         print(f"{card}, cold cache: the layer at {len(layers)} shapes.")
     for row in findings.skipped:
         print(f"Skipped: {row['reason']}.")

@@ -8,8 +8,10 @@ from typer import Exit, Option
 
 from ..errors import UserError
 from ..files import require_writable
+from ..ops import Use
 from ..runtime.signature import describe
 from ..spaces.space import load_space
+from ..tables.narrowing import narrowed
 from . import options
 from .output import print_json, require_output, say, write_output
 
@@ -30,12 +32,15 @@ def check(
     allow_busy: options.AllowBusy = False,
 ) -> None:
     """Fail if a row is wrong, slower, stale or does not compile."""
+    from ..check.layer import check_layer_on_gpu, check_layer_static
     from ..check.measured import check_on_gpu, store_update
     from ..check.static import check_static
     from ..check.summaries import as_junit, as_markdown
     from ..check.verdicts import Verdict, Verdicts
     from ..codegen.builder import Builder
+    from ..measure.layer_judge import LayerJudge
     from ..measure.worker import Worker
+    from ..tables.arrangements import layer_spaces
 
     deployments, results = options.deployments(models, tp), options.readable(folder)
     if update and (static or results.shipped):
@@ -49,18 +54,24 @@ def check(
 
     flags = [f"--results={folder}"] * bool(folder) + [f"--space={space}" for space in spaces or ()]
     verdicts = Verdicts(static, allow_stale, flags)
-    admit = options.admission(allow_busy)
+    admit, steps = options.admission(allow_busy), layer_spaces(spaces or ())
     with Builder() as builder, contextlib.nullcontext() if static else Worker(builder, admit=admit) as worker:
+        judge = worker and LayerJudge(steps, results, builder, worker)
         for space, tables in jobs:
             op = space.op
             for slug, whole in tables.items():
-                table = options.narrowed(op, whole, deployments)
+                table = narrowed(op, whole, deployments)
                 if not table.rows or (worker and table.gpu.as_gpu() != worker.host.gpu):
                     continue
                 say(f"Checking {slug}/{op.name}.")
-                for stored, finding in zip(table.rows, check_static(space, table, builder), strict=True):
-                    if worker:
-                        finding = check_on_gpu(op, whole, finding, worker, tolerance / 100)
+                is_layer = op.use is Use.LAYER
+                statics = check_layer_static(steps, table, builder) if is_layer else check_static(space, table, builder)
+                for stored, finding in zip(table.rows, statics, strict=True):
+                    if worker and judge:
+                        if is_layer:
+                            finding = check_layer_on_gpu(finding, judge, tolerance / 100)
+                        else:
+                            finding = check_on_gpu(op, whole, finding, worker, tolerance / 100)
                         finding = store_update(results, op, worker.host, finding) if update else finding
                     verdicts.rows.append(Verdict(slug, op, whole, stored, finding))
                     if finding.detail and not json:

@@ -7,10 +7,11 @@ from typing import Annotated
 from typer import Option
 
 from ..errors import UserError
-from ..ops import operations
+from ..ops import Use, operations
 from ..runtime.signature import describe
 from ..spaces.space import load_space
 from ..tables.catalog import package_listings
+from ..tables.narrowing import narrowed
 from . import options
 from .output import print_json, say
 
@@ -38,7 +39,7 @@ def emit(
     deployments, untuned = options.deployments(models, tp), {*map(parse_arch, archs or ()), *visible_archs()}
     results, parts = options.readable(folder), []
     for op in operations(ops):
-        tables = {slug: options.narrowed(op, table, deployments) for slug, table in results.tables(op, slugs).items()}
+        tables = {slug: narrowed(op, table, deployments) for slug, table in results.tables(op, slugs).items()}
         parts.append((load_space(op, spaces or ()), tables))
     listings = package_listings(parts, untuned)
     rows = sum(len(table.rows) for listing in listings for table in listing.tables.values())
@@ -49,7 +50,7 @@ def emit(
             f"{results.folder} has no rows{' for that model' if models else ''}. "
             "Run `tilefit tune` first, or pass --arch for a package of untuned kernels."
         )
-    for listing in listings:
+    for listing in (one for one in listings if one.space.op.use is not Use.LAYER):
         op, keys = listing.space.op, [group.key for groups in listing.catalog.tables.values() for group in groups]
         for key in (op.key(fixed) for deployment in deployments for fixed in op.keys_for(deployment)):
             if not any(serving in keys for serving in op.signature.serving_keys(key)):

@@ -3,7 +3,6 @@
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -14,7 +13,6 @@ from ..measure.occupancy import require_idle
 from ..ops import Operation, operations
 from ..ops.definition import MAX_SIZE
 from ..runtime.signature import Shape
-from ..tables.format import Table
 from ..tables.store import Results
 from ..workloads.models import Deployment, deploy, dtype_name, kv_dtype_name, weights_name, x_dtype_name
 from .output import say
@@ -128,12 +126,3 @@ def tuned_operations(names: Sequence[str] | None, *, with_shape: bool = False) -
         subject = " and ".join(op.name for op in ops)
         raise UserError(f"{subject}: there is nothing to tune, and so no table. Name another operation, or none.")
     return tuned
-
-
-def narrowed(op: Operation, table: Table, wanted: Sequence[Deployment]) -> Table:
-    """The rows that serve those deployments, with any dtype, weights and page size. With no deployment, all."""
-    wanted = [replace(deployment, fp8_weights=True) for deployment in wanted]  # which only adds keys
-    names = [name for name in op.signature.keys if name not in (*op.signature.compiled, *op.signature.lenders)]
-    called = [fixed for deployment in wanted for fixed in (*op.keys_for(deployment), *op.further_keys(deployment))]
-    keys = [[fixed[name] for name in names] for fixed in called]
-    return replace(table, rows=[row for row in table.rows if not wanted or [row.shape[name] for name in names] in keys])

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from ..errors import UserError
+from ..tables.narrowing import narrowed
 from . import options
 from .output import print_json, require_output, write_output
 
@@ -39,7 +40,7 @@ def report(
         (slug, op, table)
         for op in chosen
         for slug, whole in results.tables(op, slugs).items()
-        if (table := options.narrowed(op, whole, deployments)).rows
+        if (table := narrowed(op, whole, deployments)).rows
     ]
     if not (tables or runs):
         raise UserError(f"{results.folder} has no row to report. Run `tilefit tune`, or give --results.")

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from ..errors import UserError
+from ..ops import Use
 from ..runtime.selection import Gpu, NotTunedError
 from ..runtime.signature import Shape, describe
 from ..spaces.space import Candidate, Space, load_space
@@ -45,6 +46,10 @@ def show(
             _print_table(slug, table, op.baseline)
         return None
 
+    if ops[0].use is Use.LAYER:
+        raise UserError(
+            f"a row of {ops[0].name} names several kernels. Run `tilefit show {ops[0].name} --json` for them."
+        )
     answers = [
         answer
         for op in ops

@@ -11,8 +11,9 @@ from typer import Exit, Option
 
 from ..errors import UserError
 from ..files import require_writable
-from ..ops import Scope
+from ..ops import Scope, operations
 from ..paths import SHIPPED_RESULTS
+from ..runtime import layer
 from ..runtime.signature import describe
 from ..search.ranges import are_too_many, attention_rows, layer_rows
 from ..search.schedule import planned_shapes
@@ -104,14 +105,11 @@ def tune(
 
     results = Results(folder or DEFAULT)
     require_writable(results.folder, "Give --results a folder that you can write to.")
+    by_name = {space.op.name: planned for space, planned in jobs}
+    sources = results, Results(SHIPPED_RESULTS)
     known = {
-        space.op.name: [
-            row
-            for source in (results, Results(SHIPPED_RESULTS))
-            for table in source.tables(space.op).values()
-            for row in table.rows
-        ]
-        for space, _ in jobs
+        op.name: [row for source in sources for table in source.tables(op).values() for row in table.rows]
+        for op in operations([*by_name, *(layer.OPERATIONS if layer.TABLE in by_name else ())])
     }
 
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the sampler's small solves would wait for busy cores
@@ -121,7 +119,6 @@ def tune(
 
     budget = Budget(trials or (QUICK_TRIALS if quick else TRIALS), seed, deadline, redo)
     open_worker = functools.partial(Worker, admit=options.admission(allow_busy))
-    by_name = {space.op.name: planned for space, planned in jobs}
     job = Job(by_name, known, spaces or (), results, budget, storage, open_worker, say)
     try:
         summary = run_on(job, devices) if devices else run_here(job)

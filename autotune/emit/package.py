@@ -5,12 +5,13 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from posixpath import normpath
 
 from .. import __version__
 from ..codegen.builder import Builder
-from ..codegen.kernel import FACTS
+from ..codegen.kernel import FACTS, Kernel
 from ..codegen.recipe import CompileError, recipe_for
 from ..codegen.render import environment
 from ..errors import UserError
@@ -18,7 +19,9 @@ from ..files import digest
 from ..ops import operation_names
 from ..paths import PACKAGE
 from ..runtime import layer
+from ..tables.arrangements import arrangement_of, build_steps, layer_catalog
 from ..tables.catalog import Listing
+from ..tables.format import Table
 from ..tables.rows import build_forms, freshness
 
 Files = dict[str, bytes]  # by path within the package
@@ -52,6 +55,11 @@ def visible_archs() -> set[int]:
 
 def package_files(listings: Sequence[Listing], builder: Builder, say: Callable[[str], None]) -> tuple[Files, str]:
     """The files, and the package's version, which ends in a hash of them so that pip sees each change."""
+    by_name = {listing.space.op.name: listing for listing in listings}
+    layer_tables = by_name.pop(layer.TABLE).tables if layer.TABLE in by_name else {}
+    if missing := [name for name in (*layer.OPERATIONS, *layer.FUSED) if layer_tables and name not in by_name]:
+        raise UserError(f"the rows of {layer.TABLE} run {', '.join(missing)}. Name those too, or name no operation.")
+    listings, layer_rows = list(by_name.values()), layer_catalog(layer_tables, by_name)
     ops = {listing.space.op.name: listing.space.op.signature.calls for listing in listings}
     files: Files = {"py.typed": b""}
     has_layer = set(layer.OPERATIONS) <= set(ops)
@@ -61,11 +69,19 @@ def package_files(listings: Sequence[Listing], builder: Builder, say: Callable[[
             files[str(path.relative_to(PACKAGE))] = path.read_bytes()
     for listing in listings:
         files |= _kernel_files(listing, builder)
-        _report_unmeasured(listing, builder, say)
-    files["table.py"] = render("table.py", listings=listings, python=ascii)
+        space = listing.space
+        for slug, table in listing.tables.items():
+            kernels = ((space.candidate(row.variant, row.config), row.shape) for row in table.rows)
+            _report_unmeasured(slug, table, [build_forms(builder, space, *one, table.gpu.arch) for one in kernels], say)
+    spaces = {name: listing.space for name, listing in by_name.items()}
+    for slug, table in layer_tables.items():
+        gpu = table.gpu.as_gpu()
+        builds = [build_steps(builder, spaces, arrangement_of(r, spaces, gpu), r.shape, gpu.arch) for r in table.rows]
+        _report_unmeasured(slug, table, [own.values() for own in builds], say)
+    files["table.py"] = render("table.py", listings=listings, layer=layer_rows if has_layer else None, python=ascii)
     contents = {
         "ops": ops,
-        "glue": (*layer.GLUE, *layer.SPARSE_GLUE),
+        "glue": (*layer.GLUE, *layer.SPARSE_GLUE, *layer.FUSED),
         "layer_ops": layer.OPERATIONS if has_layer else (),
         "sparse_ops": layer.SPARSE_OPERATIONS if has_layer and set(layer.SPARSE_OPERATIONS) <= set(ops) else (),
     }
@@ -93,16 +109,14 @@ def _kernel_files(listing: Listing, builder: Builder) -> Files:
     return files
 
 
-def _report_unmeasured(listing: Listing, builder: Builder, say: Callable[[str], None]) -> None:
-    space = listing.space
-    for slug, table in listing.tables.items():
-        states: list[str] = []
-        for row in table.rows:
-            builds = build_forms(builder, space, space.candidate(row.variant, row.config), row.shape, table.gpu.arch)
-            states.append(freshness(row, [build.result() for build in builds]))
-        for state, cause in (("stale", "their code has changed"), ("unverified", "another compiler built them")):
-            if count := states.count(state):
-                say(
-                    f"warning: {count} of {len(states)} rows of {slug}/{space.op.name} are {state}: {cause} since "
-                    "they were measured. Run `tilefit check --update` on that card before serving them."
-                )
+def _report_unmeasured(
+    slug: str, table: Table, builds: Sequence[Iterable[Future[Kernel]]], say: Callable[[str], None]
+) -> None:
+    """`builds` are those of each row."""
+    states = [freshness(row, [build.result() for build in own]) for row, own in zip(table.rows, builds, strict=True)]
+    for state, cause in (("stale", "their code has changed"), ("unverified", "another compiler built them")):
+        if count := sum(found == state for found in states):
+            say(
+                f"warning: {count} of {len(states)} rows of {slug}/{table.op} are {state}: {cause} since "
+                "they were measured. Run `tilefit check --update` on that card before serving them."
+            )

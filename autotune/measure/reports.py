@@ -42,3 +42,8 @@ class Race(NamedTuple):
     kernels: list[Timing]
     baseline: Timing
     floor_us: float
+
+
+class LayerRace(NamedTuple):
+    race: Race
+    errors: list[float]  # relative L2, for each of the race's kernels

@@ -14,10 +14,11 @@ from ..ops import operation
 from ..paths import TEMPLATES
 from ..runtime.signature import Shape, describe
 from ..spaces.space import load_space
-from .reports import Failure, Host, Probe, Race, TooLarge
+from .reports import Failure, Host, LayerRace, Probe, Race, TooLarge
 
 START_LIMIT_S = 180
 TRIAL_LIMIT_S = 20.0
+LAYER_LIMITS = 9  # in those limits. Its first call also imports the package and makes the weights.
 
 
 def _forward(module: str, function: str, *arguments: Any) -> Any:
@@ -37,13 +38,15 @@ class Worker:
         limit_s: float = TRIAL_LIMIT_S,
         rig: str = f"{__package__}.rig",
         *,
+        layer_rig: str = f"{__package__}.layer_rig",
         admit: Callable[[str], None] | None = None,
     ) -> None:
-        """`limit_s` is what one kernel may take. `rig` names the module that answers.
+        """`limit_s` is what one kernel may take. `rig` and `layer_rig` name the modules that answer.
 
         `admit` gets the GPU's UUID before anything is put on it, and raises to refuse it.
         """
         self._builder, self._child, self._limit_s, self._rig = builder, Child(), limit_s, rig
+        self._layer_rig = layer_rig
         self._prepared: tuple[str, Shape] | None = None
         self._has_staged = False
         try:
@@ -93,6 +96,19 @@ class Worker:
         answer: float | Failure = self.ask(op, probes[0].shape, len(probes), self._rig, "verify", op, probes)
         return answer
 
+    def verify_apart(self, op: str, probes: Sequence[Probe]) -> float | Failure:
+        """As `verify`, on several probes of an operation that is not being timed by itself."""
+        answer: float | Failure = self._call(len(probes), self._rig, "verify", op, probes)
+        return answer
+
+    def race_layer(self, function: str, shape: Shape, package: Path, *arguments: Any) -> LayerRace | Failure | None:
+        """None if the shape does not fit."""
+        self._has_staged = True
+        answer: LayerRace | Failure | None = self._call(
+            LAYER_LIMITS, self._layer_rig, function, shape, package, self.reader, *arguments
+        )
+        return answer
+
     def lag(self, op: str, shape: Shape, kernel: Path) -> float | Failure:
         """Passes a kernel through the gate, and gives a quick figure for the share by which the baseline is faster."""
         answer: float | Failure = self.ask(op, shape, 2, self._rig, "lag", op, shape, kernel)
@@ -128,13 +144,13 @@ class Worker:
         """Calls a function that makes its own tensors, in a process that holds none of an operation's."""
         if self._has_staged:
             self._child.stop()
-        if self.crashed:
-            self._start()
         return self._call(kernels, module, function, *arguments)
 
     def _call(
         self, kernels: int, module: str, function: str, *arguments: Any, meanwhile: Callable[[], None] | None = None
     ) -> Any:
+        if self.crashed:
+            self._start()
         try:
             return self._child.call(
                 kernels * self._limit_s, _forward, module, function, *arguments, meanwhile=meanwhile

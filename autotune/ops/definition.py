@@ -20,6 +20,7 @@ class Use(IntEnum):
     QWEN = 2
     PREFILL = 3
     FP8_WEIGHTS = 4
+    LAYER = 5  # the whole layer, whose rows choose among the kernels of the others
 
     def unused_by(self, deployment: Deployment) -> str | None:
         """Why that deployment never calls such an operation, whatever its sizes."""
@@ -28,6 +29,8 @@ class Use(IntEnum):
             return f"is for {'Qwen' if model.is_mla else 'MLA'} models, and that is not one"
         if self is Use.SPARSE and not model.index_topk:
             return "is for sparse attention, and that model has no index_topk"
+        if self is Use.LAYER and model.index_topk:
+            return "is for dense models, and that one has index_topk"
         if self is Use.FP8_WEIGHTS and not deployment.fp8_weights:
             return "is for block-fp8 weights, and that model has none"
         return None

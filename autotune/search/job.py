@@ -9,12 +9,16 @@ from pathlib import Path
 from ..child import ChildFailed, call_together
 from ..codegen.builder import Builder
 from ..errors import UserError
+from ..measure.layer_judge import LayerJudge
 from ..measure.worker import Worker
 from ..ops import operation
+from ..runtime import layer
 from ..runtime.signature import Shape
-from ..spaces.space import load_space
+from ..spaces.space import Space, load_space
+from ..tables.arrangements import layer_spaces
 from ..tables.format import Result
 from ..tables.store import Results
+from .company import LayerTuner
 from .playoff import Judge
 from .team import Team
 from .trials import OutOfTime
@@ -47,17 +51,29 @@ def run_here(job: Job, label: str = "", workers: int = 1) -> Summary:
     def say(message: str) -> None:
         job.say(label + message)
 
-    summary, tuners = Summary(), list[Tuner]()
+    summary, deciders = Summary(), list[Tuner | LayerTuner]()
     with contextlib.closing(_team(job, say)) as team, Builder(workers) as builder, job.open_worker(builder) as worker:
         say(f"Tuning on {worker.host.gpu.name}, {job.budget.trials} trials a shape.")
-        for name, shapes in job.shapes.items():
-            judge = Judge(load_space(operation(name), job.spaces), builder, worker, say)
-            tuners.append(Tuner(judge, team, job.results, job.budget, shapes, job.known[name]))
+        tuners: dict[str, Tuner] = {}
+
+        def tuner_of(space: Space) -> Tuner:
+            if (name := space.op.name) not in tuners:
+                judge, shapes = Judge(space, builder, worker, say), job.shapes.get(name, [])
+                tuners[name] = Tuner(judge, team, job.results, job.budget, shapes, job.known.get(name, ()))
+            return tuners[name]
+
+        own = [tuner_of(load_space(operation(name), job.spaces)) for name in job.shapes if name != layer.TABLE]
+        deciders += own
         try:
-            team.finish(step for tuner in tuners for step in tuner.steps(summary, quietly=workers > 1))
+            team.finish(step for tuner in own for step in tuner.steps(summary, quietly=workers > 1))
+            if shapes := job.shapes.get(layer.TABLE):
+                judge = LayerJudge(layer_spaces(job.spaces), job.results, builder, worker)
+                whole = LayerTuner(judge, team, job.results, job.budget, shapes, tuner_of, say)
+                deciders.append(whole)
+                team.finish(whole.steps(summary))
         except OutOfTime:
             summary.finished = False
-    summary.rows = {tuner.place(row.shape): row for tuner in tuners for row in tuner.rows()}
+    summary.rows = {tuner.place(row.shape): row for tuner in deciders for row in tuner.rows()}
     return summary
 
 

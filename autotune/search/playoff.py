@@ -19,7 +19,8 @@ from ..tables.served import further_probes, served_probes
 from .trials import FINALISTS
 
 LEAST_MARGIN = 0.004  # of the best time: closer than this is a tie even where the spread is smaller
-HOLDERS_MARGIN = 0.03  # cards of one model disagree by this much on which of two kernels is faster
+# Cards of one model disagree by this share, and this much more, on which of two kernels is faster.
+HOLDERS_MARGIN, HOLDERS_US = 0.03, 0.1
 CHAINED_SHARE = 0.2  # of a score
 MOST_TRADED = 0.01  # of the best serial time: the most that a better chained time may cost
 
@@ -35,7 +36,7 @@ def pick(
     `holder` has won this row before, and keeps it unless it is clearly beaten.
     """
     best = min(timings.values(), key=lambda timing: timing.time_us)
-    if holder in timings and timings[holder].time_us <= best.time_us * (1 + HOLDERS_MARGIN):
+    if holder in timings and timings[holder].time_us <= best.time_us * (1 + HOLDERS_MARGIN) + HOLDERS_US:
         return holder
     noise = max(best.spread_us, margin * best.time_us)
     scores = {

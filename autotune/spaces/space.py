@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..errors import UserError, choices
 from ..files import read_yaml
-from ..ops import Operation, operation
+from ..ops import Operation, Use, operation
 from ..paths import SEARCH_SPACES
 from ..records import parse, require_format
 from ..runtime.selection import Gpu
@@ -81,6 +81,10 @@ class Space:
         if not kept:
             raise _nothing_fits(self.searched[-1].file, f"{describe(shape)} on {gpu.name}", report)
         return [candidate for candidate in kept if self.variants[candidate.variant].backend != "vendor"]
+
+    def offered(self, shape: Shape, gpu: Gpu) -> list[Candidate]:
+        """As `feasible`, for an operation that the layer can do without, so there may be none."""
+        return self._sift(self.searched, shape, gpu)[0]
 
     def traits(self, candidate: Candidate, shape: Shape, gpu: Gpu) -> dict[str, int]:
         """Its knobs and derived values, for a model of its speed. One that a guard keeps unused may be undefined."""
@@ -171,6 +175,8 @@ def _read(path: Path) -> tuple[SpaceFile, dict[str, Variant]]:
         op, model = operation(file.op), file.like and operation(file.like)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
+    if Use.LAYER in (op.use, model and model.use):
+        raise UserError(f"{path}: the layer has no kernels of its own. Give the operation of one of its steps.")
     if model:
         base, _ = _read_built_in(_built_in(model))
         file = _extended(base, file)
@@ -206,6 +212,8 @@ def _series(space: Space, series: Series, place: str) -> InvariantSeries:
 
 def load_space(op: Operation, additions: Sequence[Path] = ()) -> Space:
     """A user's variants join the built-in ones, and replace those of the same name. Other operations' are skipped."""
+    if op.use is Use.LAYER:  # it has no kernels of its own
+        return Space(op, {}, ())
     path = _built_in(op)
     whole, variants = _read_built_in(path)
     searched = dict(variants)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ..errors import UserError
-from ..ops import Operation
+from ..ops import Operation, Use
 from ..runtime.selection import Catalog, Choice, Gpu, Group, Row, Series, select
 from ..runtime.signature import Shape, describe
 from ..spaces.space import Candidate, Space
@@ -30,7 +30,10 @@ def _donors(op: Operation, tuned: Sequence[Shape]) -> dict[str, Shape]:
 
 
 class Listing:
-    """One operation's catalog, with the kernels that it names and the result behind each of its rows."""
+    """One operation's catalog, with the kernels that it names and the result behind each of its rows.
+
+    The whole layer's rows name several kernels each, so `layer_catalog` reads those, and its listing is empty.
+    """
 
     def __init__(self, space: Space, tables: Mapping[str, Table], archs: Iterable[int] = ()) -> None:
         self.space, self.tables = space, tables
@@ -40,9 +43,9 @@ class Listing:
         for slug, table in tables.items():
             if table.gpu.as_gpu() in groups:
                 raise UserError(f"two folders hold tables for {table.gpu.name}, one being {slug}. Choose with --gpu.")
-            groups[table.gpu.as_gpu()] = self._groups(slug, table)
+            groups[table.gpu.as_gpu()] = [] if space.op.use is Use.LAYER else self._groups(slug, table)
         fallbacks = {
-            arch: [self._name(candidate, form, arch) for form in space.op.forms for candidate in space.fallbacks]
+            arch: [self.order(candidate, form, arch) for form in space.op.forms for candidate in space.fallbacks]
             for arch in sorted({*archs, *(gpu.arch for gpu in groups)})
         }
         self.catalog = Catalog(groups, fallbacks, {arch: self._invariant(arch) for arch in fallbacks})
@@ -78,7 +81,7 @@ class Listing:
                 ) from None
             heirs = [heir for heir in op.heirs(result.shape) if donors[describe(op.key(heir))] == op.key(result.shape)]
             for shape in (result.shape, *heirs):
-                key, row = op.key(shape), Row(op.sizes(shape), self._name(candidate, op.form(shape), gpu.arch))
+                key, row = op.key(shape), Row(op.sizes(shape), self.order(candidate, op.form(shape), gpu.arch))
                 groups.setdefault(describe(key), Group(key, rows.setdefault(describe(key), [])))
                 rows[describe(key)].append(row)
                 self._results[gpu, describe(key), describe(row.up_to)] = result
@@ -86,12 +89,13 @@ class Listing:
 
     def _invariant(self, arch: int) -> list[Series]:
         return [
-            [Row(limits, self._name(candidate, form, arch)) for limits, candidate in series.kernels]
+            [Row(limits, self.order(candidate, form, arch)) for limits, candidate in series.kernels]
             for form in self.space.op.forms
             for series in self.space.invariant_for(form, arch)
         ]
 
-    def _name(self, candidate: Candidate, form: Shape, arch: int) -> str:
+    def order(self, candidate: Candidate, form: Shape, arch: int) -> str:
+        """Adds a kernel to the package, and gives its name."""
         name = f"sm_{arch}/{self.space.op.name}/" + ".".join(map(str, [candidate, *form.values()]))
         self.orders[name] = Order(candidate, form, arch)
         return name

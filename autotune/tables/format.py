@@ -18,6 +18,12 @@ BACKENDS = ("cuda", "triton", "vendor")
 
 
 @dataclass(frozen=True)
+class StepKernel:
+    variant: str
+    config: dict[str, int]
+
+
+@dataclass(frozen=True)
 class Result:
     shape: dict[str, int | str]
     variant: str
@@ -36,6 +42,7 @@ class Result:
     study: str = ""  # the search that found it
     edge: bool = False  # not searched: it marks where a neighbour's kernel stops being the fastest
     edges_measured: bool = False  # between this row and the searched one below it
+    steps: dict[str, StepKernel] | None = None  # in a row of the whole layer: the kernels that it chose
     extra: dict[str, Any] = field(default_factory=dict)
 
 
@@ -91,6 +98,8 @@ def read_table(path: Path, op: Operation) -> Table:
 
 def as_json(record: Result | Card | Table) -> dict[str, Any]:
     known = {key: value for key, value in vars(record).items() if key != "extra" and value is not None}
+    if isinstance(record, Result) and record.steps:
+        known["steps"] = {step: vars(kernel) for step, kernel in record.steps.items()}
     return known | record.extra
 
 

@@ -24,11 +24,15 @@ def fingerprint(kernels: Iterable[Kernel]) -> str:
     return digest(*(kernel.fingerprint for kernel in kernels))
 
 
+def compilers(kernels: Iterable[Kernel]) -> str:
+    return " and ".join(sorted({kernel.compiler for kernel in kernels}))
+
+
 def freshness(row: Result, kernels: Sequence[Kernel]) -> Literal["ok", "unverified", "stale"]:
     """Another compiler makes other bytes from the same source, so a mismatch then says nothing about the source."""
     if fingerprint(kernels) == row.fingerprint:
         return "ok"
-    return "unverified" if row.compiler and row.compiler != kernels[0].compiler else "stale"
+    return "unverified" if row.compiler and row.compiler != compilers(kernels) else "stale"
 
 
 def lowest_served(op: Operation, shape: Shape, others: Iterable[Shape]) -> Shape:
@@ -59,8 +63,8 @@ def measured(row: Result, kernels: Sequence[Kernel], race: Race, position: int, 
         baseline_us=round(race.baseline.time_us, 2),
         floor_us=round(race.floor_us, 2),
         error=float(f"{error:.2g}"),
-        registers=kernels[0].registers,
-        spills=kernels[0].spills,
+        registers=kernels[0].registers if kernels else 0,
+        spills=kernels[0].spills if kernels else 0,
         fingerprint=fingerprint(kernels),
-        compiler=kernels[0].compiler,
+        compiler=compilers(kernels),
     )

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from autotune.bench import layer, layer_problem
-from autotune.measure import timer
+from autotune.bench import layer
+from autotune.measure import layer_problem, layer_rig, timer
 from autotune.measure.gate import Wrong
 from autotune.runtime.layer import OPERATIONS
 from autotune.workloads.layer import LayerCall
@@ -73,17 +73,19 @@ def replays(monkeypatch):
     """Runs `time_layer` on the CPU, with an L2 of 1 MiB. Gives the sets of each replay, which takes 5, 6 and 10 us."""
     made = []
 
-    def replay(function, sets, rounds, own_pool):
+    def replay(function, sets, rounds, chained, own_pool):
         made.append(sets)
         assert rounds > 0 and all(function(**tensors).isfinite().all() for tensors in sets)
 
     card = SimpleNamespace(total_memory=1 << 30, L2_cache_size=1 << 20)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: card)
-    monkeypatch.setattr(layer.floor, "compute_floor_us", lambda flops: 1.0)
-    monkeypatch.setattr(layer, "DEVICE", "cpu")
-    monkeypatch.setattr(layer, "_kept", {})
+    monkeypatch.setattr(layer_rig.floor, "compute_floor_us", lambda flops: 1.0)
+    monkeypatch.setattr(layer_rig, "DEVICE", "cpu")
+    monkeypatch.setattr(layer_rig, "_kept", {})
     monkeypatch.setattr(timer, "Replay", replay)
-    monkeypatch.setattr(timer, "interleave", lambda replays, times, rest_us=0: [[5.0, 6.0, 10.0][:times]])
+    monkeypatch.setattr(
+        timer, "interleave", lambda replays, times, rest_us=0: [[5.0, 6.0, 10.0][:times]] * len(replays)
+    )
     return made
 
 
@@ -94,6 +96,15 @@ def test_the_timed_sets_push_weights_and_inputs_out_of_l2(kernels, replays):
     tensors = [x for one in sets for x in (*one["layer"].buffers(), one["kv_cache"], one["hidden"])]
     assert answer.time_us == 6.0
     assert sum({x.data_ptr(): x.nbytes for x in tensors}.values()) >= timer.L2_MULTIPLE << 20
+
+
+def test_a_decode_step_with_no_real_bound_is_timed_on_uneven_lengths_and_chained_too(kernels, replays):
+    lengths = [[70, 3], [1, 200]]
+    stage = layer_rig.Stage(small(sizes=(2, 1, 4096), fp8_weights=False), kernels, lengths)
+
+    assert 0 < stage.error(layer_rig.as_emitted) < 0.015
+    assert stage.timings([layer_rig.as_emitted])[0].chained_us == 6.0
+    assert [one["seq_lens"].tolist() for one in stage.sets] == lengths * (len(stage.sets) // 2)
 
 
 def test_a_call_that_does_not_fit_has_no_time(kernels, replays, monkeypatch):

@@ -4,10 +4,10 @@ import os
 
 import pytest
 
-from autotune.cli.options import narrowed
 from autotune.emit.cached import import_package
 from autotune.ops import operation
 from autotune.tables.format import Result, Table
+from autotune.tables.narrowing import narrowed
 from autotune.workloads.models import deploy
 from tests.samples import A100, H100, HEADER, OP, contents, fresh, row, write_results, write_space
 

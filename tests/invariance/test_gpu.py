@@ -4,7 +4,6 @@ import functools
 
 import pytest
 
-from autotune.cli.options import narrowed
 from autotune.emit.cached import cached_package, import_package
 from autotune.emit.package import visible_archs
 from autotune.measure import gate
@@ -13,6 +12,7 @@ from autotune.ops.problem import problem
 from autotune.paths import SHIPPED_RESULTS
 from autotune.runtime.launcher import describe_gpu
 from autotune.tables.catalog import Listing
+from autotune.tables.narrowing import narrowed
 from autotune.tables.store import Results
 from autotune.workloads.models import deploy
 from tests.covering import space_of

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from autotune.ops import Scope, operations
+from autotune.ops import Scope, Use, operations
 from autotune.runtime.selection import Gpu
 from tests.covering import space_of
 from tests.samples import A100, L4
@@ -26,7 +26,7 @@ def one_form_a_family(op):
 
 @ON_EACH_CARD
 def test_each_shape_has_a_candidate_and_an_aligned_fallback(gpu):
-    for op in (op for op in operations(None) if op.signature.tuned):
+    for op in (op for op in operations(None) if op.signature.tuned and op.use is not Use.LAYER):
         space = space_of(op.name)
         for shape in (shape for form in one_form_a_family(op) for shape in usual_shapes(op, form)):
             assert space.feasible(shape, gpu) or space.vendors(), (op.name, shape)

@@ -9,3 +9,6 @@ OPERATIONS = (
 # What it needs besides for a sparse model.
 SPARSE_GLUE = ("layer_index",)
 SPARSE_OPERATIONS = ("append_indexer_k", "paged_indexer_logits", "topk_indices", "sparse_mla", *SPARSE_GLUE)
+
+# With these too, it follows its own table.
+TABLE, FUSED = "layer_step", ("layer_queries", "layer_attend")

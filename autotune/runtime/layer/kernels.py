@@ -1,5 +1,6 @@
 """The functions of one package that its layer calls."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ from ..dispatch import Dispatcher
 from ..layer_prepare import function as layer_prepare
 from ..layer_rows import function as layer_rows
 from ..qkv_a_gemm import function as qkv_a_gemm
+from .rows import LayerCatalog
+from .table import LayerTable
 
 Pair = tuple[Tensor, Tensor]
 
@@ -24,14 +27,22 @@ class Kernels(NamedTuple):
     merge_states: Callable[..., Pair]
     layer_prepare: Callable[..., Any]
     layer_rows: Callable[..., Tensor]
-    gemm: Callable[..., Tensor]  # qkv_a_gemm for the other 16-bit projections, which `tune --model` leaves to cuBLAS
+    gemm: Callable[..., Tensor]  # qkv_a_gemm for the other 16-bit projections, which need no rows of their own
+    table: LayerTable
+
+    def batch_invariant(self) -> "Kernels":
+        """The glue works on each token by itself anyway."""
+        names = "qkv_a_gemm", "fp8_block_gemm", "gemm", "mla_gen_pre", "mla_decode", "mla_gen_post"
+        changed: dict[str, Any] = {name: functools.partial(getattr(self, name), batch_invariant=True) for name in names}
+        return self._replace(**changed)
 
 
-def kernels_of(dispatchers: Mapping[str, Dispatcher], **public: Callable[..., Any]) -> Kernels:
+def kernels_of(dispatchers: Mapping[str, Dispatcher], catalog: LayerCatalog, **public: Callable[..., Any]) -> Kernels:
     products = dispatchers["qkv_a_gemm"]
     return Kernels(
         **public,
         layer_prepare=layer_prepare.launcher(dispatchers["layer_prepare"]),
         layer_rows=layer_rows.launcher(dispatchers["layer_rows"]),
         gemm=qkv_a_gemm.launcher(Dispatcher(products.signature, products.catalog, products.kernels, warns=False)),
+        table=LayerTable(catalog, dispatchers),
     )

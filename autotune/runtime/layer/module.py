@@ -13,13 +13,14 @@ from ..library import register
 from ..selection import NotTunedError
 from . import SPARSE_OPERATIONS
 from .config import Sparse, read_config
+from .dense_step import DenseStep
 from .index_cache import kept_for
 from .indexer import IndexWeights, read_indexer
 from .kernels import Kernels
 from .schedule import NUMBERS, Options, Shape
 from .sparse_operator import sparse_operator
 from .sparse_step import Selector, SparseKernels, SparseStep, check_sparse_cache
-from .step import Batch, Step
+from .step import Batch
 from .weights import Checkpoint, Weights, read_weights
 
 SCHEMA = (
@@ -37,7 +38,9 @@ def _operator(kernels: Kernels) -> Callable[..., None]:
     ) -> None:  # fmt: skip
         kv_scale, split = host_scale if device_scale is None else device_scale, len(Shape._fields)
         batch = Batch(hidden, kv_cache, block_table, cu_seqlens, seq_lens, kv_scale)
-        Step(kernels, Shape._make(numbers[:split]), Weights._make(weights), batch).run(Options(*numbers[split:]), out)
+        DenseStep(kernels, Shape._make(numbers[:split]), Weights._make(weights), batch).run(
+            Options(*numbers[split:]), out
+        )
 
     return register("mla_layer", SCHEMA, launch)
 
@@ -49,6 +52,7 @@ class Layer(torch.nn.Module):
     sparse_operator: ClassVar[Callable[..., None]]
     sparse: Sparse | None = None
     has_indexer = False
+    batch_invariant = False
 
     def __init_subclass__(
         cls, kernels: Kernels | None = None, sparse: SparseKernels | None = None, **others: Any
@@ -78,12 +82,13 @@ class Layer(torch.nn.Module):
         eps: float | None = None,
         dtype: torch.dtype | None = None,
         prefix: str = "",
+        batch_invariant: bool = False,
     ) -> Self:
         """One rank's share of an attention module, copied from its whole tensors, and on their device.
 
         `config` is config.json as a dict. `weights` has the checkpoint's names after `prefix`, such as
         `o_proj.weight`. `eps` is for the two norms, by default `rms_norm_eps`. `dtype` is that of the activations, by
-        default that of the 16-bit weights.
+        default that of the 16-bit weights. `batch_invariant` is the default of its calls.
         """
         read, tp, rank = read_config(config), checked_size("tp", tp), checked_size("rank", rank)
         if read.sparse:
@@ -107,7 +112,9 @@ class Layer(torch.nn.Module):
         own = read_weights(read, checkpoint, tp, rank, dtype)
         indexer = read_indexer(read, checkpoint, own.wide_kv_b.dtype)
         checkpoint.require_all_taken("sparse" if read.sparse else "dense")
-        return cls(shape, own, read.sparse, indexer)
+        layer = cls(shape, own, read.sparse, indexer)
+        layer.batch_invariant = batch_invariant
+        return layer
 
     @classmethod
     def _require_sparse_kernels(cls) -> SparseKernels:
@@ -134,6 +141,7 @@ class Layer(torch.nn.Module):
         chunk_size: int | None = None,
         index_cache: Tensor | None = None,
         selection: Tensor | None = None,
+        batch_invariant: bool | None = None,
     ) -> Tensor:
         """Caches the packed tokens of hidden [T, D], attends, and gives this rank's term of the output [T, D].
 
@@ -141,6 +149,7 @@ class Layer(torch.nn.Module):
         tokens. Any other row gives zeros. The three bounds are on a sequence's new tokens, on its length, and on the
         sum of the lengths; prefill's work follows the last two. `form` forces "absorbed" or "expanded", and the second
         takes `chunk_size` cached rows at a time. An e4m3 cache has `kv_scale`, by default 1. No gradient is recorded.
+        With `batch_invariant=True`, the bits of a sequence's outputs and keys do not depend on the other sequences.
 
         A sparse layer keeps its indexer's keys in `index_cache`, by default `index_cache_for(kv_cache)`. It writes the
         slots that each token attends to into `selection`, int32 [T, index_topk]. One with no indexer reads them there.
@@ -148,14 +157,15 @@ class Layer(torch.nn.Module):
         require_tensors(hidden=hidden, kv_cache=kv_cache, block_table=block_table)
         require_tensors(cu_seqlens=cu_seqlens, seq_lens=seq_lens)
         weights, tables = [getattr(self, name) for name in Weights._fields], (block_table, cu_seqlens, seq_lens)
-        options = Options(max_seqlen_q, max_seq_len, max_total_len, form, chunk_size)
+        is_invariant = bool(self.batch_invariant if batch_invariant is None else batch_invariant)
+        options = Options(max_seqlen_q, max_seq_len, max_total_len, form, chunk_size, is_invariant)
         batch = Batch(hidden, kv_cache, *tables, kv_scale)
         if self.sparse:
             return self._sparse_forward(self.sparse, weights, batch, options, index_cache, selection)
         if index_cache is not None or selection is not None:
             raise ValueError("index_cache and selection are for a sparse model, and this one is dense. Leave them out.")
         if not torch.compiler.is_compiling():
-            return Step(self.kernels, self.shape, Weights._make(weights), batch).run(options)
+            return DenseStep(self.kernels, self.shape, Weights._make(weights), batch).run(options)
         out = hidden.new_empty(hidden.shape)
         scales = (kv_scale.detach(), None) if isinstance(kv_scale, Tensor) else (None, kv_scale)
         type(self).operator(hidden.detach(), kv_cache, *tables, *scales, weights, out, *self.shape, *options)

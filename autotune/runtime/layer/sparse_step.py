@@ -98,6 +98,8 @@ class SparseStep(Step):
         topk, _, indexer, index_cache, selection, owner = self.selector
         if options.form == "expanded":
             raise ValueError("form is 'expanded', but a sparse layer always attends absorbed. Leave form out.")
+        if options.batch_invariant:
+            raise ValueError("batch_invariant is for a dense layer, and this one is sparse. Leave it out.")
         if selection is None:
             selection = hidden.new_empty((len(hidden), topk), dtype=torch.int32)
         if not (kv_len := self.length_bound(options)):
@@ -117,12 +119,12 @@ class SparseStep(Step):
             selection = selection[:, : -(-kv_len // LIST_STEP) * LIST_STEP]  # the rest is padding, which takes time
         q = self.kernels.layer_rows(q, None, plan.turns, self.shape.interleaved)
         heads = self.attend_to(selection, q, options.chunk_size)
-        return self.project(heads.flatten(1), self.weights.o, self.weights.o_scale, self.kernels.gemm, out)
+        return self.output(heads, out)
 
     def index(self, indexer: IndexWeights, q_a: Tensor, plan: Absorbed, schedule: Schedule) -> "Outputs":
-        batch, gemm = self.batch, self.kernels.gemm
-        q = self.project(q_a, indexer.index_q, indexer.index_q_scale, gemm)
-        kw = self.project(batch.hidden, indexer.index_kw, None, gemm)
+        batch = self.batch
+        q = self.project(q_a, indexer.index_q, indexer.index_q_scale)
+        kw = self.project(batch.hidden, indexer.index_kw, None)
         inputs = q, kw, indexer.index_norm, plan.turns, plan.places, plan.lengths, batch.cu_seqlens, batch.block_table
         sizes = schedule.q_len, schedule.kv_len, batch.kv_cache.shape[1]
         return self.sparse.layer_index(inputs, *sizes, self.selector.interleaved, self.shape.ue8m0)

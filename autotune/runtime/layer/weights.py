@@ -11,7 +11,7 @@ from ..arguments import ACTIVATIONS
 from ..cache.layout import GROUP, LATENT, ROPE, WIDTH
 from ..cache.scaled import E4M3
 from ..layer_prepare.tensors import fixed_point
-from ..tensors import require_tensor
+from ..tensors import ALIGNMENT, require_tensor
 from .config import Config
 
 FLOATS = (*ACTIVATIONS, torch.float32)
@@ -41,6 +41,13 @@ class Weights(NamedTuple):
     def wide_kv_b(self) -> Tensor:
         """It is in the layer's dtype."""
         return self.kv_b if self.absorb is None else self.absorb
+
+
+def require_dense(**buffers: Tensor | None) -> None:
+    """As the layer makes them, and as its fused kernels take them. A user can replace one with a view."""
+    for name, buffer in buffers.items():
+        if buffer is not None and (not buffer.is_contiguous() or buffer.data_ptr() % ALIGNMENT):
+            raise ValueError(f"the layer's {name} must be contiguous and start on {ALIGNMENT} bytes. Assign it a copy.")
 
 
 class Matrix(NamedTuple):

@@ -27,13 +27,12 @@ def outputs_for(inputs: Inputs, schedule: Schedule, head_shape: tuple[int, int])
     return Absorbed(turns, indices(batch * schedule.q_len), indices(batch), indices(tokens))
 
 
-def check_constants(inputs: Inputs) -> None:
+def check_constants(q_norm: Tensor | None, kv_norm: Tensor, frequencies: Tensor, device: torch.device) -> None:
     """These are buffers of the layer, which a user can replace."""
-    device = inputs.qkv.device
-    if inputs.q_norm is not None:
-        require_tensor("q_norm", inputs.q_norm, [torch.float32], device, ("q_lora_rank",))
-    require_tensor("kv_norm", inputs.kv_norm, [torch.float32], device, (LATENT,))
-    require_tensor("frequencies", inputs.frequencies, [torch.int32], device, (ROPE,))
+    if q_norm is not None:
+        require_tensor("q_norm", q_norm, [torch.float32], device, ("q_lora_rank",))
+    require_tensor("kv_norm", kv_norm, [torch.float32], device, (LATENT,))
+    require_tensor("frequencies", frequencies, [torch.int32], device, (ROPE,))
 
 
 def describe_call(inputs: Inputs, schedule: Schedule, heads_width: int, interleaved: bool, on_device: bool) -> Call:
@@ -51,7 +50,7 @@ def launcher(dispatcher: Dispatcher) -> Callable[..., Any]:
     memo = Memo()
 
     def bind(inputs: Inputs, schedule: Schedule, heads_width: int, interleaved: bool, on_device: bool) -> Run:
-        check_constants(inputs)
+        check_constants(inputs.q_norm, inputs.kv_norm, inputs.frequencies, inputs.qkv.device)
         call = describe_call(inputs, schedule, heads_width, interleaved, on_device)
         return dispatcher.bind(call, inputs.qkv.get_device())
 

@@ -1,13 +1,13 @@
 """Random weights and inputs for the whole layer, and a float32 answer for a few of its tokens."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
-from ..measure.gate import Wrong, relative_error
 from ..ops.fp8_block_gemm.problem import inputs as product_inputs
 from ..ops.problem import Function, Tensors
 from ..runtime.arguments import DTYPES
@@ -15,6 +15,7 @@ from ..runtime.cache.layout import LATENT, ROPE, WIDTH
 from ..runtime.fp8_block_gemm.reference import dequantized
 from ..workloads.layer import LayerCall
 from ..workloads.models import MLA_KEYS, Deployment
+from .gate import Wrong, relative_error
 
 THETA, EPS = 1e4, 1e-6  # no value of these, nor YaRN, changes the work
 # Relative L2 of one token's output. A wrong scale, position or page gives over 0.3.
@@ -49,26 +50,28 @@ def checkpoint(deployment: Deployment, device: str) -> dict[str, Tensor]:
     return weights
 
 
-def input_bytes(call: LayerCall) -> int:
+def input_bytes(call: LayerCall, keys: int) -> int:
     """Of the hidden states and the cached rows."""
     own = call.deployment
-    return call.batch * (2 * call.q_len * own.model.hidden_size + call.kv_len * WIDTH * DTYPES[own.kv_dtype].itemsize)
+    return 2 * call.batch * call.q_len * own.model.hidden_size + keys * WIDTH * DTYPES[own.kv_dtype].itemsize
 
 
-def inputs(call: LayerCall, device: str) -> Tensors:
-    """The arguments of the layer, with shuffled pages."""
+def inputs(call: LayerCall, device: str, lengths: Sequence[int] = ()) -> Tensors:
+    """The arguments of the layer, with shuffled pages. Without `lengths`, each sequence has the call's."""
     own, (batch, q_len, kv_len) = call.deployment, (call.batch, call.q_len, call.kv_len)
     normal = functools.partial(torch.randn, dtype=DTYPES[own.dtype], device=device)
-    pages = batch * -(-kv_len // own.page_size)
+    seq_lens = torch.tensor(lengths or [kv_len] * batch, dtype=torch.int32, device=device)
+    used = torch.arange(0, kv_len, own.page_size, device=device) < seq_lens[:, None]
+    pages = int(used.sum())
     kv_cache = torch.empty(pages, own.page_size, WIDTH, dtype=DTYPES[own.kv_dtype], device=device)
     for part in kv_cache.split(FILL_PAGES):
         part.copy_(normal(part.shape))
     return {
         "hidden": normal(batch * q_len, own.model.hidden_size),
         "kv_cache": kv_cache,
-        "block_table": torch.randperm(pages, dtype=torch.int32, device=device).view(batch, -1),
+        "block_table": used.int().masked_scatter_(used, torch.randperm(pages, dtype=torch.int32, device=device)),
         "cu_seqlens": torch.arange(batch + 1, dtype=torch.int32, device=device) * q_len,
-        "seq_lens": torch.full((batch,), kv_len, dtype=torch.int32, device=device),
+        "seq_lens": seq_lens,
         "max_seqlen_q": q_len,
         "max_seq_len": kv_len,
     }
@@ -83,8 +86,8 @@ def _rotated(x: Tensor, positions: Tensor) -> Tensor:
 
 def expected(call: LayerCall, weights: Tensors, tensors: Tensors, sequence: int, tokens: list[int]) -> Tensor:
     """The outputs of those new tokens of one sequence. It reads only the rows that were cached before the call."""
-    model, heads, cached = call.deployment.model, call.deployment.heads, call.kv_len - call.q_len
-    nope, cache = model.qk_nope_head_dim, tensors["kv_cache"]
+    model, heads, length = call.deployment.model, call.deployment.heads, int(tensors["seq_lens"][sequence])
+    nope, cache, cached = model.qk_nope_head_dim, tensors["kv_cache"], length - call.q_len
 
     def matrix(name: str) -> Tensor:
         weight, scale = weights[f"{name}.weight"], weights.get(f"{name}.weight_scale_inv")
@@ -94,7 +97,7 @@ def expected(call: LayerCall, weights: Tensors, tensors: Tensors, sequence: int,
         return rms_norm(x, x.shape[-1:], weights[f"{name}.weight"].float(), EPS)
 
     x = tensors["hidden"][sequence * call.q_len :][: call.q_len].float()
-    positions = torch.arange(call.kv_len, device=x.device)
+    positions = torch.arange(length, device=x.device)
     latent, k_rope = (x @ matrix("kv_a_proj_with_mqa").T).split([LATENT, ROPE], 1)
     new = torch.cat([normed(latent, "kv_a_layernorm"), _rotated(k_rope, positions[cached:])], 1)
     pages = cache.view(torch.uint8)[tensors["block_table"][sequence]].view(cache.dtype)

@@ -1,0 +1,96 @@
+"""The parent's side of measuring the whole layer, for `tune` and `check` alike."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ..codegen.builder import Builder
+from ..codegen.recipe import CompileError
+from ..emit.cached import cached_package
+from ..ops.layer_step import OPERATION
+from ..ops.layer_step.steps import deployment_of, step_shapes
+from ..runtime.layer.signature import FUSES, operation_of
+from ..runtime.signature import Shape, describe
+from ..spaces.space import Candidate, Space
+from ..tables.arrangements import ABSORB_UP_TO, SWITCH, Arrangement, build_steps
+from ..tables.catalog import Listing
+from ..tables.format import Result
+from ..tables.narrowing import narrowed
+from ..tables.rows import measured
+from ..tables.store import Results
+from .reports import Failure, LayerRace, Probe, TooLarge
+from .worker import Worker
+
+
+class LayerJudge:
+    """`spaces` are those of all the layer's operations. What a row leaves open runs on the rows of `results`."""
+
+    def __init__(self, spaces: Mapping[str, Space], results: Results, builder: Builder, worker: Worker) -> None:
+        self.spaces, self.builder, self.worker, self.gpu = spaces, builder, worker, worker.host.gpu
+        self._results, self._package = results, functools.cache(self._emit)
+
+    def space(self, shape: Shape, step: str) -> Space:
+        return self.spaces[operation_of(step, shape["weights"])]
+
+    def fault(self, shape: Shape, step: str, candidate: Candidate) -> Failure | None:
+        """Puts one step's kernel through the gate of its operation: at the row's sizes, and at smaller ones."""
+        space, top = self.space(shape, step), step_shapes(shape)[step]
+        try:
+            folder = self.builder.build(space, candidate, top, self.gpu.arch).result().folder
+        except CompileError as error:
+            return Failure(f"does not compile: {error}")
+        fewer = [step_shapes({**shape, "batch": batch})[step] for batch in (1, shape["batch"] // 2 + 1)]
+        if step in FUSES:  # the rows and the sequences need not be as many
+            fewer += [{**top, "tokens": 1}, {**top, "batch": 1}]
+        probes = [Probe(folder, one) for one in (top, *fewer) if not space.broken_constraint(candidate, one, self.gpu)]
+        verdict = self.worker.verify_apart(space.op.name, probes)
+        return verdict if isinstance(verdict, Failure) else None
+
+    def race_steps(self, shape: Shape, arrangements: Sequence[Arrangement]) -> LayerRace | Failure:
+        builds = [build_steps(self.builder, self.spaces, one, shape, self.gpu.arch) for one in arrangements]
+        folders = [{step: build.result().folder for step, build in own.items()} for own in builds]
+        return self._ask("race_steps", shape, folders)
+
+    def race_forms(self, shape: Shape, q_len: int) -> LayerRace | Failure:
+        return self._ask("race_forms", {**shape, "q_len": q_len})
+
+    def measure(self, row: Result, arrangement: Arrangement) -> Result | Failure:
+        """`row` with new times."""
+        is_switch = row.variant == SWITCH
+        answer = (
+            self.race_forms(row.shape, row.config[ABSORB_UP_TO])
+            if is_switch
+            else self.race_steps(row.shape, [arrangement])
+        )
+        return answer if isinstance(answer, Failure) else self.with_times(row, arrangement, answer, 0)
+
+    def with_times(self, row: Result, arrangement: Arrangement, answer: LayerRace, position: int) -> Result:
+        builds = build_steps(self.builder, self.spaces, arrangement, row.shape, self.gpu.arch)
+        return measured(
+            row, [build.result() for build in builds.values()], answer.race, position, answer.errors[position]
+        )
+
+    def _ask(self, function: str, shape: Shape, *arguments: object) -> LayerRace | Failure:
+        package = self._package(*OPERATION.key(shape).items())
+        answer = self.worker.race_layer(function, shape, package, *arguments)
+        if answer is None:
+            raise TooLarge(f"{OPERATION.name} at {describe(shape)} does not fit in the GPU's free memory")
+        return answer
+
+    def _emit(self, *key: tuple[str, int | str]) -> Path:
+        """A package with this card's rows for one model, and none of the layer's own."""
+        listings, model = [], [deployment_of(dict(key))]
+        for space in self.spaces.values():
+            tables = self._results.tables(space.op).items()
+            own = {slug: narrowed(space.op, t, model) for slug, t in tables if t.gpu.as_gpu().chip == self.gpu.chip}
+            usable = {
+                slug: replace(t, rows=[row for row in t.rows if _is_usable(space, row)]) for slug, t in own.items()
+            }
+            listings.append(Listing(space, usable, [self.gpu.arch]))
+        return cached_package(listings, self.builder, lambda _: None)
+
+
+def _is_usable(space: Space, row: Result) -> bool:
+    """`check` reports a row that is not, under its own operation."""
+    return row.variant in space.variants and row.config.keys() == space.variants[row.variant].entry.knobs.keys()

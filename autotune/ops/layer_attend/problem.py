@@ -1,0 +1,46 @@
+"""What the gate asks of layer_attend. It is only ever timed inside the layer."""
+
+import torch
+
+from ...runtime.arguments import DTYPES
+from ...runtime.cache.layout import LATENT
+from ...runtime.signature import Shape
+from ..mla_decode import problem as decode
+from ..mla_decode.problem import as_served
+from ..packed_tokens import one_or_none
+from ..problem import Expected, Tensors
+
+__all__ = ["as_served", "expected", "inputs", "outputs"]
+
+NEXT_BYTES = 4 << 20
+
+
+def inputs(shape: Shape, device: str) -> Tensors:
+    attended = decode.inputs({**shape, "q_len": 1}, device)
+    q, sizes = attended["q"], (shape["heads"], shape["value"], LATENT)
+    return {
+        **attended,
+        "q": q[..., :LATENT],
+        "q_rope": q[..., LATENT:],
+        "cu_seqlens": one_or_none(shape["batch"], shape["tokens"], device),
+        "w_uv": torch.randn(sizes, dtype=q.dtype, device=device).mul_(LATENT**-0.5).mT,
+        "tokens": shape["tokens"],
+        "next_weight": torch.zeros(NEXT_BYTES, dtype=torch.uint8, device=device),
+    }
+
+
+def outputs(shape: Shape, device: str) -> Tensors:
+    sizes = shape["tokens"], shape["heads"], shape["value"]
+    return {"out": torch.empty(sizes, dtype=DTYPES[shape["dtype"]], device=device)}
+
+
+def expected(inputs: Tensors) -> dict[str, Expected]:
+    """The weights have random signs, so the errors of attention's channels add up as independent ones do."""
+    w_uv, bounds = inputs["w_uv"].float(), inputs["cu_seqlens"].long()
+    attended = decode.expected({**inputs, "q": torch.cat([inputs["q"], inputs["q_rope"]], -1)})["out"]
+    value = torch.einsum("bhc,hcv->bhv", attended.value[:, 0], w_uv)
+    tolerance = torch.einsum("bhc,hcv->bhv", attended.tolerance[:, 0].square(), w_uv.square()).sqrt_()
+    tolerance += value.abs() * torch.finfo(inputs["q"].dtype).eps / 2
+    out, served = value.new_zeros((2, inputs["tokens"], *value.shape[1:])), bounds.diff() > 0
+    out[:, bounds[:-1][served]] = torch.stack([value, tolerance])[:, served]
+    return {"out": Expected(*out)}

@@ -1,0 +1,169 @@
+"""Tunes the whole layer. The best kernel alone is not always the best in company, so each step's are tried in there."""
+
+import bisect
+import functools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from ..errors import UserError
+from ..files import digest
+from ..measure.layer_judge import LayerJudge
+from ..measure.reports import Failure, LayerRace, TooLarge
+from ..ops.layer_step import OPERATION
+from ..ops.layer_step.steps import step_shapes
+from ..runtime.layer.signature import FUSES, STEPS
+from ..runtime.signature import Shape, describe
+from ..spaces.space import Candidate, Space
+from ..tables.arrangements import ABSORB_UP_TO, SWITCH, Arrangement, arrangement_of, variant_of, without_replaced
+from ..tables.format import Result, StepKernel, slug
+from ..tables.store import Results
+from .playoff import HOLDERS_MARGIN, LEAST_MARGIN
+from .study import study_name, trial_count
+from .team import Step, Team
+from .trials import check_time
+from .tuner import Budget, Place, Tally, Tuner
+
+BEST = 3  # of a step's own search
+# A fused step meets the separate ones at their best. The two large products then get a turn in their new company.
+TURNS = (*STEPS, "o", "qkv_a")
+SWITCH_SIZES = (8, 16, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 768, 1024)
+
+
+class LayerTuner:
+    """It needs the rows of the layer's operations, so it comes after them."""
+
+    def __init__(
+        self, judge: LayerJudge, team: Team, results: Results, budget: Budget, shapes: Sequence[Shape],
+        tuner_of: Callable[[Space], Tuner], say: Callable[[str], None],
+    ) -> None:  # fmt: skip
+        self._judge, self._team, self._results, self._budget = judge, team, results, budget
+        self._shapes, self._tuner_of, self._say = shapes, tuner_of, say
+        self._decided: list[Result] = []
+        self._faults: dict[tuple[str, str, Candidate], Failure | None] = {}
+
+    def place(self, shape: Shape) -> Place:
+        return slug(self._judge.gpu), OPERATION.name, describe(shape)
+
+    def rows(self) -> list[Result]:
+        return self._decided
+
+    def steps(self, tally: Tally) -> Iterator[Step]:
+        """They raise OutOfTime at the deadline."""
+        return (functools.partial(self._settle, shape, tally) for shape in self._shapes)
+
+    def _settle(self, shape: Shape, tally: Tally) -> bool:
+        check_time(self._budget.deadline)
+        judge, start = self._judge, time.monotonic()
+        names = (study_name(judge.space(shape, step), shape, *judge.worker.host) for step in STEPS)
+        study = f"{slug(judge.gpu)}.{OPERATION.name}.{digest(*names)}.trials{self._budget.trials}"
+        with self._team.claim(study) as is_ours:
+            if not is_ours:
+                return False
+            rows = self._results.table(OPERATION, judge.gpu).rows
+            row = None if self._budget.redo else next((row for row in rows if row.shape == shape), None)
+            if is_new := not row or row.study != study:
+                try:
+                    row = replace(
+                        self._decode(shape, row) if shape["q_len"] == 1 else self._switch(shape, row), study=study
+                    )
+                except TooLarge as error:
+                    tally.skipped[self.place(shape)] = str(error)
+                    self._say(f"Skipped: {error}")
+                    return True
+                self._store(row)
+                tally.seconds.append(time.monotonic() - start)
+        assert row
+        self._decided.append(row)
+        figures = f"{row.time_us:.2f} us, {OPERATION.baseline} {row.baseline_us:.2f}, {row.variant}"
+        if row.variant == SWITCH:
+            figures = f"absorbed up to {row.config[ABSORB_UP_TO]} new tokens"
+        progress = f"[{len(self._decided)}/{len(self._shapes)}]"
+        self._say(f"{progress} {OPERATION.name} {describe(shape)}: {figures}{'' if is_new else ' (already tuned)'}")
+        return True
+
+    def _store(self, new: Result) -> None:
+        host = self._judge.worker.host
+        self._results.update(OPERATION, *host, lambda rows: [*(row for row in rows if row.shape != new.shape), new])
+
+    def _decode(self, shape: Shape, stored: Result | None) -> Result:
+        """Each step in turn takes the kernel under which the chained layer is fastest."""
+        best: Arrangement = {}
+        for step in TURNS:
+            if step in without_replaced({**best, step: Candidate("", ())}):
+                rivals = [without_replaced({**best, step: one}) for one in self._candidates(shape, step)]
+                best = self._fastest(shape, best, rivals, LEAST_MARGIN)
+        if (holder := self._holder(shape, stored)) is not None:
+            best = self._fastest(shape, holder, [best], HOLDERS_MARGIN)
+        steps = {step: StepKernel(candidate.variant, candidate.config) for step, candidate in best.items()}
+        row = Result(dict(shape), variant_of(best), "cuda", {}, 0, 0, 0, steps=steps or None)
+        return self._judge.with_times(row, best, _required(self._judge.race_steps(shape, [best]), shape), 0)
+
+    def _candidates(self, shape: Shape, step: str) -> list[Candidate]:
+        """What a fused kernel gains shows only in the layer, so it has no search of its own."""
+        judge, own = self._judge, step_shapes(shape)[step]
+        space = judge.space(shape, step)
+        candidates = space.offered(own, judge.gpu)
+        if step not in FUSES:
+            return self._tuner_of(space).ranking(own)[:BEST] if candidates else []
+        for candidate in candidates:
+            judge.builder.build(space, candidate, own, judge.gpu.arch)
+        return candidates
+
+    def _fastest(self, shape: Shape, holder: Arrangement, rivals: Sequence[Arrangement], margin: float) -> Arrangement:
+        """A rival must be right, and faster by `margin`."""
+        check_time(self._budget.deadline)
+        field = [holder, *(one for one in rivals if one != holder and self._is_right(shape, one))]
+        if len(field) == 1:
+            return holder
+        if isinstance(answer := self._judge.race_steps(shape, field), Failure):
+            alone = [self._judge.race_steps(shape, [one]) for one in field[1:]]
+            self._say(f"  a kernel is out at {describe(shape)}: {answer.reason}")
+            field[1:] = [one for one, own in zip(field[1:], alone, strict=True) if not isinstance(own, Failure)]
+            answer = self._judge.race_steps(shape, field)
+        times = [timing.chained_us or timing.time_us for timing in _required(answer, shape).race.kernels]
+        return holder if times[0] <= min(times) * (1 + margin) else field[times.index(min(times))]
+
+    def _is_right(self, shape: Shape, arrangement: Arrangement) -> bool:
+        keys = [(step, describe(step_shapes(shape)[step]), candidate) for step, candidate in arrangement.items()]
+        for step, sizes, candidate in (key for key in keys if key not in self._faults):
+            fault = self._faults[step, sizes, candidate] = self._judge.fault(shape, step, candidate)
+            if fault:
+                self._say(f"  {candidate} is out at {sizes}: {fault.reason}")
+        return not any(self._faults[key] for key in keys)
+
+    def _holder(self, shape: Shape, stored: Result | None) -> Arrangement | None:
+        """As for an operation, a longer search starts with no favourite."""
+        if not stored or trial_count(stored.study) < self._budget.trials:
+            return None
+        try:
+            held = arrangement_of(stored, self._judge.spaces, self._judge.gpu)
+        except LookupError:
+            return None
+        return held if self._is_right(shape, held) else None
+
+    def _switch(self, shape: Shape, stored: Result | None) -> Result:
+        """Bisects for the most new tokens at which the absorbed form is the faster. A stored limit wins near ties."""
+        held = stored.config.get(ABSORB_UP_TO) if stored else None
+
+        @functools.cache
+        def race(q_len: int) -> LayerRace:
+            check_time(self._budget.deadline)
+            return _required(self._judge.race_forms(shape, q_len), shape)
+
+        def loses(q_len: int) -> bool:
+            [absorbed], expanded, _ = race(q_len).race
+            favour = 0 if held is None else HOLDERS_MARGIN if q_len <= held else -HOLDERS_MARGIN
+            return absorbed.time_us > expanded.time_us * (1 + favour)
+
+        q_len = SWITCH_SIZES[bisect.bisect_left(SWITCH_SIZES, True, lo=1, key=loses) - 1]
+        row = Result(dict(shape), SWITCH, "cuda", {ABSORB_UP_TO: q_len}, 0, 0, 0)
+        return self._judge.with_times(row, {}, race(q_len), 0)
+
+
+def _required(answer: LayerRace | Failure, shape: Shape) -> LayerRace:
+    if isinstance(answer, Failure):
+        raise UserError(
+            f"the layer fails at {describe(shape)}: {answer.reason}. Run `tilefit check` on the rows of its operations."
+        )
+    return answer

@@ -1,0 +1,89 @@
+"""What a row of the whole layer says, and the catalog that follows from such rows."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+
+from ..codegen.builder import Builder
+from ..codegen.kernel import Kernel
+from ..errors import UserError
+from ..ops import operations
+from ..ops.layer_step import OPERATION
+from ..ops.layer_step.steps import step_shapes
+from ..runtime import layer
+from ..runtime.layer.rows import DecodeRow, LayerCatalog, LayerRows, SwitchRow
+from ..runtime.layer.signature import FUSES, STEPS, operation_of
+from ..runtime.selection import Gpu
+from ..runtime.signature import Shape, describe
+from ..spaces.space import Candidate, Space, load_space
+from .catalog import Listing
+from .format import Result, Table
+
+Arrangement = Mapping[str, Candidate]  # by step. One that is left out runs as it would outside the layer.
+
+SWITCH, ABSORB_UP_TO = "switch", "absorb_up_to"  # the variant and the one knob of a row that is not a decode step
+
+
+def without_replaced(arrangement: Arrangement) -> Arrangement:
+    """In the order of STEPS."""
+    replaced = {step for fused in FUSES.keys() & arrangement.keys() for step in FUSES[fused]}
+    return {step: arrangement[step] for step in STEPS if step in arrangement.keys() - replaced}
+
+
+def variant_of(arrangement: Arrangement) -> str:
+    return "_".join(["fused", *fused]) if (fused := [step for step in FUSES if step in arrangement]) else "unfused"
+
+
+def arrangement_of(row: Result, spaces: Mapping[str, Space], gpu: Gpu) -> Arrangement:
+    """Raises LookupError, with the reason, if the spaces cannot build the row."""
+    if (row.shape["q_len"] != 1) != (row.variant == SWITCH and row.config.get(ABSORB_UP_TO, 0) > 0):
+        raise LookupError(f"only a row whose q_len is over 1 has the variant {SWITCH}, with a positive {ABSORB_UP_TO}")
+    arrangement, shapes = {}, step_shapes(row.shape)
+    for step, kernel in (row.steps or {}).items():
+        if step not in STEPS:
+            raise LookupError(f"the layer has no step named {step!r}")
+        space = spaces[operation_of(step, str(row.shape["weights"]))]
+        arrangement[step] = candidate = space.candidate(kernel.variant, kernel.config)
+        if broken := space.broken_constraint(candidate, shapes[step], gpu):
+            raise LookupError(f"{candidate} of the step {step} breaks its constraint {broken}")
+    return without_replaced(arrangement)
+
+
+def layer_spaces(additions: Sequence[Path] = ()) -> dict[str, Space]:
+    """Of every operation that a dense layer can run."""
+    return {op.name: load_space(op, additions) for op in operations([*layer.OPERATIONS, *layer.FUSED])}
+
+
+def build_steps(
+    builder: Builder, spaces: Mapping[str, Space], arrangement: Arrangement, shape: Shape, arch: int
+) -> dict[str, Future[Kernel]]:
+    return {
+        step: builder.build(spaces[operation_of(step, shape["weights"])], candidate, step_shapes(shape)[step], arch)
+        for step, candidate in arrangement.items()
+    }
+
+
+def layer_catalog(tables: Mapping[str, Table], listings: Mapping[str, Listing]) -> LayerCatalog:
+    """Orders each kernel that the rows name from the listing of its operation."""
+    spaces = {name: listing.space for name, listing in listings.items()}
+
+    def decode_row(row: Result, slug: str, gpu: Gpu) -> DecodeRow:
+        try:
+            arrangement, shapes, kernels = arrangement_of(row, spaces, gpu), step_shapes(row.shape), {}
+        except LookupError as error:
+            raise UserError(f"{slug}/{OPERATION.name}.json, {describe(row.shape)}: {error}. Tune it again.") from None
+        for step, candidate in arrangement.items():
+            listing = listings[operation_of(step, str(row.shape["weights"]))]
+            kernels[step] = listing.order(candidate, listing.space.op.form(shapes[step]), gpu.arch)
+        return DecodeRow(int(row.shape["batch"]), int(row.shape["kv_len"]), kernels)
+
+    catalog: dict[Gpu, list[LayerRows]] = {}
+    for slug, table in tables.items():
+        gpu = table.gpu.as_gpu()
+        for key, group in itertools.groupby(table.rows, lambda row: OPERATION.key(row.shape)):
+            rows = [(row, decode_row(row, slug, gpu)) for row in group]
+            decode = [own for row, own in rows if row.variant != SWITCH]
+            switches = [SwitchRow(own.kv_len, row.config[ABSORB_UP_TO]) for row, own in rows if row.variant == SWITCH]
+            catalog.setdefault(gpu, []).append(LayerRows(key, decode, switches))
+    return catalog

@@ -1,0 +1,73 @@
+# A decode step of MLALayer from attention's query to o_proj's input, with the merge of the splits fused into
+# mla_gen_post. A row of layer_step chooses among these. The first kernel and its names are mla_decode's few_rows.
+format: 1
+op: layer_attend
+
+variants:
+  few_rows:
+    template: layer/attend.cu.j2
+    knobs:
+      tile_rows: [16, 24, 32]
+      stages: [2, 3]
+      balanced: [0, 1]
+      blocks: [64, 132]
+      early_merge: [0, 1]
+      tile_m: [1, 8, 32]
+      tile_value: [128, 256]
+      ahead: [0, 8, 16]
+      pace: [300]
+    derived:
+      tile_keys: 64
+      merge: 0
+      evict_first: 1
+      ring_bytes: 1024 * cdiv(stages * tile_keys * (592 if kv_bytes == 1 else 1152), 1024)
+      other_bytes: tile_rows * (2212 + 148 * stages) + stages * (8 + 16 * kv_bytes) + 44
+      shared_bytes: ring_bytes + 1024 * cdiv(other_bytes, 1024)
+      projection_bytes: 27408 + cdiv(tile_m, 8) * (1536 + 32 * tile_value)
+      most_blocks: min(blocks, gpu.sms)
+      workers: most_blocks if balanced else max(min(most_blocks // batch, cdiv(kv_len, tile_keys)), 1)
+      slots: 2 * workers if balanced else batch * workers * (workers > 1)
+      per_head: cdiv(4611686018427387904, heads)
+      per_page: cdiv(4611686018427387904, page_size)
+      next_share: next_bytes // (8 * heads) // 128 * 128
+      ahead_bytes: min(next_share, ahead * 131072 // heads) // 4096 * 4096
+    constraints:
+      hopper: gpu.arch == 90
+      fits_shared_memory: shared_bytes <= gpu.shared_bytes_per_block
+      parts_fit_the_merge: blocks <= 136
+      the_models_sizes: heads <= tile_rows and value == tile_value
+      one_tile: batch <= tile_m
+      positions_fit_32_bits: kv_len <= 16777216
+    heuristics:
+      tile_suits_heads: tile_rows == max(16, 8 * cdiv(heads, 8))
+      tile_suits_batch: tile_m == (1 if batch == 1 else 8 if batch <= 8 else 32)
+      ring_suits_cache: stages == 4 - kv_bytes
+      dealt_where_even: not balanced if batch == 1 or kv_len <= 1024 else balanced
+      blocks_have_work: blocks == 132 or batch * kv_len <= 8192
+      prefetch_has_time: early_merge or ahead <= 8
+    scratch:
+      scratch: {dtype: int32, shape: [4 + slots * (4 + 259 * heads)]}
+      whole: {dtype: dtype, shape: [batch, heads, 512]}
+      lse: {dtype: fp32, shape: [batch, heads]}
+    launches:
+      - entry: attend
+        grid: [workers, 1, 1 if balanced else batch]
+        threads: 384
+        shared: shared_bytes
+        chained: true
+        args:
+          [block_table, seq_lens, table_stride, per_page, kv_len, page_size, workers, batch,
+           kv_cache, page_stride, slot_stride, 4611686018427387904, per_head, 1, heads, heads, heads, 0,
+           1, q, q_batch_stride, 0, q_head_stride, q_rope, rope_batch_stride, 0, rope_head_stride,
+           kv_scale, softmax_scale, kv_factor, 1, 0, scratch, whole, 512 * heads, 0, 512, lse, heads, 0, 1, slots]
+      - entry: project
+        grid: [8, heads]
+        threads: 256
+        shared: projection_bytes
+        chained: true
+        args:
+          [block_table, seq_lens, table_stride, per_page, kv_len, page_size, workers, batch,
+           kv_cache, page_stride, slot_stride, 4611686018427387904, per_head, 1, heads, heads, heads, 0,
+           1, q, q_batch_stride, 0, q_head_stride, q_rope, rope_batch_stride, 0, rope_head_stride,
+           kv_scale, softmax_scale, kv_factor, 1, 0, scratch, whole, 512 * heads, 0, 512, lse, heads, 0, 1, slots,
+           w_uv, w_uv_stride, cu_seqlens, out, tokens, next_weight, next_share, ahead_bytes, pace * heads // 16]

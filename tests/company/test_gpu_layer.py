@@ -1,0 +1,82 @@
+"""The layer with its fused kernels, against the same layer without them."""
+
+import copy
+import functools
+import importlib
+
+import pytest
+import torch
+
+from autotune.measure.layer_rig import arranged
+from autotune.ops.layer_step.steps import step_shapes
+from autotune.runtime import layer as names
+from autotune.runtime.launcher import describe_gpu
+from autotune.runtime.layer.signature import STEPS
+from tests.covering import space_of
+from tests.layer.models import checkpoint, config_of, quantized
+from tests.layer.serving import E4M3_ERROR, FP16_ERROR, Server, error, requests_for
+from tests.packages import untuned_package
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.* fallback")]
+
+PROMPTS, DECODES, ROWS = (700, 63, 0, 129), [(1, 1, 1, 1), (1, 0, 1, 1), (0, 0, 0, 0), (0, 1, 1, 0)], 7
+# The second has a shard that starts inside a block of scales, and the third has no q_a_proj.
+MODELS = {
+    "v3": (config_of("deepseek-v3", q_lora_rank=1536, num_attention_heads=32), False, None),
+    "odd-fp8": (config_of("deepseek-v3", q_lora_rank=768, num_attention_heads=10, rope_interleave=False), True, None),
+    "lite": (config_of("deepseek-v2-lite", hidden_size=768, num_attention_heads=8), False, torch.float8_e4m3fn),
+    "glm": (config_of("glm-4.7-flash", q_lora_rank=768, num_attention_heads=40), False, None),
+}
+
+
+@pytest.fixture(scope="module")
+def package(builder):
+    return untuned_package(builder, [*names.OPERATIONS, *names.FUSED])
+
+
+def shape_of(config, fp8, kv_dtype):
+    return {
+        "q_len": 1, "batch": 8, "kv_len": 8192, "n": 576 + (config["q_lora_rank"] or 0), "k": config["hidden_size"],
+        "heads": config["num_attention_heads"] // 2, "nope": config["qk_nope_head_dim"], "value": config["v_head_dim"],
+        "weights": "fp8" if fp8 else "fp16", "dtype": "fp16", "kv_dtype": "fp8" if kv_dtype else "fp16",
+    }  # fmt: skip
+
+
+def kernel_for(builder, shape, step, gpu):
+    space, own = space_of(STEPS[step]), step_shapes(shape)[step]
+    return builder.build(space, space.offered(own, gpu)[-1], own, gpu.arch)
+
+
+@pytest.mark.parametrize("steps", [["queries"], ["attend"], ["queries", "attend"]], ids="+".join)
+@pytest.mark.parametrize("model", MODELS)
+def test_a_graph_of_the_fused_layer_gives_the_same_outputs_and_cache(builder, package, model, steps, monkeypatch):
+    if describe_gpu(0).arch != 90:
+        pytest.skip("only Hopper has the fused kernels")
+    config, fp8, kv_dtype = MODELS[model]
+    weights, shape = checkpoint(config, device="cuda"), shape_of(config, fp8, kv_dtype)
+    layer = package.MLALayer.from_state_dict(config, quantized(weights)[0] if fp8 else weights, tp=2, rank=1)
+    folders = {step: kernel_for(builder, shape, step, describe_gpu(0)).result().folder for step in steps}
+    fused = functools.partial(arranged(package, shape, folders), layer, max_seqlen_q=1)
+    plain = Server(requests_for(config, [PROMPTS, *DECODES], device="cuda"), kv_dtype, 48)
+    plain.step(layer, PROMPTS)
+    hidden, cache, table, offsets, lengths = copy.deepcopy(plain).arguments((0, 0, 0, 0), after=ROWS)
+    tensors = {"hidden": hidden, "kv_cache": cache, "block_table": table, "cu_seqlens": offsets, "seq_lens": lengths}
+    launcher, launched = importlib.import_module(f"{package.__name__}.runtime.launcher").Launch, set()
+    launch = launcher.__call__
+    monkeypatch.setattr(launcher, "__call__", lambda self, *values: (launched.add(self._name), launch(self, *values)))
+    fused(**tensors)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = fused(**tensors)
+
+    assert ["queries" in launched, "project" in launched] == ["queries" in steps, "attend" in steps]
+    for counts in DECODES:
+        arguments = plain.arguments(counts, before=1, after=ROWS - 1 - sum(counts))
+        for captured, new in ((hidden, arguments[0]), (offsets, arguments[3]), (lengths, arguments[4])):
+            captured.copy_(new)
+        graph.replay()
+        expected = layer(*arguments, max_seqlen_q=1)
+        real = expected.any(1)
+        assert int(real.sum()) == sum(counts) and not out[~real].any()
+        assert not real.any() or error(out[real], expected[real]) < (E4M3_ERROR if fp8 or kv_dtype else FP16_ERROR)
+    step = torch.finfo(cache.dtype).eps
+    torch.testing.assert_close(cache.float(), plain.cache.float(), rtol=step, atol=step / 32, equal_nan=True)

@@ -1,0 +1,134 @@
+"""The layer's own table, from `tune` to `check` and `emit`."""
+
+import runpy
+import sys
+import types
+
+import pytest
+
+from autotune.runtime.layer.rows import DecodeRow, LayerRows, SwitchRow, rows_on
+from autotune.runtime.layer.schedule import Options, Shape, schedule_for
+from tests.company.conftest import DECODE, SWITCH
+from tests.fake_gpu.rig import GPU
+
+GAINS = {
+    "o:toy.id3": 5,
+    "o:toy.id4": 50,
+    "decode:toy.id2": 4,
+    "attend:toy.id4": 9,
+    "q_b:toy.id2": 3,
+    "queries:toy.id1": 2,
+}
+
+
+def test_each_step_takes_the_one_of_its_best_three_that_suits_the_layer_and_fuses_only_where_that_pays(company):
+    company.script(gains=GAINS)
+    company.tune("--redo", DECODE)
+
+    assert company.chosen() == {"q_b": 2, "o": 3, "attend": 4}
+    [row] = company.rows()
+    assert (row["variant"], row["chained_us"], row["baseline_us"]) == ("fused_attend", 83, 101)
+
+    company.script(gains=GAINS | {"o:toy.id1": 4, "attend:toy.id4": 20}, clashes=[["attend:toy.id4", "o:toy.id3"]])
+    company.tune("--redo", DECODE)
+    assert company.chosen()["o"] == 1
+
+
+def test_a_kernel_that_is_wrong_alone_or_in_the_layer_never_wins(company):
+    gains = {"attend:toy.id4": 9, "attend:toy.id3": 7, "attend:toy.id2": 5}
+    company.script({4: {"wrong_with": {"value": 128, "batch": 1}}}, gains=gains, wrong=["attend:toy.id3"])
+    company.tune("--redo", DECODE)
+
+    assert company.chosen() == {"attend": 2}
+    assert not any("attend:toy.id4" in one for race in company.card.log("steps") for one in race["arrangements"])
+
+
+def test_a_second_run_measures_nothing_and_after_a_change_a_row_holds_against_a_small_gain(company):
+    company.script(gains={"attend:toy.id4": 9})
+    company.tune(DECODE)
+    assert "already tuned" in company.tune(DECODE).stderr
+    assert not company.card.log("steps")
+
+    for value, gain, winner in ((1, 11, 4), (2, 15, 2)):
+        company.write_spaces(value)
+        company.script(gains={"attend:toy.id4": 9, "attend:toy.id2": gain})
+        company.tune(DECODE)
+        assert company.chosen() == {"attend": winner}
+
+
+def test_check_finds_a_row_slower_wrong_stale_or_broken(company):
+    def statuses(*more):
+        return [row["status"] for row in company.run("check", "--json", *more).json()["rows"]]
+
+    company.script(gains=GAINS)
+    company.tune("--redo", DECODE, SWITCH)
+    assert statuses() == ["ok", "ok"]
+
+    company.script(gains=GAINS, slowed=10)
+    report = company.run("check", "--json").json()
+    assert [row["status"] for row in report["rows"]] == ["slower", "ok"]
+    assert DECODE in report["retune"]["fake-card"][0]
+    company.script({4: {"wrong_with": {"value": 128}}}, gains=GAINS)
+    assert statuses() == ["wrong", "ok"]
+
+    company.script(gains=GAINS)
+    company.write_spaces(value=1)
+    assert statuses("--static") == ["stale", "ok"]
+    assert statuses("--update") == ["updated", "ok"]
+    assert statuses("--static") == ["ok", "ok"]
+
+    company.table.write_text(company.table.read_text().replace('"attend"', '"attention"'))
+    assert statuses("--static") == ["broken", "ok"]
+
+
+def test_the_package_holds_each_row_and_the_kernels_that_it_names(company, tmp_path, monkeypatch):
+    company.script(gains=GAINS, absorbs=200)
+    company.tune("--redo", DECODE, SWITCH)
+    ops = [space.split("/")[-2] for space in company.spaces]
+
+    assert company.run("emit", "layer_step", f"--out={tmp_path / 'few'}").status == 2
+    assert company.run("emit", "layer_step", *ops, f"--out={tmp_path}/out", "--name=with_steps").status == 0
+
+    package = tmp_path / "out" / "with_steps"
+    monkeypatch.setitem(sys.modules, "with_steps", types.ModuleType("with_steps"))
+    sys.modules["with_steps"].__path__ = [str(package)]
+    [rows] = runpy.run_module("with_steps.table")["LAYER_STEP"][GPU]
+    assert list(rows.switches) == [(2048, 192)]
+    assert rows.decode[0].kernels.keys() == {"q_b", "o", "attend"}
+    assert all((package / "kernels" / kernel / "multiply.cubin").exists() for kernel in rows.decode[0].kernels.values())
+
+
+def test_a_shape_that_does_not_fit_is_named(company):
+    company.script(too_large=True)
+    outcome = company.run("tune", "layer_step", "--redo", DECODE)
+    assert outcome.status == 2
+    assert "does not fit" in outcome.stderr
+
+
+def test_a_model_plans_decode_steps_and_switches_unless_it_is_sparse(cli):
+    def planned(model):
+        listed = cli("tune", f"--model={model}", "--tp=8", "--dry-run", "--json").json()
+        return [(row["shape"]["q_len"], row["shape"]["weights"]) for row in listed if row["op"] == "layer_step"]
+
+    assert planned("deepseek-v3") == [(1, "fp8")] * 9 + [(1024, "fp8")] * 2
+    assert planned("deepseek-v3.2") == []
+
+
+@pytest.mark.parametrize(
+    ("batch", "kv_len", "row"), [(1, 10, (1, 1024)), (2, 1025, (8, 8192)), (8, 10**6, (8, 8192)), (9, 10, None)]
+)
+def test_a_call_rounds_up_and_only_its_bound_is_clamped(batch, kv_len, row):
+    rows = LayerRows({}, [DecodeRow(batch, kv_len, {}) for batch in (1, 8) for kv_len in (1024, 8192)])
+    found = rows_on({GPU._replace(name="Its Twin"): [rows]}, {}, GPU).decode_row(batch, kv_len)
+    assert (found and found[:2]) == row
+    assert not rows_on({GPU._replace(sms=1): [rows]}, {}, GPU).decode
+
+
+@pytest.mark.parametrize("limit", [64, 384])
+def test_the_form_switches_where_the_row_says(limit):
+    def is_absorbed(q_len):
+        shape, options = Shape(16, 128, 128, True, False, 1, 1, 1), Options(q_len, None, None, None, None)
+        return not schedule_for(shape, options, q_len, 1, 32768, SwitchRow(32768, limit)).passes
+
+    assert is_absorbed(limit)
+    assert not is_absorbed(limit + 1)
