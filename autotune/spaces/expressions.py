@@ -46,6 +46,7 @@ class Expression:
                 "Use whole numbers, names, + - * // %, comparisons, and, or, not, if-else, cdiv, min and max."
             ) from None
         self.names = _names(self._tree)
+        self._sources: dict[tuple[tuple[str, int], ...], str] = {}  # by the constants that it names
 
     def __call__(self, values: Values) -> Any:
         try:
@@ -55,8 +56,11 @@ class Expression:
 
     def python(self, constants: Values) -> str:
         """Source for a launch plan, with what `constants` decide worked out. Other names are fields of `call`."""
+        named = tuple((name, constants[name]) for name in self.names if name in constants)
         try:
-            return ast.unparse(_fold(self._tree, constants))
+            return self._sources.get(named) or self._sources.setdefault(
+                named, ast.unparse(_fold(self._tree, constants))
+            )
         except (ArithmeticError, TypeError, ValueError, RecursionError) as error:
             raise UserError(f"{self.place}: {self.text!r} fails: {error}. Correct it, or its values.") from None
 
