@@ -14,8 +14,6 @@ variants:
       early_merge: [0, 1]
       tile_m: [1, 8, 32]
       tile_value: [128, 256]
-      ahead: [0, 8, 16]
-      pace: [300]
     derived:
       tile_keys: 64
       merge: 0
@@ -29,8 +27,6 @@ variants:
       slots: 2 * workers if balanced else batch * workers * (workers > 1)
       per_head: cdiv(4611686018427387904, heads)
       per_page: cdiv(4611686018427387904, page_size)
-      next_share: next_bytes // (8 * heads) // 128 * 128
-      ahead_bytes: min(next_share, ahead * 131072 // heads) // 4096 * 4096
     constraints:
       hopper: gpu.arch == 90
       fits_shared_memory: shared_bytes <= gpu.shared_bytes_per_block
@@ -44,7 +40,6 @@ variants:
       ring_suits_cache: stages == 4 - kv_bytes
       dealt_where_even: not balanced if batch == 1 or kv_len <= 1024 else balanced
       blocks_have_work: blocks == 132 or batch * kv_len <= 8192
-      prefetch_has_time: early_merge or ahead <= 8
     scratch:
       scratch: {dtype: int32, shape: [4 + slots * (4 + 259 * heads)]}
       whole: {dtype: dtype, shape: [batch, heads, 512]}
@@ -70,4 +65,4 @@ variants:
            kv_cache, page_stride, slot_stride, 4611686018427387904, per_head, 1, heads, heads, heads, 0,
            1, q, q_batch_stride, 0, q_head_stride, q_rope, rope_batch_stride, 0, rope_head_stride,
            kv_scale, softmax_scale, kv_factor, 1, 0, scratch, whole, 512 * heads, 0, 512, lse, heads, 0, 1, slots,
-           w_uv, w_uv_stride, cu_seqlens, out, tokens, next_weight, next_share, ahead_bytes, pace * heads // 16]
+           w_uv, w_uv_stride, cu_seqlens, out, tokens]

@@ -7,11 +7,11 @@ variants:
     template: layer/queries.cu.j2
     knobs:
       tile_m: [8, 16, 32]
-      tile_n: [16, 32]
       warps: [6, 12, 16]
       tile_nope: [128, 192]
       ahead: [0, 1]
     derived:
+      tile_n: 32
       split: (tile_nope + 64) // tile_n
       registers: min(tile_n * weight_bytes + 64 - 12 * weight_bytes + tile_m, 128)
       token_bytes: tile_m * (260 * warps + 2 * (tile_nope + 64))
@@ -19,12 +19,10 @@ variants:
     constraints:
       hopper: gpu.arch == 90
       fits_shared_memory: shared_bytes <= gpu.shared_bytes_per_block
-      cluster_fits: split <= 8 or gpu.sms >= 132
       the_models_sizes: k == 128 * warps and nope == tile_nope
       one_tile: max(tokens, batch) <= tile_m
     heuristics:
       tile_suits_tokens: tile_m < max(2 * tokens, 16)
-      one_wave: tile_n == 32 or tile_m == 8
     launches:
       - entry: queries
         grid: [split, 1 + heads]

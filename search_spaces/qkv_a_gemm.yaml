@@ -7,7 +7,7 @@ variants:
     template: qkv_a_gemm/ring.cu.j2
     knobs:
       tile_m: [8, 16, 24, 32]
-      tile_n: [8, 16, 24, 32, 48, 56]
+      tile_n: [8, 16, 24, 32, 48]
       tile_k: [64, 128]
       warps: [4, 8, 16]
       stages: [2, 3, 4, 6]

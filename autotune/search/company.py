@@ -3,7 +3,7 @@
 import bisect
 import functools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ..errors import UserError
@@ -24,7 +24,8 @@ from .team import Step, Team
 from .trials import check_time
 from .tuner import Budget, Place, Tally, Tuner
 
-BEST = 3  # of a step's own search
+# The layer tries the best of each variant that is close by itself, since variants overlap their neighbours differently.
+BEST, MOST_BEHIND = 3, 1.2
 # A fused step meets the separate ones at their best. The two large products then get a turn in their new company.
 TURNS = (*STEPS, "o", "qkv_a")
 SWITCH_SIZES = (8, 16, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 768, 1024)
@@ -105,7 +106,7 @@ class LayerTuner:
         space = judge.space(shape, step)
         candidates = space.offered(own, judge.gpu)
         if step not in FUSES:
-            return self._tuner_of(space).ranking(own)[:BEST] if candidates else []
+            return _leaders(self._tuner_of(space).times(own)) if candidates else []
         for candidate in candidates:
             judge.builder.build(space, candidate, own, judge.gpu.arch)
         return candidates
@@ -159,6 +160,12 @@ class LayerTuner:
         q_len = SWITCH_SIZES[bisect.bisect_left(SWITCH_SIZES, True, lo=1, key=loses) - 1]
         row = Result(dict(shape), SWITCH, "cuda", {ABSORB_UP_TO: q_len}, 0, 0, 0)
         return self._judge.with_times(row, {}, race(q_len), 0)
+
+
+def _leaders(times: Mapping[Candidate, float]) -> list[Candidate]:
+    close = [one for one in sorted(times, key=times.__getitem__) if times[one] <= MOST_BEHIND * min(times.values())]
+    variants = dict.fromkeys(one.variant for one in close)
+    return [one for name in variants for one in [one for one in close if one.variant == name][:BEST]]
 
 
 def _required(answer: LayerRace | Failure, shape: Shape) -> LayerRace:

@@ -158,11 +158,11 @@ class Study:
 
     def ranking(self) -> list[Candidate]:
         """Those that passed, fastest first."""
-        times = self._times()
+        times = self.times()
         return sorted(times, key=times.__getitem__)
 
     def best_us(self) -> float:
-        return min(self._times().values(), default=math.inf)
+        return min(self.times().values(), default=math.inf)
 
-    def _times(self) -> dict[Candidate, float]:
+    def times(self) -> dict[Candidate, float]:
         return {candidate: time for candidate, time in self.outcomes.items() if not isinstance(time, Failure)}

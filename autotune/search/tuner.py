@@ -96,14 +96,14 @@ class Tuner:
             if op.edge_step:
                 yield functools.partial(self._settle_edges, op.key(ordered[0]), None)
 
-    def ranking(self, shape: Shape) -> list[Candidate]:
-        """Searches a shape that need not get a row, unless that has been done. The fastest come first."""
+    def times(self, shape: Shape) -> dict[Candidate, float]:
+        """Searches a shape that need not get a row, unless that has been done. Gives the trials that passed."""
         study = self._team.study(self._space, study_name(self._space, shape, *self._host))
         feasible = self._space.feasible(shape, self._host.gpu)
         if len(study.outcomes) < min(self._budget.trials, len(feasible)):
             self._search(shape, study, feasible)
         self._last_finalists = study.ranking()[:FINALISTS]
-        return study.ranking()
+        return study.times()
 
     def _settle(self, task: _Task, tally: Tally, quietly: bool) -> bool:
         check_time(self._budget.deadline)

@@ -7,7 +7,7 @@ import pytest
 from autotune.ops import Use, operation
 from tests.samples import assert_refused
 
-DENSE = {"mla_decode", "mla_gen_pre", "mla_gen_post", "mla_prefill", "qkv_a_gemm"}
+DENSE = {"layer_step", "mla_decode", "mla_gen_pre", "mla_gen_post", "mla_prefill", "qkv_a_gemm"}
 BMM = """framework,version,device,op_name,kernel_source,bmm_dtype,num_tokens,num_heads,latency
 SGLang,0.5.8,NVIDIA A100-SXM4-80GB,mla_gen_pre,default,float16,1,128,0.01228799968957901
 SGLang,0.5.8,NVIDIA A100-SXM4-80GB,mla_gen_post,default,float16,48,8,0.00727040022611618

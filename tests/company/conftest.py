@@ -20,7 +20,7 @@ class Company:
         self.write_spaces()
 
     def write_spaces(self, value=0):
-        """Alone, kernel i takes 10 * i microseconds. `value` is compiled into those of layer_attend."""
+        """Alone, kernel i takes 50 + i microseconds. `value` is compiled into those of layer_attend."""
         self._versions += 1
         self.spaces = []
         for name in (*layer.OPERATIONS, *layer.FUSED):
@@ -36,7 +36,7 @@ class Company:
             self.spaces.append(f"--space={folder / 'space.yaml'}")
 
     def script(self, kernels=None, **whole):
-        self.card.script({i: {"us": 10.0 * i} | (kernels or {}).get(i, {}) for i in (1, 2, 3, 4)}, layer=whole)
+        self.card.script({i: {"us": 50.0 + i} | (kernels or {}).get(i, {}) for i in (1, 2, 3, 4)}, layer=whole)
 
     def run(self, command, *more):
         self.card.clear_log()

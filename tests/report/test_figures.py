@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from autotune.cli.options import tuned_operations
+from autotune.measure import layer_problem
 from autotune.measure.reports import Failure
-from autotune.ops import operation
+from autotune.ops import Use, operation
+from autotune.ops.layer_step.steps import deployment_of
 from autotune.ops.problem import problem, timing_inputs
 from autotune.report.roofline import roofline
 from autotune.report.searches import knobs, progress
@@ -35,12 +37,22 @@ FULL = {
 }
 
 
-@pytest.mark.parametrize("op", tuned_operations(None), ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [op for op in tuned_operations(None) if op.use is not Use.LAYER], ids=lambda op: op.name)
 def test_traffic_is_the_size_of_the_timed_tensors(op):
     shape, case = op.checked_shape(FULL[op.name], "test"), problem(op.name)
     tensors = {**timing_inputs(case, shape, "cpu", 0), **case.outputs(shape, "cpu")}
     sizes = [one.nbytes for name, one in tensors.items() if torch.is_tensor(one) and name not in ("cos", "sin")]
     assert op.traffic(shape) == pytest.approx(sum(sizes), rel=0.02)
+
+
+@pytest.mark.parametrize("weights", ["bf16", "fp8"])
+def test_the_layers_traffic_is_its_weights_and_keys(weights):
+    sizes = {"q_len": 1, "batch": 2, "kv_len": 256, "n": 704, "k": 256, "heads": 2, "nope": 128, "value": 128}
+    op = operation("layer_step")
+    shape = op.checked_shape({**sizes, "weights": weights}, "test")
+    stored = layer_problem.checkpoint(deployment_of(shape), "cpu")
+    stored["kv_b_proj.weight"] = stored["kv_b_proj.weight"].bfloat16()
+    assert op.traffic(shape) == pytest.approx(sum(one.nbytes for one in stored.values()) + 512 * 1152, rel=0.01)
 
 
 def test_the_roofs_are_the_best_rates_in_the_times_and_the_floors():

@@ -12,8 +12,6 @@ from ..problem import Expected, Tensors
 
 __all__ = ["as_served", "expected", "inputs", "outputs"]
 
-NEXT_BYTES = 4 << 20
-
 
 def inputs(shape: Shape, device: str) -> Tensors:
     attended = decode.inputs({**shape, "q_len": 1}, device)
@@ -25,7 +23,6 @@ def inputs(shape: Shape, device: str) -> Tensors:
         "cu_seqlens": one_or_none(shape["batch"], shape["tokens"], device),
         "w_uv": torch.randn(sizes, dtype=q.dtype, device=device).mul_(LATENT**-0.5).mT,
         "tokens": shape["tokens"],
-        "next_weight": torch.zeros(NEXT_BYTES, dtype=torch.uint8, device=device),
     }
 
 

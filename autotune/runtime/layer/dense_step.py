@@ -90,8 +90,7 @@ class DenseStep(Step):
         batch = self.batch
         heads: Tensor = self.chosen["attend"](
             queries.latent, queries.rope, batch.kv_cache, batch.block_table, queries.lengths, batch.cu_seqlens,
-            self.absorbers()[1], self.weights.o, batch.hidden.shape[0],
-            self.shape.softmax_scale, kv_len, batch.kv_scale,
+            self.absorbers()[1], batch.hidden.shape[0], self.shape.softmax_scale, kv_len, batch.kv_scale,
         )  # fmt: skip
         return heads
 

@@ -15,7 +15,6 @@ class Call(NamedTuple):
     dtype: str
     kv_dtype: str
     page_size: int = PAGE_SIZE
-    next_bytes: int = 0  # of next_weight
     q_batch_stride: int = 0  # strides are in elements
     q_head_stride: int = 0
     rope_batch_stride: int = 0
@@ -35,7 +34,7 @@ SIGNATURE = Signature(
         **dict.fromkeys(("q", "q_rope"), "dtype"),
         "kv_cache": "kv_dtype",
         **dict.fromkeys(("block_table", "seq_lens", "cu_seqlens"), "int32"),
-        **dict.fromkeys(("w_uv", "next_weight"), "dtype"),
+        "w_uv": "dtype",
         "kv_scale": "fp32",
         "out": "dtype",
     },

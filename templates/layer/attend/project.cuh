@@ -5,6 +5,8 @@
 //            them in shared memory, and multiplies. The cluster adds the products in rank order.
 // Warps      In the merge, each has 8 channels, and its lanes are dealt out to the sequences. In the product, each has
 //            16 of every 128 outputs.
+//
+// Memory idles meanwhile, but sending o_proj to L2 from here delays attention and the merge by as much as it saves.
 #pragma once
 #include "layer/fragments.cuh"
 #include "qkv_a_gemm/epilogue.cuh"
@@ -65,17 +67,6 @@ struct PartList {
   }
 };
 
-// From one warp of each block: the first `bytes` of its `share` of the weights.
-__device__ inline void prefetch_slowly(const char* weights, u32 share, u32 bytes, u32 pace) {
-  weights += u64(blockIdx.y * kSlices + blockIdx.x) * share + 128 * lane_index();
-  u32 due = clock();
-#pragma unroll 1
-  for (u32 done = 0; done < bytes; done += 32 * 128, due += pace) {
-    while (int(u32(clock()) - due) < 0) {}
-    prefetch_line(weights + done);
-  }
-}
-
 __device__ inline void merge_listed(Projection& shared, const PartList& list, int warp, float scale) {
   const int sequence = lane_index() / kMergeLanes, own = lane_index() % kMergeLanes;
   const int first = __shfl_sync(kAllLanes, list.first, sequence);
@@ -123,8 +114,7 @@ struct HeadOutput {
 
 // The grid is (kSlices, heads). Its registers leave room for it to wait beside a block of the first kernel.
 extern "C" __global__ void __launch_bounds__(32 * kProjectWarps, 4) __cluster_dims__(kSlices)
-project(DECODE_PARAMETERS, const Element* w_uv, i64 w_uv_stride, const int* cu_seqlens, u32* result, int tokens,
-        const char* next_weight, u32 next_share, u32 next_bytes, u32 pace) {
+project(DECODE_PARAMETERS, const Element* w_uv, i64 w_uv_stride, const int* cu_seqlens, u32* result, int tokens) {
   Projection& shared = dynamic_shared<Projection>();
   const Call call = DECODE_CALL;
   const int warp = warp_index(), lane = lane_index(), slice = blockIdx.x, head = blockIdx.y;
@@ -145,7 +135,6 @@ project(DECODE_PARAMETERS, const Element* w_uv, i64 w_uv_stride, const int* cu_s
   const HeadOutput output = {held(result + head * kValue / 2), int(call.heads * kValue / 2), newest};
   shared.sum.open();
   __syncthreads();
-  if (warp == kProjectWarps - 1) prefetch_slowly(next_weight, next_share, next_bytes, pace);
 
   wait_for_previous_kernel();
 #pragma unroll 2
