@@ -1,4 +1,4 @@
-"""What `bench` does with the layer in the GPU process. Only the last test needs the GPU."""
+"""What `bench` and `tune` do with the layer in the GPU process. One test needs the GPU."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +13,7 @@ from autotune.measure.gate import Wrong
 from autotune.runtime.layer import OPERATIONS
 from autotune.workloads.layer import LayerCall
 from autotune.workloads.models import deploy
+from tests.fake_gpu.rig import GPU
 from tests.packages import untuned_package
 
 
@@ -73,7 +74,7 @@ def replays(monkeypatch):
     """Runs `time_layer` on the CPU, with an L2 of 1 MiB. Gives the sets of each replay, which takes 5, 6 and 10 us."""
     made = []
 
-    def replay(function, sets, rounds, chained, own_pool):
+    def replay(function, sets, rounds, **options):
         made.append(sets)
         assert rounds > 0 and all(function(**tensors).isfinite().all() for tensors in sets)
 
@@ -129,3 +130,16 @@ def test_on_a_gpu_more_tokens_take_longer_and_too_many_are_skipped(cli):
     decode, prefill = report["rows"]
     assert 5 < decode["time_us"] < prefill["time_us"]
     assert [row["shape"]["batch"] for row in report["skipped"]] == [65536]
+
+
+@pytest.mark.parametrize("q_len", [1, 9])
+def test_a_race_has_a_time_and_an_error_for_each_entry_but_the_baseline(kernels, replays, monkeypatch, q_len):
+    monkeypatch.setattr(layer_rig, "describe_gpu", lambda index: GPU)
+    monkeypatch.setattr(layer_rig.floor, "reader", lambda folder: lambda source: source)
+    sizes = {"q_len": q_len, "batch": 1, "kv_len": 70, "n": 704, "k": 256, "heads": 2, "nope": 128, "value": 128}
+    arguments = sizes | dict.fromkeys(("weights", "dtype", "kv_dtype"), "bf16"), Path(kernels.__file__).parent, Path()
+
+    race, errors = layer_rig.race_steps(*arguments, [{}]) if q_len == 1 else layer_rig.race_forms(*arguments)
+
+    assert (len(race.kernels), race.baseline.time_us, race.floor_us) == (1, 6.0, 6.0)
+    assert len(errors) == 1 and 0 < errors[0] < 0.015
