@@ -11,13 +11,13 @@ variants:
       stages: [2, 3, 4]
       balanced: [0, 1]
       blocks: [64, 128, 132]
-      merge: [0, 1, 2]
+      merge: [0, 2]
       merge_blocks: [1, 2]
       early_merge: [0, 1]
       evict_first: [0, 1]
     derived: &few_rows_derived
       ring_bytes: 1024 * cdiv(stages * tile_keys * (592 if kv_bytes == 1 else 1152), 1024)
-      other_bytes: tile_rows * (2212 + 148 * stages) + stages * (8 + 16 * kv_bytes) + 44
+      other_bytes: tile_rows * (2212 + 148 * stages) + stages * (8 + 16 * kv_bytes) + 40
       shared_bytes: ring_bytes + 1024 * cdiv(other_bytes, 1024)
       row_tiles: &row_tiles max(cdiv(rows, tile_rows), 1)
       steps: &steps cdiv(kv_len, tile_keys)
@@ -40,7 +40,7 @@ variants:
       aligned: aligned
       fits_shared_memory: &fits_shared_memory shared_bytes <= gpu.shared_bytes_per_block
       a_cluster_shares_one_job: not balanced or merge != 2
-      parts_fit_the_merge: blocks <= (128 if merge == 1 else 136)
+      parts_fit_the_merge: blocks <= 136
       sizes_fit_30_bits: &sizes_fit_30_bits max(kv_len, batch * rows) < 1000000000
       positions_fit_32_bits: &positions_fit_32_bits not balanced or jobs * (steps + 2) * workers < 4294967296
     heuristics:
@@ -55,18 +55,22 @@ variants:
       short_steps_for_one_wave: tile_keys == 64 or batch * row_tiles * steps <= gpu.sms
       ring_suits_steps: stages == (4 if tile_keys == 32 else 4 - kv_bytes)
       blocks_have_work: >-
-        blocks == (128 if merge == 1 or not balanced else 132) or merge == 0 and blocks == 64 and batch * kv_len <= 8192
+        blocks == (132 if balanced else 128) or merge == 0 and blocks == 64 and batch * kv_len <= 8192
         or merge == 0 and blocks == 132 and (kv_len > 8192 or batch == 1)
-      merge_suits_batch: merge == 0 or (batch >= 128 if merge == 1 else kv_len <= 1024)
+      merge_suits_batch: merge == 0 or kv_len <= 1024
       knobs_of_the_second_kernel: merge == 0 or merge_blocks + early_merge == 1
       evicts_what_one_block_reads: evict_first or row_tiles > 1
-    # A slot has 4 words that say whose it is. Each of its rows has 256 of output, 2 of tally and 1 for a counter.
+    # A slot has 4 words that say whose it is. Each of its rows has 256 of output, 2 of tally and 1 to spare.
     scratch: &scratch
       scratch: {dtype: int32, shape: [4 + slots * (4 + 259 * job_rows)]}
     launches:
-      - entry: clear_counters
-        when: merge == 1
-        grid: [1]
+      # A plan names each launch by its place, so removing this entry would make every few_rows row stale.
+      - {entry: placeholder, when: false, grid: [1], args: []}
+      - entry: attend
+        grid: [workers, team, 1 if balanced else batch]
+        cluster: cluster
+        threads: 384
+        shared: shared_bytes
         chained: true
         args: &args
           [block_table, seq_lens, table_stride, per_page, kv_len, page_size, workers, batch,
@@ -76,13 +80,6 @@ variants:
            kv_scale, softmax_scale, kv_factor, q_len, causal, scratch,
            out, out_batch_stride, out_token_stride, out_head_stride,
            lse, lse_batch_stride, lse_token_stride, lse_head_stride, slots]
-      - entry: attend
-        grid: [workers, team, 1 if balanced else batch]
-        cluster: cluster
-        threads: 384
-        shared: shared_bytes
-        chained: true
-        args: *args
       - &merge_parts
         entry: merge_parts
         when: merge == 0

@@ -34,7 +34,7 @@ variants:
         per_page: cdiv(4611686018427387904, max(page_size, 1))
         per_group: cdiv(4611686018427387904, groups)
         slots: 2 * workers if balanced else tokens * workers * (workers > 1)
-      shared_bytes: stages * tile_keys * 1152 + 1024 * cdiv(tile_rows * (2212 + 148 * stages) + 40 * stages + 44, 1024)
+      shared_bytes: stages * tile_keys * 1152 + 1024 * cdiv(tile_rows * (2212 + 148 * stages) + 40 * stages + 40, 1024)
     constraints: &constraints
       hopper: gpu.arch == 90
       aligned: aligned

@@ -1,4 +1,4 @@
-// Merges the parts of a job, in a fixed order: in a second kernel, in the block that ends last, or across a cluster.
+// Merges the parts of a job, in a fixed order: in a second kernel, or across a cluster.
 //
 // A warp takes a piece of one row, and has all its loads in flight at once. The more parts there are, the more warps
 // share a piece, and the narrower it is. So each part's blocks can merge an equal share of its job, and a long sequence
@@ -9,11 +9,10 @@
 constexpr int kMostParts = 136, kMergeWarps = 8;
 constexpr int kRowWords = 4 * kRowVectors;
 
-// The parts in scratch. They are read from L2, because other blocks of the same kernel may have written them.
+// The parts in scratch. They are read from L2, because this kernel starts while they are still being written.
 struct SlotParts {
   const Call& call;
   Sharing sharing;
-  int first_row;
 
   // One row's tallies, and a place in it in the parts from `first` on.
   struct Column {
@@ -33,9 +32,9 @@ struct SlotParts {
   };
   __device__ Column column(int row, int word, int first) const {
     const Scratch scratch = {call};
-    const auto words = [&](int slot) { return &scratch.output(slot, first_row + row)->x + word; };
+    const auto words = [&](int slot) { return &scratch.output(slot, row)->x + word; };
     const int start = kSlotStride * sharing.first_worker;
-    return {scratch.tallies(first_row + row) + start, words(start + kSlotStride * first), words(sharing.slot(first))};
+    return {scratch.tallies(row) + start, words(start + kSlotStride * first), words(sharing.slot(first))};
   }
 };
 
@@ -162,7 +161,7 @@ __device__ inline void merge_slots(const Call& call) {
     const int sequence = kBalanced ? call.sequence(sharing.job) : sharing.job;
     const int first_row = kBalanced ? call.first_row(sharing.job) : 0, rows = min(call.rows - first_row, call.job_rows);
     const int block = part + sharing.parts * blockIdx.y, blocks = sharing.parts * gridDim.y;
-    merger.run(call, SlotParts{call, sharing, 0}, {sharing.parts, sequence, first_row, rows, block, blocks, scale});
+    merger.run(call, SlotParts{call, sharing}, {sharing.parts, sequence, first_row, rows, block, blocks, scale});
   }
   if (blockIdx.x + blockIdx.y + blockIdx.z == 0) wait_for_previous_kernel();
 }

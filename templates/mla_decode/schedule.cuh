@@ -8,7 +8,7 @@
 //            stretch. Only its first and last segments can be parts of a job, so two slots of scratch are enough.
 #pragma once
 
-enum Merge { kSecondKernel, kLastBlock, kCluster };
+enum Merge { kSecondKernel = 0, kCluster = 2 };
 
 constexpr int kNoSlot = -1, kSlotStride = kBalanced ? 2 : 1;
 
@@ -34,7 +34,6 @@ struct Scratch {
   __device__ Tally* tallies(int row) const {
     return reinterpret_cast<Tally*>(sharings() + call.slots) + row * call.slots;
   }
-  __device__ int* counters() const { return reinterpret_cast<int*>(tallies(call.job_rows)); }
 };
 
 // A cluster waits for all its blocks anyway. Otherwise a dealt job has no more parts than steps.
@@ -113,7 +112,7 @@ struct Schedule {
   // From the whole block, once its stretch is known. Gives whether it has any job. Thread 0 publishes, so the next
   // kernel may be let start only by a thread that has waited for that one since.
   __device__ bool begin() const {
-    if (kBalanced && kMerge == kSecondKernel && threadIdx.x + member == 0) stretch.publish(call, worker);
+    if (kBalanced && threadIdx.x + member == 0) stretch.publish(call, worker);
     return !kBalanced || first_job() <= last_job();
   }
 
