@@ -21,10 +21,10 @@ MAX_PROCESSES = 16
 NICENESS = 10
 
 
-def _build_in_background(recipe: Recipe, folder: Path) -> Kernel | CompileError:
+def _build_in_background(recipe: Recipe, folder: Path, twin: Kernel | None) -> Kernel | CompileError:
     """Compilers fill every core, and the process that feeds the GPU must not wait for one."""
     os.nice(max(0, NICENESS - os.nice(0)))
-    return build_kernel(recipe, folder)
+    return build_kernel(recipe, folder, twin)
 
 
 class Builder:
@@ -37,6 +37,7 @@ class Builder:
         self._threads = ThreadPoolExecutor(min(math.ceil(len(os.sched_getaffinity(0)) / builders), MAX_PROCESSES))
         self._children: dict[int, Child] = {}
         self._built: dict[str, Future[Kernel]] = {}
+        self._twins: dict[str, Future[Kernel]] = {}  # the first build of each cubin_key
         self._asked: dict[Hashable, Future[Kernel]] = {}
 
     def __enter__(self) -> Self:
@@ -60,19 +61,25 @@ class Builder:
     def follow(self, recipe: Recipe) -> Future[Kernel]:
         key = recipe.key()
         if key not in self._built:
+            cubin_key = recipe.cubin_key()
             if kernel := read_kernel(self._cache / key):
                 self._built[key] = Future()
                 self._built[key].set_result(kernel)
             else:
-                self._built[key] = self._threads.submit(self._compile, recipe, self._cache / key)
+                self._built[key] = self._threads.submit(
+                    self._compile, recipe, self._cache / key, self._twins.get(cubin_key)
+                )
+            self._twins.setdefault(cubin_key, self._built[key])
         return self._built[key]
 
-    def _compile(self, recipe: Recipe, folder: Path) -> Kernel:
+    def _compile(self, recipe: Recipe, folder: Path, earlier: Future[Kernel] | None) -> Kernel:
+        """Builds start in order, so an `earlier` one is already running or done. Its failure may have been chance."""
+        twin = earlier.result() if earlier and not earlier.exception() else None
         if kernel := read_kernel(folder):  # another process built it while it waited here
             return kernel
         child = self._children.setdefault(threading.get_ident(), Child())
         try:
-            result = child.call(COMPILE_LIMIT_S, _build_in_background, recipe, folder)
+            result = child.call(COMPILE_LIMIT_S, _build_in_background, recipe, folder, twin)
         except ChildFailed as failure:
             raise CompileError(f"the compiler failed: {failure}") from None
         if isinstance(result, CompileError):

@@ -32,28 +32,38 @@ def read_kernel(folder: Path) -> Kernel | None:
         return None
 
 
-def build_kernel(recipe: Recipe, folder: Path) -> Kernel | CompileError:
-    """Each file appears at once and the facts last, so a kill or a second builder leaves no half-made kernel."""
+def build_kernel(recipe: Recipe, folder: Path, twin: Kernel | None = None) -> Kernel | CompileError:
+    """A `twin` has the same `cubin_key`, and gives its cubins if its folder is still whole."""
+    if twin and read_kernel(twin.folder):
+        cubins = {file.stem: file.read_bytes() for file in twin.folder.glob("*.cubin")}
+        return _write(recipe, folder, cubins, {}, twin.registers, twin.spills)
     try:
         entries = _compile(recipe)
     except CompileError as error:
         return error
-    chosen = {f"{name}_{key}": getattr(entry, key) for name, entry in entries.items() for key in ("threads", "shared")}
+    return _write(
+        recipe,
+        folder,
+        {name: entry.cubin for name, entry in entries.items()},
+        {f"{name}_{key}": getattr(entry, key) for name, entry in entries.items() for key in ("threads", "shared")},
+        registers=max((entry.registers for entry in entries.values()), default=0),
+        spills=sum(entry.spills for entry in entries.values()),
+    )
+
+
+def _write(
+    recipe: Recipe, folder: Path, cubins: dict[str, bytes], chosen: dict[str, int], registers: int, spills: int
+) -> Kernel:
+    """Each file appears at once and the facts last, so a kill or a second builder leaves no half-made kernel."""
     folder.mkdir(parents=True, exist_ok=True)
     with writing(folder), tempfile.TemporaryDirectory(dir=folder.parent) as name:
         draft = Path(name)
         (draft / "plan.py").write_text(string.Template(recipe.plan).substitute(chosen), encoding="utf-8")
         if recipe.source:
             (draft / SOURCES[recipe.backend]).write_text(recipe.source, encoding="utf-8")
-        for entry, compiled in entries.items():
-            (draft / f"{entry}.cubin").write_bytes(compiled.cubin)
-        kernel = Kernel(
-            folder,
-            _fingerprint(draft),
-            compiler_version(recipe.backend),
-            registers=max((compiled.registers for compiled in entries.values()), default=0),
-            spills=sum(compiled.spills for compiled in entries.values()),
-        )
+        for entry, cubin in cubins.items():
+            (draft / f"{entry}.cubin").write_bytes(cubin)
+        kernel = Kernel(folder, _fingerprint(draft), compiler_version(recipe.backend), registers, spills)
         files = list(draft.iterdir())
         (draft / FACTS).write_text(json.dumps({key: value for key, value in vars(kernel).items() if key != "folder"}))
         for file in (*files, draft / FACTS):

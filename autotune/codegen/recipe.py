@@ -3,7 +3,7 @@
 import functools
 import importlib.metadata
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 from ..errors import UserError
 from ..files import digest
@@ -54,6 +54,10 @@ class Recipe:
 
     def key(self) -> str:
         return digest(json.dumps(asdict(self)), compiler_identity(self.backend))
+
+    def cubin_key(self) -> str:
+        """The same for CUDA configs that differ only in their launches. A Triton plan needs its compiler's choices."""
+        return (replace(self, plan="") if self.backend == "cuda" else self).key()
 
 
 @functools.cache

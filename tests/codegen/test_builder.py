@@ -3,6 +3,7 @@ import threading
 import pytest
 
 from autotune.codegen.builder import Builder
+from autotune.codegen.kernel import _fingerprint
 from autotune.codegen.recipe import CompileError
 from autotune.spaces.space import load_space
 from tests.samples import OP, TEMPLATE, contents, shape, write_space
@@ -42,6 +43,23 @@ def test_a_kernel_that_another_builder_finishes_first_is_not_compiled_again(tmp_
         may_start.set()
         assert waiting.result() == kernel
     assert (kernel.folder / "fill.cubin").stat().st_mtime_ns == written
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_configs_that_differ_only_in_their_launch_share_one_compile(tmp_path, damaged):
+    space = load_space(OP, [write_space(tmp_path, TEMPLATE.replace("{{ tile }}", "2"))])
+    with Builder() as builder:
+        first = build(builder, space, 8).result()
+        facts = first.folder / "kernel.json"
+        if damaged:
+            (first.folder / "fill.cubin").write_bytes(b"junk")
+        else:  # only a copy of these bytes can have the mark
+            (first.folder / "fill.cubin").write_bytes(b"mark")
+            facts.write_text(facts.read_text().replace(first.fingerprint, _fingerprint(first.folder)))
+        second = build(builder, space, 16).result()
+    assert (second.folder / "fill.cubin").read_bytes()[:4] == (b"\x7fELF" if damaged else b"mark")
+    assert (second.registers, second.spills) == (first.registers, first.spills)
+    assert (second.folder / "plan.py").read_text() != (first.folder / "plan.py").read_text()
 
 
 def test_a_candidate_that_does_not_compile_fails_alone(tmp_path):
