@@ -53,6 +53,16 @@ __device__ inline float finite_top(float top) { return top == kMinusInfinity ? 0
 // The difference comes first: it is exact near the top, however large the scores are.
 __device__ inline float softmax_weight(float score, float top, float scale) { return fast_exp2((score - top) * scale); }
 
+// Turns the sums of one product into the register operands of the next.
+template <Dtype kDtype, int kSlices>
+__device__ inline void round_weights(const float (&sums)[8 * kSlices], uint4 (&weights)[kSlices]) {
+#pragma unroll
+  for (int slice = 0; slice < kSlices; ++slice) {
+    const auto pair = [&](int i) { return pack<kDtype>(sums[8 * slice + 2 * i], sums[8 * slice + 2 * i + 1]); };
+    weights[slice] = {pair(0), pair(1), pair(2), pair(3)};
+  }
+}
+
 __device__ inline float divide_or_zero(float value, float sum) { return sum == 0.f ? 0.f : __fdividef(value, sum); }
 
 // Over the lanes that differ only in the bits from kFirst up to, but not including, kEnd.

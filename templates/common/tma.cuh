@@ -29,30 +29,24 @@ __device__ inline void tma_load(void* tile, const TensorMap& map, int row, int c
 
 // One box of a stack of matrices. With `ranks`, a bit mask, it goes to the same place in each of those blocks of the
 // cluster, and each expects the bytes itself.
-__device__ inline void tma_load(void* tile, const TensorMap& map, int matrix, int row, int column, Barrier& filled,
-                                u64 policy, unsigned short ranks = 0) {
-#define TILEFIT_TMA(multicast, mask)                                                                             \
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast           \
-               ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], " mask "%6;"                                     \
-               ::"r"(shared_address(tile)), "l"(&map), "r"(column), "r"(row), "r"(matrix),                       \
+#define TILEFIT_TMA(options, operands, policy)                                                         \
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" options   \
+               " [%0], [%1, {%2, %3, %4}], [%5]" operands ";"                                          \
+               ::"r"(shared_address(tile)), "l"(&map), "r"(corner.z), "r"(corner.y), "r"(corner.x),    \
                "r"(shared_address(&filled)), "l"(policy), "h"(ranks) : "memory")
-  if (ranks) TILEFIT_TMA(".multicast::cluster", "%7, ");
-  else TILEFIT_TMA("", "");
-#undef TILEFIT_TMA
-}
-
-// The same with no cache hint. That of l2_policy<false> is not free: it doubles the requests between L2's halves.
 __device__ inline void tma_load(void* tile, const TensorMap& map, int3 corner, Barrier& filled,
                                 unsigned short ranks = 0) {
-#define TILEFIT_TMA(multicast, mask)                                                                             \
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast           \
-               " [%0], [%1, {%2, %3, %4}], [%5]" mask ";"                                                        \
-               ::"r"(shared_address(tile)), "l"(&map), "r"(corner.z), "r"(corner.y), "r"(corner.x),              \
-               "r"(shared_address(&filled)), "h"(ranks) : "memory")
-  if (ranks) TILEFIT_TMA(".multicast::cluster", ", %6");
-  else TILEFIT_TMA("", "");
-#undef TILEFIT_TMA
+  if (ranks) TILEFIT_TMA(".multicast::cluster", ", %7", 0ull);
+  else TILEFIT_TMA("", "", 0ull);
 }
+// The same with a cache hint. That of l2_policy<false> is not free: it doubles the requests between L2's halves.
+__device__ inline void tma_load(void* tile, const TensorMap& map, int matrix, int row, int column, Barrier& filled,
+                                u64 policy, unsigned short ranks = 0) {
+  const int3 corner = {matrix, row, column};
+  if (ranks) TILEFIT_TMA(".multicast::cluster.L2::cache_hint", ", %7, %6", policy);
+  else TILEFIT_TMA(".L2::cache_hint", ", %6", policy);
+}
+#undef TILEFIT_TMA
 
 // One box of a tensor of four dimensions, the outermost first.
 __device__ inline void tma_load(void* tile, const TensorMap& map, int4 corner, Barrier& filled) {

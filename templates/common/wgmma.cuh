@@ -17,6 +17,11 @@ __device__ inline void pin(float4 (&sums)[kCount]) {
 #pragma unroll
   for (float4& f : sums) asm volatile("" : "+f"(f.x), "+f"(f.y), "+f"(f.z), "+f"(f.w)::"memory");
 }
+template <int kCount>
+__device__ inline void pin(float (&sums)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+}
 
 __device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -52,10 +57,4 @@ __device__ inline u64 advance(u64 descriptor, u32 bytes) {
   asm("{.reg .b32 low, high; mov.b64 {low, high}, %0; add.u32 low, low, %1; mov.b64 %0, {low, high};}"
       : "+l"(descriptor) : "r"(bytes / 16));
   return descriptor;
-}
-
-template <int kCount>
-__device__ inline void pin(float (&sums)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }

@@ -87,14 +87,6 @@ struct Softmax {
   }
 };
 
-__device__ inline void round_weights(const Scores& scores, Weights& weights) {
-#pragma unroll
-  for (int slice = 0; slice < kTileKeys / 16; ++slice) {
-    const auto pair = [&](int i) { return pack<kMath>(scores[8 * slice + 2 * i], scores[8 * slice + 2 * i + 1]); };
-    weights[slice] = {pair(0), pair(1), pair(2), pair(3)};
-  }
-}
-
 __device__ inline void fade(Sums& sums, const Shift& shift) {
   if (shift.is_usual) return;
 #pragma unroll

@@ -38,11 +38,7 @@ struct Softmax {
 #pragma unroll
       for (int j = 0; j < 16; ++j) tally.sum += score(j) = softmax_weight(score(j), finite_top(top), units[half]);
     }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const auto pair = [&](int j) { return pack<kMath>(s[8 * i + 2 * j], s[8 * i + 2 * j + 1]); };
-      weights[i] = {pair(0), pair(1), pair(2), pair(3)};
-    }
+    round_weights<kMath>(s, weights);
     if (__any_sync(kAllLanes, rescales[0] != 1.f || rescales[1] != 1.f)) {
 #pragma unroll
       for (int i = 0; i < kWidth / 2; ++i) o[i] *= rescales[i / 2 % 2];
