@@ -83,15 +83,3 @@ def row_stride(matrix: torch.Tensor) -> int:
 def is_aligned(matrix: torch.Tensor) -> bool:
     """Whether every row starts and ends on a 16-byte boundary, clear of the next."""
     return rows_are_aligned(matrix) and row_stride(matrix) >= matrix.shape[1]
-
-
-def require_apart(out: torch.Tensor, name: str, source: torch.Tensor) -> None:
-    """Blocks write `out` while others still read. Different columns of one buffer are fine."""
-    gap = (source.data_ptr() - out.data_ptr()) // out.itemsize
-    (out_rows, out_width), (rows, width) = out.shape, source.shape
-    stride = out.stride(0) if out_rows > 1 else source.stride(0)
-    if gap >= (out_rows - 1) * stride + out_width or -gap >= (rows - 1) * source.stride(0) + width:
-        return
-    same_rows = stride > 0 and (rows == 1 or source.stride(0) == stride)
-    if out.numel() and source.numel() and not (same_rows and out_width <= gap % stride <= stride - width):
-        raise ValueError(f"out shares memory with {name}. Pass a separate tensor, or leave out= out.")

@@ -3,7 +3,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autotune.runtime.arguments import checked_size, is_aligned, require_apart
+from autotune.runtime.arguments import checked_size, is_aligned
+from autotune.runtime.tensors import overlap_check
 
 BUFFER = torch.empty(1024, dtype=torch.bfloat16)
 
@@ -13,6 +14,10 @@ def views(sizes):
         return BUFFER.as_strided((rows, width), (stride, 1), offset)
 
     return st.builds(view, st.integers(1, 4), sizes.filter(bool), sizes, sizes)
+
+
+def require_apart(out, source):
+    overlap_check({"x": source, "out": out}, ["out"])(source, out)
 
 
 def starts(view):
@@ -35,16 +40,16 @@ def test_aligned_means_whole_separate_16_byte_rows(view):
 def test_an_out_that_shares_an_element_with_an_input_is_refused(out, source):
     if set(elements(out)) & set(elements(source)):
         with pytest.raises(ValueError, match="out shares memory with x"):
-            require_apart(out, "x", source)
+            require_apart(out, source)
 
 
 @pytest.mark.parametrize("rows", [1, 4])
 def test_neighbouring_columns_of_one_buffer_are_apart_until_they_meet(rows):
     matrix = BUFFER.view(-1, 16)[:rows]
-    require_apart(matrix[:, :6], "x", matrix[:, 6:])
-    require_apart(matrix[:, 6:], "x", matrix[:, :6])
+    require_apart(matrix[:, :6], matrix[:, 6:])
+    require_apart(matrix[:, 6:], matrix[:, :6])
     with pytest.raises(ValueError, match="shares memory"):
-        require_apart(matrix[:, :7], "x", matrix[:, 6:])
+        require_apart(matrix[:, :7], matrix[:, 6:])
 
 
 def test_a_tensor_is_no_size_since_reading_it_would_wait_for_the_device():

@@ -6,20 +6,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..arguments import (
-    ACTIVATIONS,
-    ALIGNMENT,
-    DTYPE_NAMES,
-    is_aligned,
-    require_apart,
-    require_matrix,
-    require_tensors,
-    row_stride,
-)
+from ..arguments import ACTIVATIONS, ALIGNMENT, DTYPE_NAMES, is_aligned, require_matrix, require_tensors, row_stride
 from ..dispatch import Dispatcher, Memo
 from ..invariance import matmul
 from ..library import register
 from ..plans import Run
+from ..tensors import only_if_apart, require_no_self_overlap
 from .signature import SIGNATURE, Call
 from .vendor import Vendor
 
@@ -44,8 +36,7 @@ def check_arguments(x: Tensor, weight: Tensor, out: Tensor | None) -> None:
         require_matrix("out", out, [x.dtype], x.device)
         if out.shape != (len(x), len(weight)):
             raise ValueError(f"out must be [{len(x)}, {len(weight)}], but its shape is {list(out.shape)}")
-        if row_stride(out) < out.shape[1]:
-            raise ValueError(f"the rows of out overlap: its strides are {out.stride()}. Pass a separate tensor.")
+        require_no_self_overlap("out", out)
 
 
 def describe_call(x: Tensor, weight: Tensor, out: Tensor, static_weight: bool) -> Call:
@@ -61,11 +52,12 @@ def launcher(dispatcher: Dispatcher) -> Callable[..., Tensor]:
 
     def bind(x: Tensor, weight: Tensor, out: Tensor | None, static_weight: bool, batch_invariant: bool) -> Run:
         check_arguments(x, weight, out)
-        if not (x.is_cuda and x.numel() and weight.numel()):  # with a size of 0 there is nothing to multiply
-            return functools.partial(reference, batch_invariant=batch_invariant)
-        out = x.new_empty(len(x), len(weight)) if out is None else out
-        call, index = describe_call(x, weight, out, static_weight), x.get_device()
-        return dispatcher.bind(call, index, Vendor(call, index).run, batch_invariant)
+        run: Run = functools.partial(reference, batch_invariant=batch_invariant)
+        if x.is_cuda and x.numel() and weight.numel():  # with a size of 0 there is nothing to multiply
+            result = x.new_empty(len(x), len(weight)) if out is None else out
+            call, index = describe_call(x, weight, result, static_weight), x.get_device()
+            run = dispatcher.bind(call, index, Vendor(call, index).run, batch_invariant)
+        return only_if_apart(run, {"x": x, "weight": weight, "out": out}, ["out"])
 
     def launch(
         x: Tensor, weight: Tensor, out: Tensor | None = None, static_weight: bool = False, batch_invariant: bool = False
@@ -80,9 +72,6 @@ def launcher(dispatcher: Dispatcher) -> Callable[..., Tensor]:
         run = memo.runs.get(layout) or memo.remember(layout, bind(x, weight, out, static_weight, batch_invariant))
         if out is None:
             out = x.new_empty(x_shape[0], weight_shape[0])
-        else:
-            require_apart(out, "x", x)
-            require_apart(out, "weight", weight)
         run(x, weight, out)
         return out
 
