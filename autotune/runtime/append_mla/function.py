@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..arguments import ACTIVATIONS, DTYPE_NAMES, require_tensors
-from ..cache.checks import check_cache, check_kv_scale, holds_scales, scale_parts
+from ..cache.checks import check_cache, check_kv_scale, holds_scales, operator_scale, scale_parts
 from ..cache.layout import LATENT, ROPE
 from ..cache.store import store_rows
 from ..dispatch import Dispatcher, Memo
@@ -87,7 +87,6 @@ def define(dispatcher: Dispatcher) -> Callable[..., None]:
         require_tensors(latent=latent, k_rope=k_rope, kv_cache=kv_cache, slots=slots)
         if not torch.compiler.is_compiling():
             return launch(latent, k_rope, kv_cache, slots, kv_scale)
-        scales = (kv_scale.detach(), None) if isinstance(kv_scale, Tensor) else (None, kv_scale)
-        return operator(latent.detach(), k_rope.detach(), kv_cache, slots, *scales)
+        return operator(latent.detach(), k_rope.detach(), kv_cache, slots, *operator_scale(kv_scale))
 
     return append_mla

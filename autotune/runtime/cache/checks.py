@@ -83,6 +83,11 @@ def scale_parts(scale: float | Tensor | None, name: str = "kv_scale") -> tuple[T
     return None, checked_scale(name, scale)
 
 
+def operator_scale(scale: float | Tensor | None) -> tuple[Tensor | None, float | None]:
+    """As a registered operator takes it, since no type of a schema is both a tensor and a float."""
+    return (scale.detach(), None) if isinstance(scale, Tensor) else (None, scale)
+
+
 def cpu_scale(kv_scale: Tensor | None, kv_factor: float) -> Tensor:
     """The float32 that those two parts stand for."""
     scale = kv_factor if kv_scale is None else checked_scale("kv_scale", kv_scale.item())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..arguments import ACTIVATIONS, DTYPE_NAMES, require_optional_tensors, require_tensors
-from ..cache.checks import FP8_CACHES, check_cache, check_kv_scale, cpu_scale, holds_scales, scale_parts
+from ..cache.checks import FP8_CACHES, check_cache, check_kv_scale, cpu_scale, holds_scales, operator_scale, scale_parts
 from ..cache.layout import WIDTH
 from ..cache.scaled import unpacked_rows
 from ..dispatch import Dispatcher, Memo
@@ -136,8 +136,7 @@ def define(dispatcher: Dispatcher) -> Callable[..., Tensor]:
         require_optional_tensors(starts=starts)
         if not torch.compiler.is_compiling():
             return launch(kv_cache, block_table, cu_seqlens, starts, kv_scale, out=out)
-        scales = (kv_scale.detach(), None) if isinstance(kv_scale, Tensor) else (None, kv_scale)
-        operator(kv_cache.detach(), block_table, cu_seqlens, starts, *scales, out)
+        operator(kv_cache.detach(), block_table, cu_seqlens, starts, *operator_scale(kv_scale), out)
         return out
 
     return gather_mla

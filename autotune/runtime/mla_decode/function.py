@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..arguments import checked_size
 from ..attention.rows import Query, check_outputs, outputs_for, query_parts
-from ..cache.checks import check_kv_scale, checked_scale, cpu_scale, scale_parts
+from ..cache.checks import check_kv_scale, checked_scale, cpu_scale, operator_scale, scale_parts
 from ..cache.layout import LATENT, ROPE
 from ..dispatch import Dispatcher, Memo
 from ..library import register
@@ -137,9 +137,8 @@ def define(dispatcher: Dispatcher) -> Attend:
             return launch(q, kv_cache, block_table, seq_lens, *options, out, lse, batch_invariant)
         q, q_rope = query_parts(q)
         out, lse = outputs_for(q, out, lse)
-        scales = (kv_scale.detach(), None) if isinstance(kv_scale, Tensor) else (None, kv_scale)
         inputs = q.detach(), None if q_rope is None else q_rope.detach(), kv_cache.detach(), block_table, seq_lens
-        operator(*inputs, softmax_scale, causal, *scales, max_seq_len, out, lse, batch_invariant)
+        operator(*inputs, softmax_scale, causal, *operator_scale(kv_scale), max_seq_len, out, lse, batch_invariant)
         return out, lse
 
     return mla_decode

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..arguments import checked_size, require_optional_tensors, require_tensors
 from ..attention.rows import Pair, check_outputs, outputs_for, pair_parts
-from ..cache.checks import checked_scale, scale_parts
+from ..cache.checks import checked_scale, operator_scale, scale_parts
 from ..dispatch import Dispatcher, Memo
 from ..library import register
 from ..plans import Run
@@ -116,7 +116,7 @@ def define(dispatcher: Dispatcher) -> Attend:
             return launch(q, k, v, *common, q_scale, k_scale, v_scale, out, lse)
         k, k_rope = pair_parts("k", k, KEY_PARTS)
         outputs = _outputs(q, v, out, lse)
-        scales = [(s.detach(), None) if isinstance(s, Tensor) else (None, s) for s in (q_scale, k_scale, v_scale)]
+        scales = [operator_scale(scale) for scale in (q_scale, k_scale, v_scale)]
         inputs = q.detach(), k.detach(), None if k_rope is None else k_rope.detach(), v.detach()
         operator(*inputs, *common, *scales[0], *scales[1], *scales[2], *outputs)
         return outputs
