@@ -19,7 +19,7 @@ variants:
       merge: 0
       evict_first: 1
       ring_bytes: 1024 * cdiv(stages * tile_keys * (592 if kv_bytes == 1 else 1152), 1024)
-      other_bytes: tile_rows * (2212 + 148 * stages) + stages * (8 + 16 * kv_bytes) + 44
+      other_bytes: tile_rows * (2212 + 148 * stages) + stages * (8 + 16 * kv_bytes) + 40
       shared_bytes: ring_bytes + 1024 * cdiv(other_bytes, 1024)
       projection_bytes: 27408 + cdiv(tile_m, 8) * (1536 + 32 * tile_value)
       most_blocks: min(blocks, gpu.sms)

@@ -6,8 +6,13 @@ import types
 
 import pytest
 
+from autotune.ops.layer_step import OPERATION
+from autotune.paths import SHIPPED_RESULTS
 from autotune.runtime.layer.rows import DecodeRow, LayerRows, SwitchRow, rows_on
 from autotune.runtime.layer.schedule import Options, Shape, schedule_for
+from autotune.tables.narrowing import narrowed
+from autotune.tables.store import Results
+from autotune.workloads.models import deploy
 from tests.company.conftest import DECODE, SWITCH
 from tests.fake_gpu.rig import GPU
 
@@ -112,6 +117,13 @@ def test_a_model_plans_decode_steps_and_switches_unless_it_is_sparse(cli):
 
     assert planned("deepseek-v3") == [(1, "fp8")] * 9 + [(1024, "fp8")] * 2
     assert planned("deepseek-v3.2") == []
+
+
+@pytest.mark.parametrize(("model", "rows"), [("deepseek-v3", 22), ("glm-5", 0)])
+def test_a_model_keeps_its_shipped_rows_whatever_the_tensor_parallel_size(model, rows):
+    table = Results(SHIPPED_RESULTS).tables(OPERATION)["h100-sxm"]
+    kept = narrowed(OPERATION, table, [deploy(model, tp=1)]).rows
+    assert sum(row.shape["heads"] == 16 for row in kept) == rows
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
 A row with q_len 1 is a decode step. One with SWITCH_Q_LEN holds how many new tokens are best absorbed.
 """
 
+from dataclasses import replace
+
 from ...runtime.cache.layout import LATENT, ROPE, WIDTH
 from ...runtime.layer.signature import SIGNATURE
 from ...runtime.mla_prefill.signature import VALUE_WIDTHS
@@ -25,6 +27,14 @@ def keys_for(deployment: Deployment) -> list[Shape]:
     weights = "fp8" if deployment.fp8_weights else deployment.dtype
     key = {**sizes, "weights": weights, "dtype": deployment.dtype, "kv_dtype": deployment.kv_dtype}
     return [] if flaw(key) else [key]
+
+
+def further_keys(deployment: Deployment) -> list[Shape]:
+    """A model keeps its rows for every tensor-parallel size, as it does those of its operations."""
+    heads = deployment.model.num_attention_heads
+    return [
+        key for tp in range(1, min(heads, 128) + 1) if not heads % tp for key in keys_for(replace(deployment, tp=tp))
+    ]
 
 
 def flaw(shape: Shape) -> str | None:
@@ -68,6 +78,7 @@ def traffic(shape: Shape) -> int:
 OPERATION = Operation(
     signature=SIGNATURE,
     keys_for=keys_for,
+    further_keys=further_keys,
     forms=layer_queries.OPERATION.forms,
     flops=lambda shape: int(2 * shape["batch"] * shape["q_len"] * weight_count(shape) + flops(shape)),
     traffic=traffic,

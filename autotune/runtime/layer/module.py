@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..arguments import ACTIVATIONS, checked_size, require_optional_tensors, require_tensors
-from ..cache.checks import checked_scale
+from ..cache.checks import checked_scale, operator_scale
 from ..cache.layout import ROPE
 from ..library import register
 from ..selection import NotTunedError
@@ -167,7 +167,7 @@ class Layer(torch.nn.Module):
         if not torch.compiler.is_compiling():
             return DenseStep(self.kernels, self.shape, Weights._make(weights), batch).run(options)
         out = hidden.new_empty(hidden.shape)
-        scales = (kv_scale.detach(), None) if isinstance(kv_scale, Tensor) else (None, kv_scale)
+        scales = operator_scale(kv_scale)
         type(self).operator(hidden.detach(), kv_cache, *tables, *scales, weights, out, *self.shape, *options)
         return out
 
