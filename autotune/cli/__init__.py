@@ -1,5 +1,7 @@
 """The `tilefit` command. Each command imports its machinery when it runs, so that --help and `show` are quick."""
 
+import atexit
+import gc
 import sys
 from typing import Annotated
 
@@ -15,6 +17,8 @@ from .output import say
 from .report import report
 from .show import show
 from .tune import tune
+
+atexit.register(gc.freeze)  # collecting every module's cycles at exit takes a tenth of `show`
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (tune, emit, check, diff, bench, report, show):
