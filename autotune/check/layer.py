@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from ..codegen.builder import Builder
+from ..errors import UserError
 from ..measure.layer_judge import LayerJudge
 from ..measure.reports import Failure, TooLarge
 from ..ops.layer_step import OPERATION
@@ -36,3 +37,5 @@ def check_layer_on_gpu(static: Finding, judge: LayerJudge, tolerance: float) -> 
         return timed_again(OPERATION, static, lambda: judge.measure(row, arrangement), tolerance)
     except TooLarge as problem:
         return Finding(row, "broken", f"{problem}; free the GPU, and check again")
+    except UserError as error:
+        return Finding(row, "broken", " ".join(str(error).split()))

@@ -63,5 +63,10 @@ def _line(change: Change) -> list[object]:
     if old and new:
         rises = [f"{new.time_us / old.time_us - 1:+.1%}", f"{new.baseline_us / old.baseline_us - 1:+.1%}"]
     kernels = dict.fromkeys(str(Candidate(row.variant, tuple(row.config.items()))) for row in (old, new) if row)
+    kernel = " -> ".join(kernels)
+    if old and new and old.steps != new.steps:
+        before, after = old.steps or {}, new.steps or {}
+        others = [step for step in before | after if before.get(step) != after.get(step)]
+        kernel += f" (new kernels for {', '.join(others)})"
     shape = describe(change.row.shape) + " (edge)" * change.row.edge
-    return [status, f"{gpu}/{op}", shape, *times, *rises, " -> ".join(kernels)]
+    return [status, f"{gpu}/{op}", shape, *times, *rises, kernel]

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from ..check.static import check_static
 from ..codegen.builder import Builder
 from ..codegen.recipe import CompileError
 from ..emit.cached import cached_package
@@ -29,6 +30,7 @@ class LayerJudge:
     def __init__(self, spaces: Mapping[str, Space], results: Results, builder: Builder, worker: Worker) -> None:
         self.spaces, self.builder, self.worker, self.gpu = spaces, builder, worker, worker.host.gpu
         self._results, self._package = results, functools.cache(self._emit)
+        self._listings = functools.cache(self._list)
 
     def space(self, shape: Shape, step: str) -> Space:
         return self.spaces[operation_of(step, shape["weights"])]
@@ -78,19 +80,26 @@ class LayerJudge:
             raise TooLarge(f"{OPERATION.name} at {describe(shape)} does not fit in the GPU's free memory")
         return answer
 
+    def usual_kernels(self, shape: Shape) -> list[str]:
+        """What the separate steps run where a row leaves them open."""
+        listings = self._listings(*OPERATION.key(shape).items())
+        separate = {step: own for step, own in step_shapes(shape).items() if step not in FUSES}
+        return [
+            listings[self.space(shape, step).op.name].choose(own, self.gpu).kernel for step, own in separate.items()
+        ]
+
     def _emit(self, *key: tuple[str, int | str]) -> Path:
-        """A package with this card's rows for one model, and none of the layer's own."""
-        listings, model = [], [deployment_of(dict(key))]
-        for space in self.spaces.values():
-            tables = self._results.tables(space.op).items()
-            own = {slug: narrowed(space.op, t, model) for slug, t in tables if t.gpu.as_gpu().chip == self.gpu.chip}
-            usable = {
-                slug: replace(t, rows=[row for row in t.rows if _is_usable(space, row)]) for slug, t in own.items()
-            }
-            listings.append(Listing(space, usable, [self.gpu.arch]))
-        return cached_package(listings, self.builder, lambda _: None)
+        """Raises UserError if a fallback does not compile."""
+        return cached_package(list(self._listings(*key).values()), self.builder, lambda _: None)
 
-
-def _is_usable(space: Space, row: Result) -> bool:
-    """`check` reports a row that is not, under its own operation."""
-    return row.variant in space.variants and row.config.keys() == space.variants[row.variant].entry.knobs.keys()
+    def _list(self, *key: tuple[str, int | str]) -> dict[str, Listing]:
+        """This card's rows for one model, and none of the layer's own. `check` reports a broken one elsewhere."""
+        listings, model = {}, [deployment_of(dict(key))]
+        for name, space in self.spaces.items():
+            tables = {}
+            for slug, whole in self._results.tables(space.op).items():
+                if whole.gpu.as_gpu().chip == self.gpu.chip:
+                    findings = check_static(space, narrowed(space.op, whole, model), self.builder)
+                    tables[slug] = replace(whole, rows=[one.row for one in findings if one.status != "broken"])
+            listings[name] = Listing(space, tables, [self.gpu.arch])
+        return listings

@@ -28,7 +28,7 @@ from .tuner import Budget, Place, Tally, Tuner
 BEST, MOST_BEHIND = 3, 1.2
 # A fused step meets the separate ones at their best. The two large products then get a turn in their new company.
 TURNS = (*STEPS, "o", "qkv_a")
-SWITCH_SIZES = (8, 16, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 768, 1024)
+SWITCH_SIZES = (1, 8, 16, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 768, 1024)
 
 
 class LayerTuner:
@@ -57,13 +57,15 @@ class LayerTuner:
         check_time(self._budget.deadline)
         judge, start = self._judge, time.monotonic()
         names = (study_name(judge.space(shape, step), shape, *judge.worker.host) for step in STEPS)
-        study = f"{slug(judge.gpu)}.{OPERATION.name}.{digest(*names)}.trials{self._budget.trials}"
-        with self._team.claim(study) as is_ours:
+        name = f"{slug(judge.gpu)}.{OPERATION.name}.{digest(*names, *judge.usual_kernels(shape))}"
+        study = f"{name}.trials{self._budget.trials}"
+        # The rows of one batch share the searches of their products, so one worker has them at a time.
+        with self._team.claim(f"{slug(judge.gpu)}.{describe({**shape, 'kv_len': 0})}") as is_ours:
             if not is_ours:
                 return False
             rows = self._results.table(OPERATION, judge.gpu).rows
             row = None if self._budget.redo else next((row for row in rows if row.shape == shape), None)
-            if is_new := not row or row.study != study:
+            if is_new := not row or not row.study.startswith(name) or trial_count(row.study) < self._budget.trials:
                 try:
                     row = replace(
                         self._decode(shape, row) if shape["q_len"] == 1 else self._switch(shape, row), study=study

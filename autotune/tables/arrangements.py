@@ -11,11 +11,12 @@ from ..errors import UserError
 from ..ops import operations
 from ..ops.layer_step import OPERATION
 from ..ops.layer_step.steps import step_shapes
+from ..ops.mla_decode.lengths import UNBOUNDED
 from ..runtime import layer
 from ..runtime.layer.rows import DecodeRow, LayerCatalog, LayerRows, SwitchRow
 from ..runtime.layer.signature import FUSES, STEPS, operation_of
 from ..runtime.selection import Gpu
-from ..runtime.signature import Shape, describe
+from ..runtime.signature import MAX_POSITIONS, Shape, describe
 from ..spaces.space import Candidate, Space, load_space
 from .catalog import Listing
 from .format import Result, Table
@@ -37,8 +38,9 @@ def variant_of(arrangement: Arrangement) -> str:
 
 def arrangement_of(row: Result, spaces: Mapping[str, Space], gpu: Gpu) -> Arrangement:
     """Raises LookupError, with the reason, if the spaces cannot build the row."""
-    if (row.shape["q_len"] != 1) != (row.variant == SWITCH and row.config.get(ABSORB_UP_TO, 0) > 0):
-        raise LookupError(f"only a row whose q_len is over 1 has the variant {SWITCH}, with a positive {ABSORB_UP_TO}")
+    is_switch = row.shape["q_len"] != 1
+    if is_switch and not 0 < row.config.get(ABSORB_UP_TO, 0) <= int(row.shape["q_len"]):
+        raise LookupError(f"its config needs an {ABSORB_UP_TO} from 1 to its q_len")
     arrangement, shapes = {}, step_shapes(row.shape)
     for step, kernel in (row.steps or {}).items():
         if step not in STEPS:
@@ -47,6 +49,8 @@ def arrangement_of(row: Result, spaces: Mapping[str, Space], gpu: Gpu) -> Arrang
         arrangement[step] = candidate = space.candidate(kernel.variant, kernel.config)
         if broken := space.broken_constraint(candidate, shapes[step], gpu):
             raise LookupError(f"{candidate} of the step {step} breaks its constraint {broken}")
+    if row.variant != (variant := SWITCH if is_switch else variant_of(arrangement)):
+        raise LookupError(f"its variant is {row.variant!r}, but its q_len and steps make it {variant}")
     return without_replaced(arrangement)
 
 
@@ -76,7 +80,9 @@ def layer_catalog(tables: Mapping[str, Table], listings: Mapping[str, Listing]) 
         for step, candidate in arrangement.items():
             listing = listings[operation_of(step, str(row.shape["weights"]))]
             kernels[step] = listing.order(candidate, listing.space.op.form(shapes[step]), gpu.arch)
-        return DecodeRow(int(row.shape["batch"]), int(row.shape["kv_len"]), kernels)
+        kv_len = int(row.shape["kv_len"])
+        is_unbounded = kv_len >= UNBOUNDED and row.variant != SWITCH  # it was timed on lengths of every kind
+        return DecodeRow(int(row.shape["batch"]), MAX_POSITIONS if is_unbounded else kv_len, kernels)
 
     catalog: dict[Gpu, list[LayerRows]] = {}
     for slug, table in tables.items():

@@ -1,6 +1,7 @@
 """The layer's own table, from `tune` to `check` and `emit`."""
 
 import runpy
+import shutil
 import sys
 import types
 
@@ -52,6 +53,7 @@ def test_a_second_run_measures_nothing_and_after_a_change_a_row_holds_against_a_
     company.script(gains={"attend:toy.id4": 9})
     company.tune(DECODE)
     assert "already tuned" in company.tune(DECODE).stderr
+    company.tune(DECODE, "--trials=8")
     assert not company.card.log("steps")
 
     for value, gain, winner in ((1, 11, 4), (2, 15, 2)):
@@ -82,13 +84,30 @@ def test_check_finds_a_row_slower_wrong_stale_or_broken(company):
     assert statuses("--update") == ["updated", "ok"]
     assert statuses("--static") == ["ok", "ok"]
 
-    company.table.write_text(company.table.read_text().replace('"attend"', '"attention"'))
-    assert statuses("--static") == ["broken", "ok"]
+    whole = company.table.read_text()
+    for good, bad in (('"attend"', '"attention"'), ('"fused_attend"', '"switch"'), ('"steps"', '"lost"')):
+        company.table.write_text(whole.replace(good, bad))
+        assert statuses("--static") == ["broken", "ok"]
+
+
+def test_a_new_row_of_an_operation_reopens_the_layers_and_a_broken_one_does_not_stop_the_check(company, cli, tmp_path):
+    company.script(gains=GAINS)
+    company.tune(DECODE)
+    shutil.copytree(company.card.results, tmp_path / "old")
+    company.script({1: {"us": 60.0}}, gains=GAINS | {"o:toy.id2": 20})
+    assert company.run("tune", "qkv_a_gemm", "--shape=m=16384,n=7168,k=2048").status == 0
+    company.tune(DECODE)
+    assert company.chosen()["o"] == 2
+    assert "new kernels for o" in cli("diff", tmp_path / "old", company.card.results).stdout
+
+    company.card.table.write_text(company.card.table.read_text().replace('"id": 2', '"id": 99'))
+    report = company.run("check", "--json").json()
+    assert report["counts"] == {"ok": 3, "broken": 1}
 
 
 def test_the_package_holds_each_row_and_the_kernels_that_it_names(company, tmp_path, monkeypatch):
     company.script(gains=GAINS, absorbs=200)
-    company.tune("--redo", DECODE, SWITCH)
+    company.tune(DECODE, SWITCH)
     ops = [space.split("/")[-2] for space in company.spaces]
 
     assert company.run("emit", "layer_step", f"--out={tmp_path / 'few'}").status == 2
@@ -98,7 +117,8 @@ def test_the_package_holds_each_row_and_the_kernels_that_it_names(company, tmp_p
     monkeypatch.setitem(sys.modules, "with_steps", types.ModuleType("with_steps"))
     sys.modules["with_steps"].__path__ = [str(package)]
     [rows] = runpy.run_module("with_steps.table")["LAYER_STEP"][GPU]
-    assert list(rows.switches) == [(2048, 192)]
+    assert list(rows.switches) == [(2048, 192), (32768, 192)]
+    assert [row.kv_len for row in rows.decode if row.batch == 8] == [1024, 2**31 - 1]
     assert rows.decode[0].kernels.keys() == {"q_b", "o", "attend"}
     assert all((package / "kernels" / kernel / "multiply.cubin").exists() for kernel in rows.decode[0].kernels.values())
 
@@ -127,9 +147,9 @@ def test_a_model_keeps_its_shipped_rows_whatever_the_tensor_parallel_size(model,
 
 
 @pytest.mark.parametrize(
-    ("batch", "kv_len", "row"), [(1, 10, (1, 1024)), (2, 1025, (8, 8192)), (8, 10**6, (8, 8192)), (9, 10, None)]
+    ("batch", "kv_len", "row"), [(1, 10, (1, 1024)), (2, 1025, (8, 8192)), (8, 8193, None), (9, 10, None)]
 )
-def test_a_call_rounds_up_and_only_its_bound_is_clamped(batch, kv_len, row):
+def test_a_call_rounds_up_and_is_never_clamped(batch, kv_len, row):
     rows = LayerRows({}, [DecodeRow(batch, kv_len, {}) for batch in (1, 8) for kv_len in (1024, 8192)])
     found = rows_on({GPU._replace(name="Its Twin"): [rows]}, {}, GPU).decode_row(batch, kv_len)
     assert (found and found[:2]) == row

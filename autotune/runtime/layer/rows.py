@@ -28,10 +28,9 @@ class LayerRows(NamedTuple):
     switches: Sequence[SwitchRow] = ()
 
     def decode_row(self, batch: int, kv_len: int) -> DecodeRow | None:
-        """A longer bound is clamped to the top row. A larger batch has none, as no fused kernel would take it."""
+        """Nothing is clamped: a kernel that was chosen for short sequences can be slower than no row."""
         least = next((row.batch for row in self.decode if row.batch >= batch), None)
-        rows = [row for row in self.decode if row.batch == least]
-        return next((row for row in rows if row.kv_len >= kv_len), rows[-1]) if rows else None
+        return next((row for row in self.decode if row.batch == least and row.kv_len >= kv_len), None)
 
     def switch_row(self, kv_len: int) -> SwitchRow | None:
         return next((row for row in self.switches if row.kv_len >= kv_len), (None, *self.switches)[-1])
