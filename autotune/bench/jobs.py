@@ -28,7 +28,9 @@ def tabled_shapes(listing: Listing, gpu: Gpu, deployed: Sequence[Shape], setting
     With no deployment, the rows of every key that agrees with `settings`.
     """
     op, catalog = listing.space.op, listing.catalog
-    keys = {describe(group.key): group.key for card in cards_like(catalog, gpu) for group in catalog.tables[card]}
+    keys = {
+        describe(group.key): group.key for card in cards_like(catalog.tables, gpu) for group in catalog.tables[card]
+    }
 
     def rows(fixed: Shape) -> list[Shape]:
         if not (table := table_for(catalog, op.signature, op.key(fixed), gpu)):

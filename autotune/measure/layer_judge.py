@@ -65,13 +65,12 @@ class LayerJudge:
             if is_switch
             else self.race_steps(row.shape, [arrangement])
         )
-        return answer if isinstance(answer, Failure) else self.with_times(row, arrangement, answer, 0)
+        return answer if isinstance(answer, Failure) else self.with_times(row, arrangement, answer)
 
-    def with_times(self, row: Result, arrangement: Arrangement, answer: LayerRace, position: int) -> Result:
+    def with_times(self, row: Result, arrangement: Arrangement, answer: LayerRace) -> Result:
+        """`answer` is a race of that arrangement alone."""
         builds = build_steps(self.builder, self.spaces, arrangement, row.shape, self.gpu.arch)
-        return measured(
-            row, [build.result() for build in builds.values()], answer.race, position, answer.errors[position]
-        )
+        return measured(row, [build.result() for build in builds.values()], answer.race, 0, answer.errors[0])
 
     def _ask(self, function: str, shape: Shape, *arguments: object) -> LayerRace | Failure:
         package = self._package(*OPERATION.key(shape).items())

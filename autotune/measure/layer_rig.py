@@ -45,7 +45,7 @@ class Stage:
         if (key := (package.__name__, call.weights_key)) not in _kept:
             _kept.clear()
             _kept[key] = _Model(layer_problem.checkpoint(call.deployment, DEVICE), [])
-        self.call, self.package, (self.weights, layers) = call, package, _kept[key]
+        self.call, (self.weights, layers) = call, _kept[key]
         kinds = lengths or [[call.kv_len] * call.batch]
         cached = statistics.mean(layer_problem.input_bytes(call, sum(kind)) for kind in kinds)
         touched = cached + sum(weight.nbytes for weight in self.weights.values())

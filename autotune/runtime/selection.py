@@ -1,6 +1,6 @@
 """The one rule that takes a call to a kernel. The package and `tilefit show` both run it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .signature import Shape, Signature, describe
@@ -73,14 +73,14 @@ def rows_for(groups: Sequence[Group], signature: Signature, key: Shape) -> Group
     return Group(found[0].key, list(rows.values())) if found else None
 
 
-def cards_like(catalog: Catalog, gpu: Gpu) -> list[Gpu]:
-    """Those with a table and the same chip. Its own comes first."""
-    return sorted((known for known in catalog.tables if known.chip == gpu.chip), key=lambda known: known != gpu)
+def cards_like(cards: Iterable[Gpu], gpu: Gpu) -> list[Gpu]:
+    """Those with the same chip. Its own comes first."""
+    return sorted((known for known in cards if known.chip == gpu.chip), key=lambda known: known != gpu)
 
 
 def table_for(catalog: Catalog, signature: Signature, key: Shape, gpu: Gpu) -> tuple[Gpu, Group] | None:
     """The first such card that has rows for the key, with those rows."""
-    groups = ((card, rows_for(catalog.tables[card], signature, key)) for card in cards_like(catalog, gpu))
+    groups = ((card, rows_for(catalog.tables[card], signature, key)) for card in cards_like(catalog.tables, gpu))
     return next(((card, group) for card, group in groups if group and group.rows), None)
 
 

@@ -18,6 +18,7 @@ from ..spaces.space import Candidate, Space
 from ..tables.arrangements import ABSORB_UP_TO, SWITCH, Arrangement, arrangement_of, variant_of, without_replaced
 from ..tables.format import Result, StepKernel, slug
 from ..tables.store import Results
+from .edge_rows import with_searched_row
 from .playoff import HOLDERS_MARGIN, LEAST_MARGIN
 from .study import study_name, trial_count
 from .team import Step, Team
@@ -86,8 +87,8 @@ class LayerTuner:
         return True
 
     def _store(self, new: Result) -> None:
-        host = self._judge.worker.host
-        self._results.update(OPERATION, *host, lambda rows: [*(row for row in rows if row.shape != new.shape), new])
+        host, redo = self._judge.worker.host, self._budget.redo
+        self._results.update(OPERATION, *host, lambda rows: with_searched_row(OPERATION, rows, new, redo))
 
     def _decode(self, shape: Shape, stored: Result | None) -> Result:
         """Each step in turn takes the kernel under which the chained layer is fastest."""
@@ -100,7 +101,7 @@ class LayerTuner:
             best = self._fastest(shape, holder, [best], HOLDERS_MARGIN)
         steps = {step: StepKernel(candidate.variant, candidate.config) for step, candidate in best.items()}
         row = Result(dict(shape), variant_of(best), "cuda", {}, 0, 0, 0, steps=steps or None)
-        return self._judge.with_times(row, best, _required(self._judge.race_steps(shape, [best]), shape), 0)
+        return self._judge.with_times(row, best, _required(self._judge.race_steps(shape, [best]), shape))
 
     def _candidates(self, shape: Shape, step: str) -> list[Candidate]:
         """What a fused kernel gains shows only in the layer, so it has no search of its own."""
@@ -161,7 +162,7 @@ class LayerTuner:
 
         q_len = SWITCH_SIZES[bisect.bisect_left(SWITCH_SIZES, True, lo=1, key=loses) - 1]
         row = Result(dict(shape), SWITCH, "cuda", {ABSORB_UP_TO: q_len}, 0, 0, 0)
-        return self._judge.with_times(row, {}, race(q_len), 0)
+        return self._judge.with_times(row, {}, race(q_len))
 
 
 def _leaders(times: Mapping[Candidate, float]) -> list[Candidate]:

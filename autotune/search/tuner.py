@@ -98,11 +98,8 @@ class Tuner:
 
     def times(self, shape: Shape) -> dict[Candidate, float]:
         """Searches a shape that need not get a row, unless that has been done. Gives the trials that passed."""
-        study = self._team.study(self._space, study_name(self._space, shape, *self._host))
-        feasible = self._space.feasible(shape, self._host.gpu)
-        if len(study.outcomes) < min(self._budget.trials, len(feasible)):
-            self._search(shape, study, feasible)
-        self._last_finalists = study.ranking()[:FINALISTS]
+        name, feasible = study_name(self._space, shape, *self._host), self._space.feasible(shape, self._host.gpu)
+        study, _ = self._finished_study(shape, name, feasible)
         return study.times()
 
     def _settle(self, task: _Task, tally: Tally, quietly: bool) -> bool:
@@ -153,17 +150,23 @@ class Tuner:
 
     def _find_row(self, task: _Task, is_early: bool) -> tuple[Result, bool] | None:
         """The row, and whether this worker decided it. None if it is too early for one."""
-        study = self._team.study(self._space, task.study)
-        is_finished = len(study.outcomes) >= min(self._budget.trials, len(task.feasible))
-        if not is_finished:
-            self._search(task.shape, study, task.feasible)
-        self._last_finalists, task.is_searched = study.ranking()[:FINALISTS], True
+        study, was_finished = self._finished_study(task.shape, task.study, task.feasible)
+        task.is_searched = True
         if is_early:
             return None
         rows, announced = self._stored(), next(iter(self._team.decision(study.name, _question(study))), None)
-        if is_finished and not self._budget.redo and (row := self._reuse(task.shape, study, rows, announced)):
+        if was_finished and not self._budget.redo and (row := self._reuse(task.shape, study, rows, announced)):
             return row, False
         return self._decide(task, study, rows, announced), True
+
+    def _finished_study(self, shape: Shape, name: str, feasible: list[Candidate]) -> tuple[Study, bool]:
+        """Runs the trials that it lacks. Also gives whether it had them all already."""
+        study = self._team.study(self._space, name)
+        was_finished = len(study.outcomes) >= min(self._budget.trials, len(feasible))
+        if not was_finished:
+            self._search(shape, study, feasible)
+        self._last_finalists = study.ranking()[:FINALISTS]
+        return study, was_finished
 
     def _search(self, shape: Shape, study: Study, feasible: list[Candidate]) -> None:
         judge, budget = self._judge, self._budget

@@ -56,11 +56,13 @@ def test_a_second_run_measures_nothing_and_after_a_change_a_row_holds_against_a_
     company.tune(DECODE, "--trials=8")
     assert not company.card.log("steps")
 
+    company.table.write_text(company.table.read_text().replace('"edge":', '"owner": "serving", "edge":'))
     for value, gain, winner in ((1, 11, 4), (2, 15, 2)):
         company.write_spaces(value)
         company.script(gains={"attend:toy.id4": 9, "attend:toy.id2": gain})
         company.tune(DECODE)
         assert company.chosen() == {"attend": winner}
+    assert company.rows()[0]["owner"] == "serving"
 
 
 def test_check_finds_a_row_slower_wrong_stale_or_broken(company):

@@ -64,13 +64,13 @@ class DenseStep(Step):
         kernels, shape, (_, q, plan) = self.kernels, self.shape, self.prepare(schedule)
         even = plan.lengths.shape[0], schedule.q_len
         q = kernels.layer_rows(q, plan.sources if self.moves else None, plan.turns, shape.interleaved)
-        latent = self.chosen.get("gen_pre", kernels.mla_gen_pre)(q[..., : shape.nope], self.absorbers()[0])
+        latent = self.chosen.get("gen_pre", kernels.mla_gen_pre)(q[..., : shape.nope], self.absorbers[0])
         return Queries(latent.unflatten(0, even), q[..., shape.nope :].unflatten(0, even), plan.lengths, plan.places)
 
     def fused_queries(self, kv_len: int) -> Queries:
         shape, weights, batch, qkv = self.shape, self.weights, self.batch, self.qkv_a()
         q, lengths, places = self.chosen["queries"](
-            self.q_a(qkv), qkv[:, -WIDTH:], weights.q_b, weights.q_b_scale, self.absorbers()[0],
+            self.q_a(qkv), qkv[:, -WIDTH:], weights.q_b, weights.q_b_scale, self.absorbers[0],
             weights.q_norm, weights.kv_norm, weights.frequencies,
             batch.block_table, batch.cu_seqlens, batch.seq_lens, batch.kv_cache, batch.kv_scale,
             QuerySettings(kv_len, shape.interleaved, shape.ue8m0, shape.eps, shape.rope_factor),
@@ -83,14 +83,14 @@ class DenseStep(Step):
             queries[:2], batch.kv_cache, batch.block_table, queries.lengths,
             softmax_scale=self.shape.softmax_scale, kv_scale=batch.kv_scale, max_seq_len=kv_len,
         )  # fmt: skip
-        heads = self.chosen.get("gen_post", kernels.mla_gen_post)(attended.flatten(0, 1), self.absorbers()[1])
+        heads = self.chosen.get("gen_post", kernels.mla_gen_post)(attended.flatten(0, 1), self.absorbers[1])
         return kernels.layer_rows(heads, queries.places) if self.moves else heads
 
     def fused_attention(self, queries: Queries, kv_len: int) -> Tensor:
         batch = self.batch
         heads: Tensor = self.chosen["attend"](
             queries.latent, queries.rope, batch.kv_cache, batch.block_table, queries.lengths, batch.cu_seqlens,
-            self.absorbers()[1], batch.hidden.shape[0], self.shape.softmax_scale, kv_len, batch.kv_scale,
+            self.absorbers[1], batch.hidden.shape[0], self.shape.softmax_scale, kv_len, batch.kv_scale,
         )  # fmt: skip
         return heads
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ..selection import Gpu
+from ..selection import Gpu, cards_like
 from ..signature import Shape
 
 
@@ -41,5 +41,5 @@ LayerCatalog = Mapping[Gpu, Sequence[LayerRows]]
 
 def rows_on(catalog: LayerCatalog, key: Shape, gpu: Gpu) -> LayerRows:
     """The card's own, or else those of another with the same chip, or none."""
-    cards = sorted((card for card in catalog if card.chip == gpu.chip), key=lambda card: card != gpu)
+    cards = cards_like(catalog, gpu)
     return next((rows for card in cards for rows in catalog[card] if rows.key == key), LayerRows(key))

@@ -152,7 +152,7 @@ class SparseStep(Step):
 
     def attend_to(self, selection: Tensor, q: Tensor, chunk_size: int | None) -> Tensor:
         """Some tokens at a time, so that their heads in the latent space stay within CHUNK_BYTES."""
-        kernels, shape, (w_uk, w_uv) = self.kernels, self.shape, self.absorbers()
+        kernels, shape, (w_uk, w_uv) = self.kernels, self.shape, self.absorbers
         heads = q.new_empty((len(q), shape.heads, shape.value))
         step = chunk_size or max(CHUNK_BYTES // (4 * shape.heads * LATENT), 1)
         for part in (slice(first, first + step) for first in range(0, len(q), step)):

@@ -1,5 +1,6 @@
 """The arguments of one call of the layer, and the steps that every kind of call takes. None waits for the device."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -112,6 +113,7 @@ class Step:
         """An e4m3 shard may start with some of the previous rank's rows."""
         return product[:, -self.shape.heads * width :].view(-1, self.shape.heads, width)
 
+    @functools.cached_property
     def absorbers(self) -> tuple[Tensor, Tensor]:
         """The weights of mla_gen_pre and mla_gen_post."""
         shape = self.shape
