@@ -138,6 +138,21 @@ def test_one_traced_operator_serves_prefill_and_decode(load, weights, names):
         assert all(torch.equal(options[0][name], options[1][name]) for name in names)
 
 
+def test_the_layers_of_one_traced_graph_find_their_own_keys_in_one_pool(layer):
+    def two_layers(hidden, pool, *tables, **options):
+        for kv_cache in (pool[:, 0], pool[:, 1]):
+            hidden = hidden + layer(hidden, kv_cache, *tables, **options)
+        return hidden
+
+    eager = Server(REQUESTS)
+    eager.cache = eager.cache.new_zeros(5, 2, 16, 576)
+    traced = copy.deepcopy(eager)
+    torch.compiler.reset()
+    compiled = torch.compile(two_layers, fullgraph=True, backend="aot_eager")
+    assert torch.equal(traced.serve(compiled, STEPS), eager.serve(two_layers, STEPS))
+    assert torch.equal(*(layer.index_cache_for(server.cache[:, 1]) for server in (traced, eager)))
+
+
 @pytest.mark.parametrize(
     ("options", "kind", "message"),
     [

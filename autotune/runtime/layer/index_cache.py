@@ -30,3 +30,8 @@ def kept_for(kv_cache: Tensor) -> Tensor:
     with torch.inference_mode(False):  # so that a later call may write to it in any mode
         made = torch.zeros((pages, page_size * INDEX_BYTES), dtype=torch.uint8, device=kv_cache.device)
     return views.setdefault(view, made)
+
+
+def follow(owner: Tensor, copy: Tensor) -> None:
+    """A compiled graph may write to a copy of a pool, and hand that to its next call. Both then have the same keys."""
+    _kept[copy.untyped_storage()] = _kept.setdefault(owner.untyped_storage(), {})

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ..library import register
+from .index_cache import follow
 from .indexer import IndexWeights
 from .kernels import Kernels
 from .schedule import NUMBERS, Options, Shape
@@ -27,6 +28,8 @@ def sparse_operator(kernels: Kernels, sparse: SparseKernels) -> Callable[..., No
         index_cache: Tensor | None, selection: Tensor | None, owner: Tensor | None, *numbers: Any,
     ) -> None:  # fmt: skip
         batch, split = Batch(hidden, kv_cache, block_table, cu_seqlens, seq_lens, None), len(Shape._fields)
+        if owner is not None:
+            follow(owner, kv_cache)
         index_weights = None if indexer[0] is None else IndexWeights._make(indexer)
         selector = Selector(topk, interleaved, index_weights, index_cache, selection, owner)
         step = SparseStep(kernels, sparse, Shape._make(numbers[:split]), Weights._make(weights), batch, selector)
