@@ -78,10 +78,18 @@ def cards_like(cards: Iterable[Gpu], gpu: Gpu) -> list[Gpu]:
     return sorted((known for known in cards if known.chip == gpu.chip), key=lambda known: known != gpu)
 
 
-def table_for(catalog: Catalog, signature: Signature, key: Shape, gpu: Gpu) -> tuple[Gpu, Group] | None:
-    """The first such card that has rows for the key, with those rows."""
+def table_for(catalog: Catalog, signature: Signature, key: Shape, gpu: Gpu, size: int = 0) -> tuple[Gpu, Group] | None:
+    """The first such card that has rows for the key, with those rows.
+
+    Of several axes the first belongs to the model. A card whose rows stop short of `size` on it gives way to one whose
+    rows go further, so that tuning a card for 16 heads does not hand those kernels a model with 128.
+    """
+
+    def reach(table: tuple[Gpu, Group]) -> int:
+        return min(size, max(row.up_to[signature.axes[0]] for row in table[1].rows)) if len(signature.axes) > 1 else 0
+
     groups = ((card, rows_for(catalog.tables[card], signature, key)) for card in cards_like(catalog.tables, gpu))
-    return next(((card, group) for card, group in groups if group and group.rows), None)
+    return max(((card, group) for card, group in groups if group and group.rows), key=reach, default=None)
 
 
 def select(
@@ -97,7 +105,7 @@ def select(
     warning: str | None
     if not signature.tuned:
         steps, warning = [f"{signature.name} has nothing to tune"], None
-    elif table := table_for(catalog, signature, key, gpu):
+    elif table := table_for(catalog, signature, key, gpu, sizes[signature.axes[0]]):
         card, group = table
         row = round_up(group.rows, sizes, signature.axes)
         verb = "rounds up to" if all(sizes[axis] <= row.up_to[axis] for axis in sizes) else "is clamped to"

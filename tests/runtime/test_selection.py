@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from autotune.ops import operation
 from autotune.runtime.selection import Catalog, Group, NotTunedError, Row, round_up, select
 from tests.samples import A100, H100, OP, shape
 
@@ -56,6 +57,19 @@ def test_a_card_with_rows_for_some_keys_still_borrows_the_others():
 
     assert (tuned.kernel, tuned.warning, borrowed.kernel) == ("own", None, "small")
     assert f"uses the table of {H100.name} on H200" in borrowed.warning
+
+
+@pytest.mark.parametrize(("heads", "kernel"), [(8, "own"), (16, "own"), (17, "128"), (256, "128")])
+def test_a_card_tuned_for_few_heads_borrows_the_rows_for_more(heads, kernel):
+    op, h200 = operation("sparse_mla"), H100._replace(name="H200")
+    at = op.checked_shape({"heads": heads, "tokens": 1}, "the test")
+    theirs = [Row({"heads": size, "tokens": 1}, str(size)) for size in (8, 16, 128)]
+    tables = {H100: [Group(op.key(at), theirs)], h200: [Group(op.key(at), [theirs[1]._replace(kernel="own")])]}
+
+    choice = select(Catalog(tables, {}), op.signature, op.signature.dense_call(**at), h200, lambda _: None)
+
+    assert choice.kernel == kernel
+    assert (choice.warning is None) if kernel == "own" else f"--shape heads={heads}," in choice.warning
 
 
 def test_a_card_without_kernels_names_the_command_that_adds_them():
