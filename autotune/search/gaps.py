@@ -10,8 +10,7 @@ from ..tables.format import Result
 from .edges import MARGIN, MOST_SCANNED, changes, find_edges, handovers
 from .playoff import Judge
 
-POWER_BOUND_US = 20  # longer calls reach the card's power limit in a race, but not in a quick duel
-FLATTERY = 0.15  # the most that such a duel overstates our lead
+FLATTERY = 0.03  # the most that a quick duel overstates our lead
 
 
 class _Faulty(Exception):
@@ -87,8 +86,7 @@ class _Scan:
         kernel = self.judge.space.candidate(row.variant, row.config) if ours else self.challenger
         if not (ours or self._can_challenge(low, sizes)):
             return [row]
-        doubt = FLATTERY if row.time_us > POWER_BOUND_US else 0
-        found = handovers(sizes, ours, lambda size, lag: self._is_within(kernel, {**low, self.axis: size}, lag, doubt))
+        found = handovers(sizes, ours, lambda size, lag: self._is_within(kernel, {**low, self.axis: size}, lag))
         edges = (self._row(kernel if back else self.vendor, {**low, self.axis: size}) for size, back in found[::-1])
         return [*edges, row]
 
@@ -101,7 +99,7 @@ class _Scan:
     def _takes(self, candidate: Candidate, shape: Shape) -> bool:
         return not self.judge.space.broken_constraint(candidate, shape, self.judge.worker.host.gpu)
 
-    def _is_within(self, kernel: Candidate, shape: Shape, most_lag: float, doubt: float) -> bool:
+    def _is_within(self, kernel: Candidate, shape: Shape, most_lag: float) -> bool:
         """A quick duel settles a clear win, and a failure to displace the vendor. A race settles the rest."""
         space, worker = self.judge.space, self.judge.worker
         if not self._takes(kernel, shape):
@@ -110,7 +108,7 @@ class _Scan:
         lag = worker.lag(space.op.name, shape, folder)
         if isinstance(lag, Failure):
             raise self._fault(kernel, shape, lag)
-        if lag <= most_lag - doubt or not self._takes(self.vendor, shape):
+        if lag <= most_lag - FLATTERY or not self._takes(self.vendor, shape):
             return True
         if lag > most_lag and most_lag < 0:
             return False

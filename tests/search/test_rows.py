@@ -230,14 +230,14 @@ def test_a_runner_up_that_is_wrong_at_one_size_gets_none(card):
 @pytest.mark.parametrize(
     ("vendor", "winners"),
     [
-        ({"us": 40.0, "us_at": {42: 27.0}}, {41: 1, 42: "cublas", 64: 1, TOP: 1}),
-        ({"us": 28.0, "us_at": {42: 31.0}}, {64: "cublas", TOP: "cublas"}),
+        ({"us": 40.0, "us_at": {42: 29.7}}, {41: 1, 42: "cublas", 64: 1, TOP: 1}),
+        ({"us": 28.0, "us_at": {42: 32.0}}, {64: "cublas", TOP: "cublas"}),
     ],
     ids=["our row", "the vendor's row"],
 )
-def test_a_duel_that_flatters_a_long_call_is_overruled_by_a_race(card, vendor, winners):
+def test_a_duel_that_flatters_our_kernel_is_overruled_by_a_race(card, vendor, winners):
     card.write_space([1])
-    card.script({1: {"us": 30.0, "in_a_duel": 0.88}, "cublas": vendor})
+    card.script({1: {"us": 30.0, "in_a_duel": 0.975}, "cublas": vendor})
 
     card.tune(sizes=[64])
 
