@@ -15,6 +15,7 @@ class PeerResult(NamedTuple):
     time_us: float | None = None
     error: float | None = None
     our_error: float | None = None  # on the same inputs
+    chained_us: float | None = None
 
 
 class LayerTime(NamedTuple):

@@ -44,8 +44,8 @@ def _enter_peers(stage: rig.Stage, ours: Function, names: Collection[str]) -> li
     return [(result._replace(our_error=our_error), calls) for result, calls in entries]
 
 
-def _replay(stage: rig.Stage, calls: Sequence[PeerCall]) -> timer.Replay:
-    return stage.replay(lambda call: call(), rig.RACE_CALLS, sets=[{"call": call} for call in calls])
+def _replay(stage: rig.Stage, calls: Sequence[PeerCall], chained: bool) -> timer.Replay:
+    return stage.replay(lambda call: call(), rig.RACE_CALLS, chained=chained, sets=[{"call": call} for call in calls])
 
 
 def benchmark(
@@ -59,10 +59,10 @@ def benchmark(
         return Failure(f"wrong: {wrong}")
     served = case.as_served(function)
     entries = _enter_peers(stage, served, peers) if peers else []
-    rivals = [_replay(stage, calls) for _, calls in entries if calls]
+    rivals = [_replay(stage, calls, chained) for _, calls in entries if calls for chained in (False, True)]
     race = rig.race_functions(op, shape, [served], reader, baseline, rivals=rivals)
     times = (round(timing.time_us, 3) for timing in race.kernels[1:])
-    results = [result._replace(time_us=next(times)) if calls else result for result, calls in entries]
+    results = [one._replace(time_us=next(times), chained_us=next(times)) if calls else one for one, calls in entries]
     inputs = {name: stage.sets[0][name] for name in stage.sets[0].keys() - case.outputs(shape, "cuda").keys()}
     eager = functools.partial(pinned(op, baseline), **inputs) if baseline else case.eager_baseline(**inputs)
     hosts = host_us([functools.partial(function, **inputs), eager])
