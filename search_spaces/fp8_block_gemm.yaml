@@ -30,6 +30,7 @@ variants:
       few_tokens: m <= 2 * tile_m
       tile_suits_m: &tile_suits_m cdiv(m, tile_m) * tile_m < max(m + 8, 4 * m // 3)
       one_wave: blocks <= gpu.sms or (split == 1 and m <= tile_m and n > 48 * gpu.sms and tile_n >= 32)
+      splits_only_narrow_weights: split == 1 or n < 16 * gpu.sms
       fills_the_card: 4 * blocks >= (2 if n * k < 8000000 else 3) * gpu.sms or (tile_n == 16 and split == 1)
       covers_latency: columns_in_flight * n >= 22000 * gpu.sms or 2 * columns_in_flight >= k
       no_idle_stage: (stages - 1) * columns_in_flight < stages * k or (stages == 2 and warps * split == 4)

@@ -41,7 +41,7 @@ variants:
       dealt_where_even: not balanced if batch == 1 or kv_len <= 1024 else balanced
       blocks_have_work: blocks == 132 or batch * kv_len <= 8192
     scratch:
-      scratch: {dtype: int32, shape: [4 + slots * (4 + 259 * heads)]}
+      scratch: {dtype: int32, shape: [4 + slots * (4 + 258 * heads)]}
       whole: {dtype: dtype, shape: [batch, heads, 512]}
       lse: {dtype: fp32, shape: [batch, heads]}
     launches:

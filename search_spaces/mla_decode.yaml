@@ -60,12 +60,10 @@ variants:
       merge_suits_batch: merge == 0 or kv_len <= 1024
       knobs_of_the_second_kernel: merge == 0 or merge_blocks + early_merge == 1
       evicts_what_one_block_reads: evict_first or row_tiles > 1
-    # A slot has 4 words that say whose it is. Each of its rows has 256 of output, 2 of tally and 1 to spare.
+    # A slot has 4 words that say whose it is. Each of its rows has 256 of output and 2 of tally.
     scratch: &scratch
-      scratch: {dtype: int32, shape: [4 + slots * (4 + 259 * job_rows)]}
+      scratch: {dtype: int32, shape: [4 + slots * (4 + 258 * job_rows)]}
     launches:
-      # A plan names each launch by its place, so removing this entry would make every few_rows row stale.
-      - {entry: placeholder, when: false, grid: [1], args: []}
       - entry: attend
         grid: [workers, team, 1 if balanced else batch]
         cluster: cluster
@@ -244,7 +242,7 @@ variants:
       <<: *few_rows_constraints
       # With blocks to spare, merge.cuh groups the parts by their number, and not by the number of rows.
       merge_ignores_rows: 16 * merge_blocks >= tile_rows and blocks <= 72
-      small_scratch: batch * heads == 1 or 4 + slots * (4 + 259 * job_rows) <= 16 * 1024 * 1024
+      small_scratch: batch * heads == 1 or 4 + slots * (4 + 258 * job_rows) <= 16 * 1024 * 1024
     heuristics: &never_searched {only_for_invariance: false}
 
   portable_invariant:

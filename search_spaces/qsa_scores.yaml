@@ -8,18 +8,16 @@ variants:
     knobs:
       warps: [4, 8]
       tiles: [1, 2, 4]
-      waves: [1, 2, 4]
     derived:
       steps: cdiv(kv_len // ratio, 16 * warps * tiles)
       # Requests are uneven, so a long bound is split a few ways however many rows there are.
-      splits: max(min(max(waves * gpu.sms // rows, min(steps // 16, 8)), steps), 1)
+      splits: max(min(max(gpu.sms // rows, min(steps // 16, 8)), steps), 1)
     constraints:
       aligned: aligned
       heads_fit_the_tile: heads <= 4 and head_dim == 128
     heuristics:
       tokens_share_no_keys: q_len == 1
       fits_registers: warps * tiles <= 16
-      more_waves_split_further: waves == 1 or waves * gpu.sms // 2 < rows * steps
     launches:
       - entry: score
         grid: [rows, splits]

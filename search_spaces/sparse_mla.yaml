@@ -51,7 +51,7 @@ variants:
       ring_fills_shared_memory: stages * tile_keys == 128
       blocks_have_work: &blocks_have_work blocks == 132 or gpu.sms // 2 < tokens * row_tiles * steps <= 4 * gpu.sms
     scratch: &scratch
-      scratch: {dtype: int32, shape: [4 + slots * (4 + 259 * job_rows)]}
+      scratch: {dtype: int32, shape: [4 + slots * (4 + 258 * job_rows)]}
     launches:
       - &attend
         entry: attend

@@ -10,10 +10,7 @@ SEARCHED = [
     for values in [(4, 128, 8, 128, 2), (4, 128, 64, 128, 8), (4, 256, 32, 64, 2)]
 ]
 CANDIDATES = [*SPACE.fallbacks, *SEARCHED]
-FOR_DECODE = [
-    SPACE.candidate("decode", {"warps": warps, "tiles": tiles, "waves": waves})
-    for warps, tiles, waves in [(8, 2, 1), (4, 4, 2), (4, 1, 4)]
-]
+FOR_DECODE = [SPACE.candidate("decode", {"warps": warps, "tiles": tiles}) for warps, tiles in [(8, 2), (4, 4), (4, 1)]]
 
 
 def usual_shapes(heads, width):
