@@ -10,7 +10,7 @@ import torch
 from . import decoder as patched
 from .attention import LatentAttention, NoRotation
 from .cache import pages_of
-from .support import check_stock, decoder_of, layer_config
+from .support import check_same_numbers, check_stock, decoder_of, layer_config
 
 
 def patch(model: Any, kernels: ModuleType | None, load: Callable[[], ModuleType]) -> None:
@@ -32,6 +32,7 @@ def patch(model: Any, kernels: ModuleType | None, load: Callable[[], ModuleType]
 
 def _swap_attention(decoder: Any, layer_class: Any) -> None:
     config, stock = layer_config(decoder), [block.self_attn for block in decoder.layers]
+    check_same_numbers(decoder, config)
     dtype = patched.kind_of(decoder).dtype
     layers = [
         layer_class.from_state_dict(config, one.state_dict(), eps=one.kv_a_layernorm.variance_epsilon, dtype=dtype)

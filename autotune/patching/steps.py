@@ -64,6 +64,8 @@ def begin_step(pages: Pages, batch: int, new: int, mask: Tensor | None, position
 
 
 def _check_shapes(batch: int, columns: int, new: int, mask: Tensor | None, positions: Tensor | None) -> None:
+    if not isinstance(mask, Tensor | None):
+        raise ValueError(f"attention_mask is a {type(mask).__name__}. Pass a tensor [batch, columns] of padding.")
     if mask is not None and (mask.dim() != 2 or len(mask) != batch or mask.shape[1] < columns + new):
         raise ValueError(
             f"attention_mask is {list(mask.shape)}, but a patched model takes only a mask of padding. "

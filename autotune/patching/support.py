@@ -6,10 +6,12 @@ import torch
 import transformers
 
 from ..runtime.arguments import ACTIVATIONS
+from ..runtime.layer.config import read_config
 
 OLDEST, TOO_NEW = (5, 17), (6, 0)
 FAMILIES = {"deepseek_v2": "DeepseekV2", "deepseek_v3": "DeepseekV3", "glm4_moe_lite": "Glm4MoeLite"}
 PROJECTIONS = ("torch.nn.modules.linear.Linear", "transformers.integrations.finegrained_fp8.FP8Linear")
+ROUNDING, LEAST = 2**-7, 1e-7  # a cast of the model rounds its frequencies to 16 bits
 
 
 def _full_name(module: object) -> str:
@@ -60,6 +62,27 @@ def _check_attention(attention: torch.nn.Module, place: str, model_type: str) ->
             )
         if any(type(parameter) is not torch.nn.Parameter for parameter in module.parameters(recurse=False)):
             raise ValueError(f"{name} has sharded or quantised tensors. Load the model with plain ones, on one device.")
+        hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        if "forward" in vars(module) or not all(map(_only_records, hooks)):
+            raise ValueError(f"{name} has a hook or a forward of its own, which the layer would not run. Remove it.")
+
+
+def _only_records(hook: object) -> bool:
+    """transformers leaves such hooks behind once a call has asked for hidden states or attentions."""
+    return str(getattr(hook, "__module__", "")).startswith("transformers.")
+
+
+def check_same_numbers(decoder: Any, config: dict[str, Any]) -> None:
+    """The stock modules worked theirs out when they were loaded, and the layer reads the config as it is now."""
+    read, rotary = read_config(config), decoder.rotary_emb
+    ours = torch.tensor([read.softmax_scale, read.rope.factor, *read.rope.frequencies])
+    for block in decoder.layers:
+        stock = torch.tensor([block.self_attn.scaling, rotary.attention_scaling, *rotary.inv_freq.tolist()])
+        if stock.shape != ours.shape or not torch.allclose(stock, ours, rtol=ROUNDING, atol=LEAST):
+            raise ValueError(
+                "the model's softmax scale or RoPE is not what its config gives, so one was changed after loading. "
+                "Pass the changed config to from_pretrained instead."
+            )
 
 
 def layer_config(decoder: Any) -> dict[str, Any]:

@@ -110,6 +110,8 @@ def test_a_prefix_picks_one_module_of_a_whole_checkpoint(load):
     whole = {f"layers.{i}.attn.{name}": x * i for i in (2, 1) for name, x in WEIGHTS.items()}
     whole["layers.1.attn.rotary_emb.inv_freq"] = torch.ones(32)
     assert contents(load(CONFIG, whole, prefix="layers.1.attn.")) == contents(load(CONFIG, WEIGHTS))
+    with pytest.raises(TypeError, match="prefix must be a str"):
+        load(CONFIG, WEIGHTS, prefix=None)
     with pytest.raises(ValueError, match=r"pass prefix='layers\.2\.attn\.'"):
         load(CONFIG, whole)
 

@@ -207,6 +207,11 @@ def test_a_model_that_cannot_be_served_is_refused_by_its_key(load, changes, weig
         load(CONFIG | changes, weights)
 
 
+def test_batch_invariance_is_refused_at_loading(load):
+    with pytest.raises(ValueError, match="batch_invariant is for a dense layer"):
+        load(CONFIG, WEIGHTS, batch_invariant=True)
+
+
 def test_the_config_says_how_the_indexer_pairs_its_channels(load):
     glm, told = {"model_type": "glm_moe_dsa"}, {"indexer_rope_interleave": False}
     assert [load(CONFIG | keys, WEIGHTS).sparse.interleaved for keys in ({}, glm, glm | told)] == [False, True, False]

@@ -60,6 +60,7 @@ def test_a_call_that_would_be_wrong_is_refused_and_changes_nothing(pair, new):
         ({"attention_mask": mask.flip(0)}, "differs from earlier calls"),
         ({"attention_mask": mask[:, 5:]}, "for the 5 cached columns"),
         ({"attention_mask": mask[:, None, None]}, "only a mask of padding"),
+        ({"attention_mask": {"full_attention": mask}}, "attention_mask is a dict"),
         ({"position_ids": positions + 1}, "must rise by 1"),
         ({"position_ids": None}, "must rise by 1"),
         ({"position_ids": positions_of(mask)}, "for the new columns"),

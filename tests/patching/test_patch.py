@@ -105,6 +105,11 @@ UNFIT = {
     "o_proj.bias": lambda model: setattr(last(model).o_proj, "bias", torch.nn.Parameter(torch.ones(192))),
     "plain RoPE and YaRN only": lambda model: model.config.rope_parameters.update(rope_type="dynamic"),
     "wrapped the decoder's forward": lambda model: setattr(model.model, "forward", model.model.forward),
+    "o_proj has a hook": lambda model: last(model).o_proj.register_forward_hook(lambda _, inputs, out: 2 * out),
+    "self_attn has a hook": lambda model: last(model).register_forward_pre_hook(lambda _, inputs: None),
+    "a forward of its own": lambda model: setattr(last(model).o_proj, "forward", last(model).o_proj.forward),
+    "softmax scale": lambda model: setattr(last(model), "scaling", 2 * last(model).scaling),
+    "changed after loading": lambda model: model.config.rope_parameters.update(rope_theta=1e6),
 }
 
 
@@ -115,6 +120,16 @@ def test_an_unfit_model_is_refused_and_stays_as_it_was(kernels, message):
     with pytest.raises((TypeError, ValueError), match=message):
         autotune.patch_transformers(model, kernels)
     assert [(module, set(vars(module))) for module in model.modules()] == before
+
+
+@torch.no_grad()
+def test_the_hooks_that_transformers_leaves_behind_are_no_obstacle(kernels):
+    stock, (ids, mask) = stock_model(), prompts(6, 2)
+    model = copy.deepcopy(stock).half()
+    model(ids, output_hidden_states=True)
+
+    assert last(model)._forward_hooks
+    assert_logits(autotune.patch_transformers(model, kernels)(ids, mask).logits, stock, ids, mask)
 
 
 def test_other_models_packages_versions_and_dropout_are_refused(kernels, monkeypatch):

@@ -32,6 +32,10 @@ class Config(NamedTuple):
     dtype: torch.dtype
     sparse: Sparse | None
 
+    @property
+    def softmax_scale(self) -> float:
+        return float(self.rope.softmax_factor * (self.nope + ROPE) ** -0.5)
+
 
 def read_config(given: object) -> Config:
     outer = Settings(given, "config")

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ..arguments import ACTIVATIONS, checked_size, require_optional_tensors, require_tensors
 from ..cache.checks import checked_scale, operator_scale
-from ..cache.layout import ROPE
 from ..library import register
 from ..selection import NotTunedError
 from . import SPARSE_OPERATIONS
@@ -93,6 +92,10 @@ class Layer(torch.nn.Module):
         read, tp, rank = read_config(config), checked_size("tp", tp), checked_size("rank", rank)
         if read.sparse:
             cls._require_sparse_kernels()
+        if read.sparse and batch_invariant:
+            raise ValueError(
+                "batch_invariant is for a dense layer, and config.index_topk makes it sparse. Leave it out."
+            )
         if not tp or read.heads % tp:
             sizes = ", ".join(str(size) for size in range(1, min(read.heads, 256) + 1) if not read.heads % size)
             raise ValueError(
@@ -105,7 +108,7 @@ class Layer(torch.nn.Module):
         shape = Shape(
             read.heads // tp, read.nope, read.value, read.interleaved, read.ue8m0,
             eps=checked_scale("eps", read.eps if eps is None else eps),
-            softmax_scale=read.rope.softmax_factor * (read.nope + ROPE) ** -0.5,
+            softmax_scale=read.softmax_scale,
             rope_factor=read.rope.factor,
         )  # fmt: skip
         checkpoint = Checkpoint(weights, prefix)

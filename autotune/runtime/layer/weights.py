@@ -96,6 +96,8 @@ class Checkpoint:
     def __init__(self, weights: Mapping[str, Tensor], prefix: str) -> None:
         if not isinstance(weights, Mapping):
             raise TypeError(f"weights must be a dict of tensors, not {type(weights).__name__}. Pass its state_dict().")
+        if not isinstance(prefix, str):
+            raise TypeError(f"prefix must be a str, not {type(prefix).__name__}. Leave it out if the names have none.")
         self.prefix, self.taken = prefix, list[Tensor]()
         self.left = {name.removeprefix(prefix): weights[name] for name in weights if name.startswith(prefix)}
 
