@@ -13,7 +13,7 @@ from pathlib import Path
 from autotune.cli.options import tuned_operations
 from autotune.cli.output import print_columns, say
 from autotune.codegen.builder import Builder
-from autotune.measure.reports import Race
+from autotune.measure.reports import Failure
 from autotune.measure.worker import Worker
 from autotune.ops import Use
 from autotune.runtime.signature import describe
@@ -32,7 +32,8 @@ def ratio(theirs: Listing, row: Result, builder: Builder, worker: Worker) -> flo
     race = worker.race(
         space.op.name, row.shape, [builder.build(space, one, row.shape, gpu.arch).result().folder for one in pair]
     )
-    assert isinstance(race, Race), race
+    if isinstance(race, Failure):
+        sys.exit(f"{space.op.name} at {describe(row.shape)} failed: {race.reason}")
     other_us, own_us = (timing.time_us for timing in race.kernels)
     say(f"{space.op.name} {describe(row.shape)}: {other_us:.2f} us for {own_us:.2f}")
     return other_us / own_us

@@ -33,7 +33,7 @@ def tabled_shapes(listing: Listing, gpu: Gpu, deployed: Sequence[Shape], setting
     }
 
     def rows(fixed: Shape) -> list[Shape]:
-        if not (table := table_for(catalog, op.signature, op.key(fixed), gpu)):
+        if not (table := table_for(catalog, op.signature, op.key(fixed), gpu, fixed.get("heads", 0))):
             return []
         card, group = table
         stored = [listing.result(card, group.key, row).shape for row in group.rows]

@@ -78,15 +78,15 @@ def cards_like(cards: Iterable[Gpu], gpu: Gpu) -> list[Gpu]:
     return sorted((known for known in cards if known.chip == gpu.chip), key=lambda known: known != gpu)
 
 
-def table_for(catalog: Catalog, signature: Signature, key: Shape, gpu: Gpu, size: int = 0) -> tuple[Gpu, Group] | None:
+def table_for(catalog: Catalog, signature: Signature, key: Shape, gpu: Gpu, heads: int = 0) -> tuple[Gpu, Group] | None:
     """The first such card that has rows for the key, with those rows.
 
-    Of several axes the first belongs to the model. A card whose rows stop short of `size` on it gives way to one whose
-    rows go further, so that tuning a card for 16 heads does not hand those kernels a model with 128.
+    Where the heads are an axis, a card whose rows stop short of `heads` gives way to one whose rows go further, so that
+    tuning a card for 16 heads does not hand those kernels a model with 128.
     """
 
     def reach(table: tuple[Gpu, Group]) -> int:
-        return min(size, max(row.up_to[signature.axes[0]] for row in table[1].rows)) if len(signature.axes) > 1 else 0
+        return min(heads, max(row.up_to.get("heads", 0) for row in table[1].rows))
 
     groups = ((card, rows_for(catalog.tables[card], signature, key)) for card in cards_like(catalog.tables, gpu))
     return max(((card, group) for card, group in groups if group and group.rows), key=reach, default=None)
@@ -99,13 +99,13 @@ def select(
     key = {name: getattr(call, name) for name in signature.keys}
     sizes = {name: getattr(call, name) for name in signature.axes}
     subject = f"{signature.name} at {describe(key)}"
-    # Of several sizes the first belongs to the model, and the others change from call to call.
-    lasting = {name: getattr(call, name) for name in signature.names[:1] if len(signature.axes) > 1} | key
+    # The heads belong to the model, and the other sizes change from call to call.
+    lasting = ({"heads": call.heads} if "heads" in signature.names else {}) | key
     fix = f"Run `tilefit tune {signature.name} --shape {describe(lasting)}` on this card, then `tilefit emit`."
     warning: str | None
     if not signature.tuned:
         steps, warning = [f"{signature.name} has nothing to tune"], None
-    elif table := table_for(catalog, signature, key, gpu, sizes[signature.axes[0]]):
+    elif table := table_for(catalog, signature, key, gpu, sizes.get("heads", 0)):
         card, group = table
         row = round_up(group.rows, sizes, signature.axes)
         verb = "rounds up to" if all(sizes[axis] <= row.up_to[axis] for axis in sizes) else "is clamped to"

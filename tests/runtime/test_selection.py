@@ -72,6 +72,15 @@ def test_a_card_tuned_for_few_heads_borrows_the_rows_for_more(heads, kernel):
     assert (choice.warning is None) if kernel == "own" else f"--shape heads={heads}," in choice.warning
 
 
+def test_the_warning_is_the_same_for_any_number_of_tokens():
+    op = operation("topk_indices")
+    calls = (op.signature.dense_call(tokens=tokens, kv_len=4096, k=2048) for tokens in (100, 101))
+
+    [warning] = {select(Catalog({}, {90: ["any"]}), op.signature, call, H100, lambda _: None).warning for call in calls}
+
+    assert "tune topk_indices --shape k=2048`" in warning
+
+
 def test_a_card_without_kernels_names_the_command_that_adds_them():
     with pytest.raises(NotTunedError, match="tilefit emit --arch sm_80"):
         choose(shape(8), A100)
