@@ -100,7 +100,7 @@ def select(
     sizes = {name: getattr(call, name) for name in signature.axes}
     subject = f"{signature.name} at {describe(key)}"
     # The heads belong to the model, and the other sizes change from call to call.
-    lasting = ({"heads": call.heads} if "heads" in signature.names else {}) | key
+    lasting = ({"heads": call.heads} if signature.tuned and "heads" in signature.names else {}) | key
     fix = f"Run `tilefit tune {signature.name} --shape {describe(lasting)}` on this card, then `tilefit emit`."
     warning: str | None
     if not signature.tuned:

@@ -1,8 +1,10 @@
+import types
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autotune.ops import operation
+from autotune.ops import operation, operations
 from autotune.runtime.selection import Catalog, Group, NotTunedError, Row, round_up, select
 from tests.samples import A100, H100, OP, shape
 
@@ -79,6 +81,15 @@ def test_the_warning_is_the_same_for_any_number_of_tokens():
     [warning] = {select(Catalog({}, {90: ["any"]}), op.signature, call, H100, lambda _: None).warning for call in calls}
 
     assert "tune topk_indices --shape k=2048`" in warning
+
+
+@pytest.mark.parametrize("op", operations(None), ids=lambda op: op.name)
+def test_every_operation_reaches_its_fallback_with_only_the_fields_of_its_call(op):
+    call = types.SimpleNamespace(**dict.fromkeys(op.signature.variables, 1))
+
+    choice = select(Catalog({}, {90: ["any"]}), op.signature, call, H100, lambda _: None)
+
+    assert choice.kernel == "any" and bool(choice.warning) == op.signature.tuned
 
 
 def test_a_card_without_kernels_names_the_command_that_adds_them():
