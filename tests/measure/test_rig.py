@@ -81,6 +81,8 @@ def test_each_peer_gets_its_own_time_whatever_became_of_the_others(replays, monk
     result = package.benchmark(OP, SHAPE, KERNEL, KERNEL, KERNEL, list(adapters))
 
     _, right, _, rough = result.peers
-    assert [peer.time_us for peer in result.peers] == [None, 1, None, 2]
+    assert [peer.time_us for peer in result.peers] == [None, 1, None, 3]
+    assert [peer.chained_us for peer in result.peers] == [None, 2, None, 4]
+    assert [replay.chained for replay in replays[:4]] == [False, True, False, True]
     assert (right.error, rough.error) == (right.our_error, pytest.approx(0.05, 0.1))
-    assert result.race == ([(3, 0, 6)], (4, 0, None), 5)
+    assert result.race == ([(5, 0, 8)], (6, 0, None), 7)
