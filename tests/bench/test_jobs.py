@@ -1,5 +1,7 @@
 """Which shapes a bare `tilefit bench` times."""
 
+from dataclasses import replace
+
 import pytest
 
 from autotune.bench.jobs import tabled_shapes
@@ -14,8 +16,11 @@ from autotune.tables.store import Results
 def test_an_operation_with_no_dtype_is_timed_at_each_row_that_serves_a_card(name):
     op = operation(name)
     tables = Results(SHIPPED_RESULTS).tables(op)
-    listing, gpu = Listing(load_space(op), tables), list(tables.values())[-1].gpu.as_gpu()
+    other = tables["h200"].gpu.as_gpu()
 
-    timed = tabled_shapes(listing, gpu, [], {})
+    for own in (tables["h200"].rows, []):
+        listing = Listing(load_space(op), {**tables, "h200": replace(tables["h200"], rows=own)})
+        timed = tabled_shapes(listing, other, [], {})
 
-    assert {op.order(shape) for shape in timed} >= {op.order(row.shape) for t in tables.values() for row in t.rows}
+        serving = own or tables["h100-sxm"].rows
+        assert {op.order(shape) for shape in timed} >= {op.order(row.shape) for row in serving}

@@ -46,8 +46,9 @@ def test_a_shape_gets_its_kernel_and_the_reason(show, shape, kernel, reason):
     ("op", "shape", "card"),
     [
         ("topk_indices", "tokens=1,kv_len=32768,k=512", "NVIDIA H200"),
-        ("topk_indices", "tokens=1,kv_len=32768,k=2048", "NVIDIA H100 80GB HBM3"),
-        ("fp8_block_gemm", "m=8,n=2112,k=7168", "NVIDIA H100 80GB HBM3"),
+        ("sparse_mla", "heads=16,tokens=1,k=2048", "NVIDIA H200"),
+        ("sparse_mla", "heads=128,tokens=1,k=2048", "NVIDIA H100 80GB HBM3"),
+        ("qkv_a_gemm", "m=8,n=2624,k=6144", "NVIDIA H100 80GB HBM3"),
     ],
 )
 def test_a_card_is_shown_the_rows_that_the_package_borrows_for_it(cli, op, shape, card):

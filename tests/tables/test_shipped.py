@@ -8,16 +8,21 @@ from autotune.tables.store import Results
 from autotune.workloads.models import presets
 
 WHOLE_ON_ONE_GPU = ("glm-4.7-flash", "deepseek-v2-lite", "qwen4-exp")
+ON_THE_H200 = ("deepseek-v3", "deepseek-v3.2", "qwen4-exp")
+BORROWED = {"h200": {"qkv_a_gemm", "fp8_block_gemm", "layer_step"}}  # from the H100
 
 
-@pytest.mark.parametrize("model", sorted(presets()))
-def test_the_h100_has_a_row_for_each_shape_of_a_preset(cli, model):
+@pytest.mark.parametrize(
+    ("card", "model"), [*(("h100-sxm", name) for name in sorted(presets())), *(("h200", name) for name in ON_THE_H200)]
+)
+def test_a_card_has_a_row_for_each_shape_of_its_presets(cli, card, model):
     tp = 1 if model in WHOLE_ON_ONE_GPU else 8
     planned = cli("tune", f"--model={model}", f"--tp={tp}", "--dry-run", "--json").json()
+    names = {job["op"] for job in planned} - BORROWED.get(card, set())
 
-    assert planned
-    for op in map(operation, {job["op"] for job in planned}):
-        rows = Results(SHIPPED_RESULTS).tables(op)["h100-sxm"].rows
+    assert names
+    for op in map(operation, names):
+        rows = Results(SHIPPED_RESULTS).tables(op)[card].rows
         wanted = {op.order(job["shape"]) for job in planned if job["op"] == op.name}
         assert wanted <= {op.order(row.shape) for row in rows}
         assert not op.edge_step or all(row.edges_measured for row in rows if not row.edge)
