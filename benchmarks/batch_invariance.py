@@ -3,20 +3,23 @@
     python benchmarks/batch_invariance.py [--results DIR] [--space FILE.yaml]... [OP...]
 
 Times are serial medians on cold inputs, with both calls interleaved. To try other kernels, give a --space file that
-holds an `op` and its own `invariant` list.
+holds an `op` and its own `invariant` list. The OP `layer` is a decode step of MLALayer, on the built-in kernels.
 """
 
 import argparse
 import functools
 import statistics
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
+import autotune
 from autotune.cli.output import print_columns, say
 from autotune.codegen.builder import Builder
 from autotune.emit.cached import cached_package, import_package
 from autotune.emit.package import visible_archs
 from autotune.measure import timer
+from autotune.measure.layer_rig import Stage, as_emitted
 from autotune.ops import operation
 from autotune.ops.problem import problem
 from autotune.runtime.launcher import describe_gpu
@@ -25,6 +28,7 @@ from autotune.spaces.space import load_space
 from autotune.tables.catalog import Listing
 from autotune.tables.narrowing import narrowed
 from autotune.tables.store import Results
+from autotune.workloads.layer import LAYER, LayerCall, with_heads
 from autotune.workloads.models import deploy
 
 QKV_A, O_PROJ, HEADS = {"n": 2112, "k": 7168}, {"n": 7168, "k": 2048}, {"heads": 16}
@@ -36,17 +40,17 @@ SHAPES: dict[str, list[Shape]] = {
     "mla_gen_pre": [{**HEADS, "tokens": tokens} for tokens in (1, 128)],
     "mla_gen_post": [{**HEADS, "tokens": tokens} for tokens in (1, 128)],
     "mla_decode": [{**HEADS, "batch": batch, "kv_len": kv_len} for batch, kv_len in DECODES],
+    LAYER: [{"batch": batch, "kv_len": kv_len} for batch, kv_len in ((1, 8192), (8, 8192), (32, 4096))],
 }
+MODEL = replace(with_heads(deploy("deepseek-v3", 1), HEADS["heads"]), fp8_weights=False)
 LEAST_CALLS, TURNS = 24, 15
 
 
-def package(names: list[str], results: Results, spaces: list[Path]) -> ModuleType:
-    listings, model = [], [deploy("deepseek-v3", 8)]
-    for op in map(operation, names):
-        tables = {slug: narrowed(op, table, model) for slug, table in results.tables(op).items()}
-        listings.append(Listing(load_space(op, spaces), tables, visible_archs()))
+def package(name: str, results: Results, spaces: list[Path]) -> ModuleType:
+    op, model = operation(name), [deploy("deepseek-v3", 8)]
+    tables = {slug: narrowed(op, table, model) for slug, table in results.tables(op).items()}
     with Builder() as builder:
-        return import_package(cached_package(listings, builder, say))
+        return import_package(cached_package([Listing(load_space(op, spaces), tables, visible_archs())], builder, say))
 
 
 def times(kernels: ModuleType, name: str, given: Shape) -> list[float]:
@@ -58,6 +62,15 @@ def times(kernels: ModuleType, name: str, given: Shape) -> list[float]:
     return [statistics.median(samples) for samples in timer.interleave(replays, TURNS)]
 
 
+def layer_times(kernels: ModuleType, given: Shape) -> list[float]:
+    """As `times`. Each side is first compared with a float32 answer."""
+    stage = Stage(LayerCall("deepseek-v3", MODEL, int(given["batch"]), 1, int(given["kv_len"])), kernels)
+    sides = [functools.partial(as_emitted, batch_invariant=flag) for flag in (False, True)]
+    for side in sides:
+        stage.error(side)
+    return [timing.time_us for timing in stage.timings(sides)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("ops", nargs="*", metavar="OP", help=f"of {', '.join(SHAPES)}; by default all")
@@ -67,10 +80,11 @@ def main() -> None:
     names = options.ops or list(SHAPES)
     if unknown := set(names) - SHAPES.keys():
         parser.error(f"{unknown.pop()} has no batch_invariant. Choose from: {', '.join(SHAPES)}.")
-    kernels, lines = package(names, Results.to_read(options.results), options.space), []
+    results, lines = Results.to_read(options.results), []
     for name in names:
+        kernels = autotune.load(options.results) if name == LAYER else package(name, results, options.space)
         for given in SHAPES[name]:
-            tuned, invariant = times(kernels, name, given)
+            tuned, invariant = layer_times(kernels, given) if name == LAYER else times(kernels, name, given)
             lines.append([name, describe(given), tuned, invariant, invariant / tuned])
     print_columns(["op", "shape", "tuned us", "invariant us", "ratio"], lines)
     print(describe_gpu(0).name)
