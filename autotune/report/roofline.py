@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..ops import Operation
+from ..tables.arrangements import timed_shape
 from ..tables.format import Result
 
 
@@ -21,7 +22,7 @@ def roofline(tables: Sequence[tuple[Operation, list[Result]]]) -> Roofline | Non
     terabytes_per_s = teraflops = 0.0
     for op, rows in tables:
         for row in rows:
-            flops, traffic = op.flops(row.shape), op.traffic(row.shape)
+            flops, traffic = op.flops(timed_shape(row)), op.traffic(timed_shape(row))
             terabytes_per_s = max(terabytes_per_s, traffic / row.time_us / 1e6)
             if flops > 0:
                 points.setdefault(op.name, []).append((flops / traffic, flops / row.time_us / 1e6))

@@ -36,6 +36,12 @@ def variant_of(arrangement: Arrangement) -> str:
     return "_".join(["fused", *fused]) if (fused := [step for step in FUSES if step in arrangement]) else "unfused"
 
 
+def timed_shape(row: Result) -> Shape:
+    """That of any row's times. A switch is timed at its limit."""
+    is_switch = row.variant == SWITCH and ABSORB_UP_TO in row.config
+    return {**row.shape, "q_len": row.config[ABSORB_UP_TO]} if is_switch else row.shape
+
+
 def arrangement_of(row: Result, spaces: Mapping[str, Space], gpu: Gpu) -> Arrangement:
     """Raises LookupError, with the reason, if the spaces cannot build the row."""
     is_switch = row.shape["q_len"] != 1

@@ -12,11 +12,13 @@ from autotune.measure.reports import Failure
 from autotune.ops import Use, operation
 from autotune.ops.layer_step.steps import deployment_of
 from autotune.ops.problem import problem, timing_inputs
+from autotune.paths import SHIPPED_RESULTS
 from autotune.report.roofline import roofline
 from autotune.report.searches import knobs, progress
 from autotune.report.sheet import sheets
 from autotune.search.study import Trial
 from autotune.tables.format import Result
+from autotune.tables.store import Results
 from tests.samples import OP, row
 
 WRONG = Failure("wrong")
@@ -64,6 +66,17 @@ def test_the_roofs_are_the_best_rates_in_the_times_and_the_floors():
     assert (terabytes_per_s, teraflops) == pytest.approx((2, 1000))
     selecting = Result(**row(1) | {"shape": {"tokens": 1, "kv_len": 8, "k": 4}})
     assert roofline([(operation("topk_indices"), [selecting])]) is None
+
+
+@pytest.mark.parametrize(("card", "terabytes_per_s"), [("h100-sxm", 3.35), ("h200", 4.8)])
+def test_no_shipped_row_beats_its_cards_data_sheet(card, terabytes_per_s):
+    shipped, teraflops = Results(SHIPPED_RESULTS), 132 * 4096 * 1.98e-3  # SMs, FLOPs a cycle, and the top clock
+    tables = [(op, t.rows) for op in tuned_operations(None) for t in shipped.tables(op, [card]).values()]
+
+    roofs = roofline(tables)
+
+    assert 0.5 < roofs.terabytes_per_s / terabytes_per_s < 1
+    assert roofs.teraflops == pytest.approx(teraflops, rel=0.005)
 
 
 def test_the_axis_with_most_values_runs_across():
