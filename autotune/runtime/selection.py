@@ -34,6 +34,7 @@ class Row(NamedTuple):
 class Group(NamedTuple):
     key: Shape
     rows: Sequence[Row]
+    heads: int = 0  # the most that any of the rows was measured with
 
 
 Series = Sequence[Row]  # kernels that give a row the same bits as each other, in any batch. The last has no limits.
@@ -70,7 +71,7 @@ def rows_for(groups: Sequence[Group], signature: Signature, key: Shape) -> Group
     rows: dict[str, Row] = {}
     for row in (row for group in found for row in group.rows):
         rows.setdefault(describe(row.up_to), row)
-    return Group(found[0].key, list(rows.values())) if found else None
+    return Group(found[0].key, list(rows.values()), max(group.heads for group in found)) if found else None
 
 
 def cards_like(cards: Iterable[Gpu], gpu: Gpu) -> list[Gpu]:
@@ -81,15 +82,12 @@ def cards_like(cards: Iterable[Gpu], gpu: Gpu) -> list[Gpu]:
 def table_for(catalog: Catalog, signature: Signature, key: Shape, gpu: Gpu, heads: int = 0) -> tuple[Gpu, Group] | None:
     """The first such card that has rows for the key, with those rows.
 
-    Where the heads are an axis, a card whose rows stop short of `heads` gives way to one whose rows go further, so that
-    tuning a card for 16 heads does not hand those kernels a model with 128.
+    A card that was tuned for fewer than `heads` gives way to one that was tuned for more, so that tuning a card for 16
+    heads does not hand those kernels a model with 128.
     """
-
-    def reach(table: tuple[Gpu, Group]) -> int:
-        return min(heads, max(row.up_to.get("heads", 0) for row in table[1].rows))
-
     groups = ((card, rows_for(catalog.tables[card], signature, key)) for card in cards_like(catalog.tables, gpu))
-    return max(((card, group) for card, group in groups if group and group.rows), key=reach, default=None)
+    tables = ((card, group) for card, group in groups if group and group.rows)
+    return max(tables, key=lambda table: min(heads, table[1].heads), default=None)
 
 
 def select(
@@ -105,7 +103,7 @@ def select(
     warning: str | None
     if not signature.tuned:
         steps, warning = [f"{signature.name} has nothing to tune"], None
-    elif table := table_for(catalog, signature, key, gpu, sizes.get("heads", 0)):
+    elif table := table_for(catalog, signature, key, gpu, lasting.get("heads", 0)):
         card, group = table
         row = round_up(group.rows, sizes, signature.axes)
         verb = "rounds up to" if all(sizes[axis] <= row.up_to[axis] for axis in sizes) else "is clamped to"

@@ -70,7 +70,6 @@ class Listing:
     def _groups(self, slug: str, table: Table) -> list[Group]:
         op, gpu = self.space.op, table.gpu.as_gpu()
         groups: dict[str, Group] = {}
-        rows: dict[str, list[Row]] = {}
         donors = _donors(op, [op.key(result.shape) for result in table.rows])
         for result in table.rows:
             try:
@@ -82,8 +81,8 @@ class Listing:
             heirs = [heir for heir in op.heirs(result.shape) if donors[describe(op.key(heir))] == op.key(result.shape)]
             for shape in (result.shape, *heirs):
                 key, row = op.key(shape), Row(op.sizes(shape), self.order(candidate, op.form(shape), gpu.arch))
-                groups.setdefault(describe(key), Group(key, rows.setdefault(describe(key), [])))
-                rows[describe(key)].append(row)
+                _, rows, heads = groups.get(describe(key), Group(key, []))
+                groups[describe(key)] = Group(key, [*rows, row], max(heads, shape.get("heads", 0)))
                 self._results[gpu, describe(key), describe(row.up_to)] = result
         return list(groups.values())
 

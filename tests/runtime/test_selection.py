@@ -66,7 +66,7 @@ def test_a_card_tuned_for_few_heads_borrows_the_rows_for_more(heads, kernel):
     op, h200 = operation("sparse_mla"), H100._replace(name="H200")
     at = op.checked_shape({"heads": heads, "tokens": 1}, "the test")
     theirs = [Row({"heads": size, "tokens": 1}, str(size)) for size in (8, 16, 128)]
-    tables = {H100: [Group(op.key(at), theirs)], h200: [Group(op.key(at), [theirs[1]._replace(kernel="own")])]}
+    tables = {H100: [Group(op.key(at), theirs, 128)], h200: [Group(op.key(at), [theirs[1]._replace(kernel="own")], 16)]}
 
     choice = select(Catalog(tables, {}), op.signature, op.signature.dense_call(**at), h200, lambda _: None)
 
