@@ -1,6 +1,8 @@
 """tilefit emit."""
 
 import shlex
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -10,8 +12,10 @@ from ..errors import UserError
 from ..ops import Use, operations
 from ..runtime.signature import describe
 from ..spaces.space import load_space
-from ..tables.catalog import package_listings
+from ..tables.catalog import Listing, package_listings
 from ..tables.narrowing import narrowed
+from ..tables.store import Results
+from ..workloads.models import Deployment
 from . import options
 from .output import print_json, say
 
@@ -55,7 +59,14 @@ def emit(
         for key in (op.key(fixed) for deployment in deployments for fixed in op.keys_for(deployment)):
             if not any(serving in keys for serving in op.signature.serving_keys(key)):
                 say(f"warning: {op.name} has no rows for {describe(key)}, so fallbacks will serve it.")
+    for slug, names in _lenders_left_out(results, listings, deployments).items() if slugs else ():
+        say(
+            f"warning: {slug} has rows of {', '.join(names)} that the chosen cards lack and would borrow. "
+            f"Add `--gpu {slug}`, or those calls run untuned."
+        )
     check_destination(out, name)
+    if sys.stderr.isatty():
+        say("Compiling the kernels that the cache lacks. From nothing, that takes minutes on a few cores.")
     with Builder() as builder:
         write_package(out, name, *package_files(listings, builder, say))
 
@@ -66,3 +77,19 @@ def emit(
     else:
         print(f"Wrote {out / name}: {rows} rows and {kernels} kernels, for {', '.join(built)}.")
         print(f"Run `pip install {shlex.quote(str(out.absolute()))}`, or put that on PYTHONPATH. Then `import {name}`.")
+
+
+def _lenders_left_out(
+    results: Results, listings: Sequence[Listing], deployments: Sequence[Deployment]
+) -> dict[str, list[str]]:
+    """For each card, the operations in which it has a key that the package lacks for the same chip."""
+    chips = {table.gpu.as_gpu().chip for listing in listings for table in listing.tables.values()}
+    found: dict[str, list[str]] = {}
+    for listing in listings:
+        op = listing.space.op
+        for slug, table in results.tables(op).items():
+            chip = table.gpu.as_gpu().chip
+            held = [op.key(row.shape) for t in listing.tables.values() if t.gpu.as_gpu().chip == chip for row in t.rows]
+            if chip in chips and any(op.key(row.shape) not in held for row in narrowed(op, table, deployments).rows):
+                found.setdefault(slug, []).append(op.name)
+    return found

@@ -6,6 +6,7 @@ import pytest
 
 from autotune.emit.cached import import_package
 from autotune.ops import operation
+from autotune.paths import SHIPPED_RESULTS
 from autotune.tables.format import Result, Table
 from autotune.tables.narrowing import narrowed
 from autotune.workloads.models import deploy
@@ -54,6 +55,37 @@ def test_emitting_twice_gives_the_same_bytes_from_any_cache(emit, tmp_path, monk
 def test_options_narrow_the_rows_and_add_architectures(emit, options, rows, archs):
     summary = emit("--json", *options.split()).json()
     assert (summary["rows"], summary["archs"]) == (rows, archs)
+
+
+@pytest.mark.parametrize(
+    ("options", "warns"),
+    [
+        ("--gpu h200", True),
+        ("--gpu h200 --model deepseek-v3", False),
+        ("--gpu h200 --gpu h100-sxm", False),
+        ("--gpu h100-sxm", False),
+        ("", False),
+    ],
+)
+def test_leaving_out_a_card_that_would_lend_rows_gets_a_warning(emit, tmp_path, options, warns):
+    h200 = H100._replace(name="NVIDIA H200")
+    write_results(tmp_path / "results", fresh([row(64)], gpu=h200), h200)
+
+    outcome = emit(*options.split())
+
+    assert outcome.status == 0
+    assert ("h100-sxm has rows of qkv_a_gemm" in outcome.stderr and "Add `--gpu h100-sxm`" in outcome.stderr) == warns
+    assert "a100" not in outcome.stderr
+
+
+def test_the_package_knows_how_many_heads_each_card_was_tuned_for(cli, tmp_path):
+    name = "two_cards"
+    assert cli("emit", "indexer_logits", f"--results={SHIPPED_RESULTS}", "--out", tmp_path, "--name", name).status == 0
+    import_package(tmp_path / name)
+
+    tables = importlib.import_module(f"{name}.table").INDEXER_LOGITS.tables
+
+    assert [[group.heads for group in groups] for groups in tables.values()] == [[64], [64]]
 
 
 def test_an_operation_with_no_table_gets_fallbacks_for_the_cards_of_the_others(cli, tmp_path):
