@@ -79,9 +79,9 @@ def test_leaving_out_a_card_that_would_lend_rows_gets_a_warning(emit, tmp_path, 
 
 
 def test_the_package_knows_how_many_heads_each_card_was_tuned_for(cli, tmp_path):
-    name = "two_cards"
-    assert cli("emit", "indexer_logits", f"--results={SHIPPED_RESULTS}", "--out", tmp_path, "--name", name).status == 0
-    import_package(tmp_path / name)
+    name, out = "two_cards", tmp_path / "out"
+    assert cli("emit", "indexer_logits", f"--results={SHIPPED_RESULTS}", "--out", out, "--name", name).status == 0
+    import_package(out / name)
 
     tables = importlib.import_module(f"{name}.table").INDEXER_LOGITS.tables
 
