@@ -16,11 +16,13 @@ from autotune.tables.store import Results
 def test_an_operation_with_no_dtype_is_timed_at_each_row_that_serves_a_card(name):
     op = operation(name)
     tables = Results(SHIPPED_RESULTS).tables(op)
-    other = tables["h200"].gpu.as_gpu()
+    h200, lent = tables["h200"], tables["h100-sxm"].rows
 
-    for own in (tables["h200"].rows, []):
-        listing = Listing(load_space(op), {**tables, "h200": replace(tables["h200"], rows=own)})
-        timed = tabled_shapes(listing, other, [], {})
+    def timed_with(own):
+        listing = Listing(load_space(op), {**tables, "h200": replace(h200, rows=own)})
+        return {op.order(shape) for shape in tabled_shapes(listing, h200.gpu.as_gpu(), [], {})}
 
-        serving = own or tables["h100-sxm"].rows
-        assert {op.order(shape) for shape in timed} >= {op.order(row.shape) for row in serving}
+    qwens = [row for row in h200.rows if row.shape.get("k") == 512]  # so that the other keys are borrowed
+    assert timed_with(h200.rows) >= {op.order(row.shape) for row in h200.rows}
+    assert timed_with([]) >= {op.order(row.shape) for row in lent}
+    assert timed_with(qwens) >= {op.order(row.shape) for row in (*qwens, *lent)}

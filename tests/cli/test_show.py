@@ -50,7 +50,6 @@ def test_a_shape_gets_its_kernel_and_the_reason(show, shape, kernel, reason):
         ("sparse_mla", "heads=128,tokens=1,k=2048", "NVIDIA H100 80GB HBM3"),
         ("mla_decode", "heads=16,q_len=8,batch=8,kv_len=1024", "NVIDIA H200"),
         ("mla_decode", "heads=128,batch=8,kv_len=1024", "NVIDIA H100 80GB HBM3"),
-        ("mla_decode", "heads=20,batch=128,kv_len=4096,page_size=1,dtype=fp16", "NVIDIA H100 80GB HBM3"),
         ("mla_prefill", "heads=128,batch=1,q_len=4096", "NVIDIA H100 80GB HBM3"),
         ("qkv_a_gemm", "m=8,n=2624,k=6144", "NVIDIA H100 80GB HBM3"),
     ],
@@ -58,7 +57,16 @@ def test_a_shape_gets_its_kernel_and_the_reason(show, shape, kernel, reason):
 def test_a_card_is_shown_the_rows_that_the_package_borrows_for_it(cli, op, shape, card):
     [answer] = cli("show", op, "--gpu=h200", f"--shape={shape}", f"--results={SHIPPED_RESULTS}", "--json").json()
 
-    assert answer["gpu"] == "h200" and answer["row"] and any(step.endswith(f"of {card}") for step in answer["why"])
+    assert answer["gpu"] == "h200" and answer["row"] and answer["why"][0].endswith(f"of {card}")
+
+
+def test_a_key_with_inherited_rows_borrows_for_more_heads_too(cli):
+    shape = "heads=20,batch=128,kv_len=4096,page_size=1,dtype=fp16"
+    shown = cli("show", "mla_decode", "--gpu=h200", f"--shape={shape}", f"--results={SHIPPED_RESULTS}", "--json")
+
+    [answer] = shown.json()
+    assert answer["gpu"] == "h200" and answer["row"]
+    assert "borrows the rows of" in answer["why"][0] and answer["why"][1].endswith("of NVIDIA H100 80GB HBM3")
 
 
 def test_source_is_the_rendered_template(show):
