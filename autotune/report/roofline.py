@@ -22,7 +22,8 @@ def roofline(tables: Sequence[tuple[Operation, list[Result]]]) -> Roofline | Non
     terabytes_per_s = teraflops = 0.0
     for op, rows in tables:
         for row in rows:
-            flops, traffic = op.flops(timed_shape(row)), op.traffic(timed_shape(row))
+            shape = timed_shape(row)
+            flops, traffic = op.flops(shape), op.traffic(shape)
             terabytes_per_s = max(terabytes_per_s, traffic / row.time_us / 1e6)
             if flops > 0:
                 points.setdefault(op.name, []).append((flops / traffic, flops / row.time_us / 1e6))
