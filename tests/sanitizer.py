@@ -13,7 +13,7 @@ import pytest
 from autotune.runtime import launcher
 
 SANITIZER = shutil.which("compute-sanitizer") or shutil.which("/usr/local/cuda/bin/compute-sanitizer")
-SUMMARIES = {"memcheck": "SUMMARY: 0 errors", "racecheck": "(0 errors, {} warnings)"}
+SUMMARIES = {"memcheck": "SUMMARY: 0 errors", "racecheck": "(0 errors, 0 warnings)"}
 MARKS = [
     pytest.mark.gpu,
     pytest.mark.sanitizer,
@@ -22,8 +22,8 @@ MARKS = [
 ]
 
 
-def require_clean(tool, module, jobs, known_warnings=0):
-    """The module gets `jobs` as JSON. racecheck must give exactly `known_warnings`."""
+def require_clean(tool, module, jobs):
+    """The module gets `jobs` as JSON."""
     command = [SANITIZER, "--tool", tool, "--report-api-errors", "no"]
     result = subprocess.run(
         [*command, sys.executable, "-m", module, json.dumps(jobs)],
@@ -33,8 +33,7 @@ def require_clean(tool, module, jobs, known_warnings=0):
         text=True,
         timeout=540,
     )
-    summary = SUMMARIES[tool].format(known_warnings)
-    assert result.returncode == 0 and summary in result.stdout, result.stdout[:4000] + result.stderr[-2000:]
+    assert result.returncode == 0 and SUMMARIES[tool] in result.stdout, result.stdout[:4000] + result.stderr[-2000:]
 
 
 def on_two_sms():

@@ -14,9 +14,6 @@ from tests.sanitizer import MARKS, require_clean
 
 pytestmark = MARKS
 SMALL = {"heads": 3, "batch": 3, "tokens": 3, "kv_len": 300}
-# One thread of layer_queries initialises a barrier and then arrives at it. The first compiles to an instruction of the
-# whole warp, which racecheck takes for another thread's. It warns of that pair twice in each case.
-BARRIER_WARNINGS = 2
 
 
 def test_no_fused_kernel_strays_or_races(builder, tool):
@@ -26,7 +23,7 @@ def test_no_fused_kernel_strays_or_races(builder, tool):
         jobs += [
             (space.op.name, str(builder.build(space, one, top, 90).result().folder), shape) for one in kernels[-1:]
         ]
-    require_clean(tool, "tests.company.test_gpu_sanitizer", jobs, BARRIER_WARNINGS * len(CASES))
+    require_clean(tool, "tests.company.test_gpu_sanitizer", jobs)
 
 
 if __name__ == "__main__":
