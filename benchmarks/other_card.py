@@ -4,22 +4,27 @@
 
 At each of this card's searched rows, its own kernel is timed beside the one that the other table gives that shape.
 Where they are the same kernel, the loss is 0 and nothing is timed. Edge rows are left out: they mark near ties.
+The layer is timed chained, at the decode rows that both tables have. A step that a row leaves open is this card's.
 """
 
+import itertools
 import statistics
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from autotune.cli.options import tuned_operations
 from autotune.cli.output import print_columns, say
 from autotune.codegen.builder import Builder
+from autotune.measure.layer_judge import LayerJudge
 from autotune.measure.reports import Failure
 from autotune.measure.worker import Worker
 from autotune.ops import Use
 from autotune.runtime.signature import describe
 from autotune.spaces.space import load_space
+from autotune.tables.arrangements import SWITCH, arrangement_of, layer_spaces
 from autotune.tables.catalog import Listing
-from autotune.tables.format import Result
+from autotune.tables.format import Result, Table
 from autotune.tables.store import Results
 
 
@@ -39,6 +44,21 @@ def ratio(theirs: Listing, row: Result, builder: Builder, worker: Worker) -> flo
     return other_us / own_us
 
 
+def layer_ratios(theirs: Table, rows: list[Result], judge: LayerJudge) -> Iterator[float | None]:
+    for row, other in itertools.product(rows, theirs.rows):
+        if row.variant == SWITCH or other.shape != row.shape:
+            continue
+        pair = [arrangement_of(one, judge.spaces, judge.gpu) for one in (other, row)]
+        if pair[0] == pair[1]:
+            yield None
+        elif isinstance(answer := judge.race_steps(row.shape, pair), Failure):
+            sys.exit(f"the layer at {describe(row.shape)} failed: {answer.reason}")
+        else:
+            other_us, own_us = (timing.chained_us for timing in answer.race.kernels)
+            say(f"the layer {describe(row.shape)}: {other_us:.2f} us for {own_us:.2f}")
+            yield other_us / own_us
+
+
 def summary(name: str, ratios: list[float | None]) -> list[object]:
     every = [one or 1 for one in ratios]
     losses = (100 * (one - 1) for one in (statistics.geometric_mean(every), max(every)))
@@ -51,10 +71,15 @@ def main(folder: str, other: str) -> None:
         gpu = worker.host.gpu
         for op in tuned_operations(None):
             rows, tables = [row for row in results.table(op, gpu).rows if not row.edge], results.tables(op)
-            if rows and other in tables and op.use is not Use.LAYER:
+            if not rows or other not in tables:
+                continue
+            if op.use is Use.LAYER:
+                judge = LayerJudge(layer_spaces(), results, builder, worker)
+                found[op.name] = list(layer_ratios(tables[other], rows, judge))
+            else:
                 theirs = Listing(load_space(op), {other: tables[other]})
                 found[op.name] = [ratio(theirs, row, builder, worker) for row in rows]
-    if not found:
+    if not (found := {name: ratios for name, ratios in found.items() if ratios}):
         sys.exit(f"{folder} has no operation with rows for both {gpu.name} and {other}. Tune this card first.")
     found["all"] = [one for ratios in found.values() for one in ratios]
     print(f"{gpu.name}, on the choices of {other}")
