@@ -37,10 +37,11 @@ class LayerTuner:
 
     def __init__(
         self, judge: LayerJudge, team: Team, results: Results, budget: Budget, shapes: Sequence[Shape],
-        tuner_of: Callable[[Space], Tuner], say: Callable[[str], None],
+        known: Sequence[Result], tuner_of: Callable[[Space], Tuner], say: Callable[[str], None],
     ) -> None:  # fmt: skip
+        """`known` are rows from any card or folder."""
         self._judge, self._team, self._results, self._budget = judge, team, results, budget
-        self._shapes, self._tuner_of, self._say = shapes, tuner_of, say
+        self._shapes, self._known, self._tuner_of, self._say = shapes, known, tuner_of, say
         self._decided: list[Result] = []
         self._faults: dict[tuple[str, str, Candidate], Failure | None] = {}
 
@@ -91,12 +92,17 @@ class LayerTuner:
         self._results.update(OPERATION, *host, lambda rows: with_searched_row(OPERATION, rows, new, redo))
 
     def _decode(self, shape: Shape, stored: Result | None) -> Result:
-        """Each step in turn takes the kernel under which the chained layer is fastest."""
+        """Each step in turn takes the kernel under which the chained layer is fastest.
+
+        That misses two kernels that pay only together, so the known rows of the shape then challenge it whole.
+        """
         best: Arrangement = {}
         for step in TURNS:
             if step in without_replaced({**best, step: Candidate("", ())}):
                 rivals = [without_replaced({**best, step: one}) for one in self._candidates(shape, step)]
                 best = self._fastest(shape, best, rivals, LEAST_MARGIN)
+        lent = (self._arrangement(row) for row in self._known if row.shape == shape)
+        best = self._fastest(shape, best, [one for one in lent if one is not None], LEAST_MARGIN)
         if (holder := self._holder(shape, stored)) is not None:
             best = self._fastest(shape, holder, [best], HOLDERS_MARGIN)
         steps = {step: StepKernel(candidate.variant, candidate.config) for step, candidate in best.items()}
@@ -140,11 +146,15 @@ class LayerTuner:
         """As for an operation, a longer search starts with no favourite."""
         if not stored or trial_count(stored.study) < self._budget.trials:
             return None
+        held = self._arrangement(stored)
+        return held if held is not None and self._is_right(shape, held) else None
+
+    def _arrangement(self, row: Result) -> Arrangement | None:
+        """None if this card or these spaces cannot build it."""
         try:
-            held = arrangement_of(stored, self._judge.spaces, self._judge.gpu)
+            return arrangement_of(row, self._judge.spaces, self._judge.gpu)
         except LookupError:
             return None
-        return held if self._is_right(shape, held) else None
 
     def _switch(self, shape: Shape, stored: Result | None) -> Result:
         """Bisects for the most new tokens at which the absorbed form is the faster. A stored limit wins near ties."""

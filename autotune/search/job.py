@@ -68,7 +68,8 @@ def run_here(job: Job, label: str = "", workers: int = 1) -> Summary:
             team.finish(step for tuner in own for step in tuner.steps(summary, quietly=workers > 1))
             if shapes := job.shapes.get(layer.TABLE):
                 judge = LayerJudge(layer_spaces(job.spaces), job.results, builder, worker)
-                whole = LayerTuner(judge, team, job.results, job.budget, shapes, tuner_of, say)
+                known = job.known.get(layer.TABLE, ())
+                whole = LayerTuner(judge, team, job.results, job.budget, shapes, known, tuner_of, say)
                 deciders.append(whole)
                 team.finish(whole.steps(summary))
         except OutOfTime:

@@ -40,6 +40,24 @@ def test_each_step_takes_the_one_of_its_best_three_that_suits_the_layer_and_fuse
     assert company.chosen()["o"] == 1
 
 
+@pytest.mark.parametrize(
+    ("known", "wrong", "chosen"),
+    [("attend", [], {"o": 1, "attend": 4}), ("attend", ["o:toy.id1"], {"o": 3}), ("no_such_step", [], {"o": 3})],
+)
+def test_another_cards_row_wins_where_its_kernels_pay_only_together(company, known, wrong, chosen):
+    gains = {"o:toy.id1": 1, "attend:toy.id4": 20}
+    company.script(gains=gains)
+    company.tune("--redo", DECODE)
+    other = company.card.results / "other-card" / company.table.name
+    other.parent.mkdir()
+    other.write_text(company.table.read_text().replace(GPU.name, "Other Card").replace('"attend"', f'"{known}"'))
+    company.table.unlink()
+
+    company.script(gains=gains | {"o:toy.id3": 5}, clashes=[["o:toy.id3", "attend:toy.id4"]], wrong=wrong)
+    company.tune("--redo", DECODE)
+    assert company.chosen() == chosen
+
+
 def test_a_kernel_that_is_wrong_alone_or_in_the_layer_never_wins(company):
     gains = {"attend:toy.id4": 9, "attend:toy.id3": 7, "attend:toy.id2": 5}
     company.script({4: {"wrong_with": {"value": 128, "batch": 1}}}, gains=gains, wrong=["attend:toy.id3"])
