@@ -9,7 +9,6 @@ from autotune.workloads.models import presets
 
 WHOLE_ON_ONE_GPU = ("glm-4.7-flash", "deepseek-v2-lite", "qwen4-exp")
 ON_THE_H200 = ("deepseek-v3", "deepseek-v3.2", "qwen4-exp")
-BORROWED = {"h200": {"qkv_a_gemm", "fp8_block_gemm", "layer_step"}}  # from the H100
 
 
 @pytest.mark.parametrize(
@@ -18,7 +17,7 @@ BORROWED = {"h200": {"qkv_a_gemm", "fp8_block_gemm", "layer_step"}}  # from the 
 def test_a_card_has_a_row_for_each_shape_of_its_presets(cli, card, model):
     tp = 1 if model in WHOLE_ON_ONE_GPU else 8
     planned = cli("tune", f"--model={model}", f"--tp={tp}", "--dry-run", "--json").json()
-    names = {job["op"] for job in planned} - BORROWED.get(card, set())
+    names = {job["op"] for job in planned}
 
     assert names
     for op in map(operation, names):
