@@ -1,5 +1,7 @@
 """Runs a Triton kernel on the CPU, through its real launch plan and the accuracy gate."""
 
+import contextlib
+import dataclasses
 import functools
 import os
 import runpy
@@ -21,6 +23,23 @@ from autotune.runtime.arguments import DTYPES
 from autotune.runtime.plans import load_plan
 from autotune.spaces.space import load_space
 from tests.samples import A100, OP
+
+
+@contextlib.contextmanager
+def without_idle_work():
+    """For one launch. Triton would patch its language again at each helper's call, and discard its overflow checks."""
+    from triton.runtime import interpreter
+
+    patch, builder, scopes = interpreter._patch_lang, interpreter.interpreter_builder, {}
+
+    def patch_once(function):
+        if (module := id(function.__globals__)) not in scopes:
+            scopes[module] = patch(function)
+        return scopes[module]
+
+    options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+    with mock.patch.object(interpreter, "_patch_lang", patch_once), mock.patch.object(builder, "options", options):
+        yield
 
 
 class Interpreter:
@@ -53,6 +72,7 @@ class Interpreter:
         return self.tensors[address].view(dtype) if address else torch.empty(0, dtype=dtype)
 
     def launch(self, entry, grid, **_):
+        @without_idle_work()
         def run(*arguments):
             own, pointers = enumerate(arguments[: -len(TRITON_HIDDEN_ARGUMENTS)]), self.pointers[entry]
             self.kernels[entry][tuple(grid)](*(self.pointer(a, pointers[i]) if i in pointers else a for i, a in own))
