@@ -87,7 +87,11 @@ def _lenders_left_out(
     found: dict[str, list[str]] = {}
     for listing in listings:
         op = listing.space.op
-        for slug, table in results.tables(op).items():
+        try:
+            tables = results.tables(op)
+        except UserError:  # the damage is in a table that was left out, since the others have been read
+            continue
+        for slug, table in tables.items():
             chip = table.gpu.as_gpu().chip
             held = [op.key(row.shape) for t in listing.tables.values() if t.gpu.as_gpu().chip == chip for row in t.rows]
             if chip in chips and any(op.key(row.shape) not in held for row in narrowed(op, table, deployments).rows):

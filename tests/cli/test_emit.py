@@ -78,6 +78,14 @@ def test_leaving_out_a_card_that_would_lend_rows_gets_a_warning(emit, tmp_path, 
     assert "a100" not in outcome.stderr
 
 
+def test_a_damaged_table_stops_only_a_package_that_includes_its_card(emit, tmp_path):
+    [table] = (tmp_path / "results").glob("a100*/*.json")
+    table.write_text("{")
+
+    assert emit("--gpu", "h100-sxm").status == 0
+    assert emit().status == 2
+
+
 def test_the_package_knows_how_many_heads_each_card_was_tuned_for(cli, tmp_path):
     name, out = "two_cards", tmp_path / "out"
     assert cli("emit", "indexer_logits", f"--results={SHIPPED_RESULTS}", "--out", out, "--name", name).status == 0
