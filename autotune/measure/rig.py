@@ -42,7 +42,10 @@ def identify_gpu() -> str | None:
 
 def describe_host() -> Host:
     if not torch.cuda.is_available():
-        raise UserError("this command needs a CUDA GPU, and torch finds none. Run it on the card that you serve with.")
+        raise UserError(
+            "this command needs a CUDA GPU, and torch finds none. Run it on the card that you serve with. "
+            "`tune --dry-run` and `check --static` need none."
+        )
     torch.backends.cuda.matmul.allow_tf32 = False  # the gate's reference is true float32
     gpu, version = describe_gpu(0), ctypes.c_int()
     if gpu.arch < 80:
