@@ -9,9 +9,10 @@ holds an `op` and its own `invariant` list. The OP `layer` is a decode step of M
 import argparse
 import functools
 import statistics
-from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
+
+from layer_peers import MODEL, SIZES
 
 import autotune
 from autotune.cli.output import print_columns, say
@@ -28,7 +29,7 @@ from autotune.spaces.space import load_space
 from autotune.tables.catalog import Listing
 from autotune.tables.narrowing import narrowed
 from autotune.tables.store import Results
-from autotune.workloads.layer import LAYER, LayerCall, with_heads
+from autotune.workloads.layer import LAYER, LayerCall
 from autotune.workloads.models import deploy
 
 QKV_A, O_PROJ, HEADS = {"n": 2112, "k": 7168}, {"n": 7168, "k": 2048}, {"heads": 16}
@@ -40,9 +41,8 @@ SHAPES: dict[str, list[Shape]] = {
     "mla_gen_pre": [{**HEADS, "tokens": tokens} for tokens in (1, 128)],
     "mla_gen_post": [{**HEADS, "tokens": tokens} for tokens in (1, 128)],
     "mla_decode": [{**HEADS, "batch": batch, "kv_len": kv_len} for batch, kv_len in DECODES],
-    LAYER: [{"batch": batch, "kv_len": kv_len} for batch, kv_len in ((1, 8192), (8, 8192), (32, 4096))],
+    LAYER: [{"batch": batch, "kv_len": kv_len} for batch, kv_len in SIZES],
 }
-MODEL = replace(with_heads(deploy("deepseek-v3", 1), HEADS["heads"]), fp8_weights=False)
 LEAST_CALLS, TURNS = 24, 15
 
 
