@@ -101,8 +101,7 @@ class LayerTuner:
             if step in without_replaced({**best, step: Candidate("", ())}):
                 rivals = [without_replaced({**best, step: one}) for one in self._candidates(shape, step)]
                 best = self._fastest(shape, best, rivals, LEAST_MARGIN)
-        lent = (self._arrangement(row) for row in self._known if row.shape == shape)
-        best = self._fastest(shape, best, [one for one in lent if one is not None], LEAST_MARGIN)
+        best = self._fastest(shape, best, self._lent(shape), LEAST_MARGIN)
         if (holder := self._holder(shape, stored)) is not None:
             best = self._fastest(shape, holder, [best], HOLDERS_MARGIN)
         steps = {step: StepKernel(candidate.variant, candidate.config) for step, candidate in best.items()}
@@ -119,6 +118,15 @@ class LayerTuner:
         for candidate in candidates:
             judge.builder.build(space, candidate, own, judge.gpu.arch)
         return candidates
+
+    def _lent(self, shape: Shape) -> list[Arrangement]:
+        """What the known rows of the shape hold, each once, unless a kernel is not being searched."""
+        arrangements = (self._arrangement(row) for row in self._known if row.shape == shape)
+        return [
+            one
+            for one in {tuple(one.items()): one for one in arrangements if one}.values()
+            if all(self._judge.space(shape, step).searchable(c.variant, c.config) for step, c in one.items())
+        ]
 
     def _fastest(self, shape: Shape, holder: Arrangement, rivals: Sequence[Arrangement], margin: float) -> Arrangement:
         """A rival must be right, and faster by `margin`."""
@@ -153,7 +161,7 @@ class LayerTuner:
         """None if this card or these spaces cannot build it."""
         try:
             return arrangement_of(row, self._judge.spaces, self._judge.gpu)
-        except LookupError:
+        except (LookupError, UserError):  # the second where a knob's value fails a constraint's arithmetic
             return None
 
     def _switch(self, shape: Shape, stored: Result | None) -> Result:

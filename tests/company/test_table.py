@@ -1,5 +1,6 @@
 """The layer's own table, from `tune` to `check` and `emit`."""
 
+import json
 import runpy
 import shutil
 import sys
@@ -56,6 +57,19 @@ def test_another_cards_row_wins_where_its_kernels_pay_only_together(company, kno
     company.script(gains=gains | {"o:toy.id3": 5}, clashes=[["o:toy.id3", "attend:toy.id4"]], wrong=wrong)
     company.tune("--redo", DECODE)
     assert company.chosen() == chosen
+    raced = {name for race in company.card.log("steps") for one in race["arrangements"] for name in one}
+    assert all(":toy." in name for name in raced)  # the shipped row is known too, but these spaces say `only`
+
+
+def test_a_known_row_with_an_impossible_knob_is_passed_over(company):
+    company.script(gains={"attend:toy.id4": 9})
+    company.tune("--redo", DECODE)
+    table, knobs = json.loads(company.table.read_text()), ("tile_m", "tile_n", "tile_k", "stages", "split", "overlap")
+    table["rows"][0]["steps"]["o"] = {"variant": "wgmma", "config": dict.fromkeys(knobs, 0)}
+    company.table.write_text(json.dumps(table))
+
+    company.tune("--redo", DECODE)
+    assert company.chosen() == {"attend": 4}
 
 
 def test_a_kernel_that_is_wrong_alone_or_in_the_layer_never_wins(company):
