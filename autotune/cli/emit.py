@@ -9,10 +9,11 @@ from typing import Annotated
 from typer import Option
 
 from ..errors import UserError
-from ..ops import Use, operations
+from ..ops import Operation, Use, operations
 from ..runtime.signature import describe
 from ..spaces.space import load_space
 from ..tables.catalog import Listing, package_listings
+from ..tables.format import Table
 from ..tables.narrowing import narrowed
 from ..tables.store import Results
 from ..workloads.models import Deployment
@@ -87,13 +88,20 @@ def _lenders_left_out(
     found: dict[str, list[str]] = {}
     for listing in listings:
         op = listing.space.op
-        try:
-            tables = results.tables(op)
-        except UserError:  # the damage is in a table that was left out, since the others have been read
-            continue
-        for slug, table in tables.items():
+        for slug, table in _readable(results, op, sorted(results.cards() - listing.tables.keys())).items():
             chip = table.gpu.as_gpu().chip
             held = [op.key(row.shape) for t in listing.tables.values() if t.gpu.as_gpu().chip == chip for row in t.rows]
             if chip in chips and any(op.key(row.shape) not in held for row in narrowed(op, table, deployments).rows):
                 found.setdefault(slug, []).append(op.name)
     return found
+
+
+def _readable(results: Results, op: Operation, slugs: Sequence[str]) -> dict[str, Table]:
+    """A damaged table of a card that was left out does not stop the package."""
+    tables: dict[str, Table] = {}
+    for slug in slugs:
+        try:
+            tables |= results.tables(op, [slug])
+        except UserError as error:
+            say(f"warning: {error}")
+    return tables

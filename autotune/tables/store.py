@@ -28,9 +28,13 @@ class Results:
             raise UserError(f"{named} is not a folder. Name the one that `tilefit tune` wrote, or leave it out.")
         return cls(Path(named))
 
+    def cards(self) -> set[str]:
+        """The slugs that have a folder."""
+        return {path.parent.name for path in self.folder.glob("*/*.json")}
+
     def tables(self, op: Operation, slugs: Sequence[str] | None = None) -> dict[str, Table]:
         """By slug. `slugs` narrows them, and must name cards that have a folder."""
-        cards = {path.parent.name for path in self.folder.glob("*/*.json")}
+        cards = self.cards()
         for name in set(slugs or ()) - cards:
             raise UserError(f"{self.folder} has no tables for the GPU {name!r}. {choices(name, cards)}")
         paths = sorted(self.folder.glob(f"*/{op.name}.json"))

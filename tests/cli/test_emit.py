@@ -81,8 +81,12 @@ def test_leaving_out_a_card_that_would_lend_rows_gets_a_warning(emit, tmp_path, 
 def test_a_damaged_table_stops_only_a_package_that_includes_its_card(emit, tmp_path):
     [table] = (tmp_path / "results").glob("a100*/*.json")
     table.write_text("{")
+    h200 = H100._replace(name="NVIDIA H200")
+    write_results(tmp_path / "results", fresh([row(64)], gpu=h200), h200)
 
-    assert emit("--gpu", "h100-sxm").status == 0
+    outcome = emit("--gpu", "h200")
+
+    assert outcome.status == 0 and f"warning: {table}" in outcome.stderr and "Add `--gpu h100-sxm`" in outcome.stderr
     assert emit().status == 2
 
 
