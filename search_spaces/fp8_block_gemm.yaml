@@ -10,7 +10,7 @@ variants:
       tile_n: [16, 32, 48, 64]
       warps: [4, 8, 12, 14]
       stages: [2, 3, 4, 7]
-      split: [1, 2, 4]
+      split: [1, 2, 4]  # wins for weights narrower than any preset's, such as 576 x 7168
       ahead: [512, 2048]
     derived:
       x_pitch: &x_pitch x_stride * x_bytes
