@@ -20,6 +20,7 @@ The script itself may have:
   uuid          what nvidia-smi is asked about
 """
 
+import functools
 import importlib
 import json
 import os
@@ -54,6 +55,7 @@ def note(event, **facts):
         log.write(json.dumps({"event": event, "pid": os.getpid(), "device": device(), **facts}) + "\n")
 
 
+@functools.cache
 def identify(kernel):
     """The candidate and the dtype that a kernel's folder was built for."""
     plan = (kernel / "plan.py").read_text()
@@ -65,12 +67,12 @@ def behaviour(name):
 
 
 def time_us(name, shape):
-    m = shape.get("m", shape.get("batch", 0))
-    if str(m) in behaviour(name).get("us_at", {}):
-        return behaviour(name)["us_at"][str(m)]
-    if device() in behaviour(name).get("us_on", {}):
-        return behaviour(name)["us_on"][device()]
-    return behaviour(name).get("us", 50.0) + behaviour(name).get("per_m", 0) * m
+    m, entry = shape.get("m", shape.get("batch", 0)), behaviour(name)
+    if str(m) in entry.get("us_at", {}):
+        return entry["us_at"][str(m)]
+    if device() in entry.get("us_on", {}):
+        return entry["us_on"][device()]
+    return entry.get("us", 50.0) + entry.get("per_m", 0) * m
 
 
 def crash():
@@ -90,17 +92,18 @@ def describe_host():
 
 
 def prepare(op, shape):
-    if shape.get("m") in script().get("too_large_on", {}).get(device(), ()):
+    facts = script()
+    if shape.get("m") in facts.get("too_large_on", {}).get(device(), ()):
         return False
-    return "most_m" not in script() or shape["m"] <= script()["most_m"]
+    return "most_m" not in facts or shape["m"] <= facts["most_m"]
 
 
 def is_wrong(kernel, shape):
     name, dtype = identify(kernel)
     assert dtype == shape["dtype"]
-    if "wrong_with" in behaviour(name):
-        return behaviour(name)["wrong_with"].items() <= shape.items()
-    return shape.get("m") in behaviour(name).get("wrong_at", ()) or dtype == behaviour(name).get("wrong_in")
+    if "wrong_with" in (entry := behaviour(name)):
+        return entry["wrong_with"].items() <= shape.items()
+    return shape.get("m") in entry.get("wrong_at", ()) or dtype == entry.get("wrong_in")
 
 
 def verify(op, probes):

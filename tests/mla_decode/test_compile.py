@@ -22,7 +22,7 @@ def least_shared_bytes(candidate, form, gpu):
     return L4.shared_bytes_per_block
 
 
-@pytest.mark.parametrize("gpu", [A100, H100], ids=["sm_80", "sm_90a"])
+@pytest.mark.parametrize("gpu", [pytest.param(A100, marks=pytest.mark.slow), H100], ids=["sm_80", "sm_90a"])
 @pytest.mark.parametrize("name", [name for name in SPACE.variants if not name.endswith("_invariant")])
 def test_every_knob_value_compiles_within_its_shared_memory_and_scratch(builder, name, gpu):
     builds = builds_for(builder, name, gpu)

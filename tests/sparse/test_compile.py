@@ -6,7 +6,7 @@ import pytest
 
 from autotune.ops import Scope
 from autotune.runtime.plans import load_plan
-from tests.covering import covering
+from tests.covering import covering, space_of
 from tests.samples import A100, H100, L4
 from tests.sparse.sample import OPS, SPACES, VARIANTS
 
@@ -23,7 +23,7 @@ def usual_shapes(op, form):
     return operation.usual_shapes(operation.checked_shape(form, op, needs_axes=False), Scope())
 
 
-@pytest.mark.parametrize("gpu", [A100, H100], ids=["sm_80", "sm_90a"])
+@pytest.mark.parametrize("gpu", [pytest.param(A100, marks=pytest.mark.slow), H100], ids=["sm_80", "sm_90a"])
 @pytest.mark.parametrize(("op", "name"), VARIANTS)
 def test_every_knob_value_compiles_within_its_shared_memory_and_scratch(builder, op, name, gpu):
     space = SPACES[op]
@@ -52,3 +52,12 @@ def test_every_shape_of_the_grid_has_a_candidate_and_a_fast_fallback(op, gpu):
     for shape in (shape for form in space.op.forms for shape in usual_shapes(op, form)):
         assert space.feasible(shape, gpu)
         assert space.first_fitting(space.fallbacks, shape, gpu).variant == "portable"
+
+
+@pytest.mark.parametrize("op", [*OPS, "mla_decode"])
+def test_the_first_fallback_compiles_for_an_earlier_card(builder, op):
+    """On the last form, which has the narrowest cache. `-m slow` takes every knob value and form."""
+    space = space_of(op)
+    shape = space.op.usual_shapes(space.op.checked_shape(space.op.forms[-1], op, needs_axes=False), Scope())[0]
+    kernel = builder.build(space, space.first_fitting(space.fallbacks, shape, A100), shape, A100.arch).result()
+    assert kernel.registers > 0
