@@ -14,7 +14,7 @@ from ..ops.layer_step.steps import deployment_of, step_shapes
 from ..runtime.layer.signature import FUSES, operation_of
 from ..runtime.signature import Shape, describe
 from ..spaces.space import Candidate, Space
-from ..tables.arrangements import ABSORB_UP_TO, SWITCH, Arrangement, build_steps
+from ..tables.arrangements import SWITCH, Arrangement, build_steps, timed_shape
 from ..tables.catalog import Listing
 from ..tables.format import Result
 from ..tables.narrowing import narrowed
@@ -54,17 +54,13 @@ class LayerJudge:
         folders = [{step: build.result().folder for step, build in own.items()} for own in builds]
         return self._ask("race_steps", shape, folders)
 
-    def race_forms(self, shape: Shape, q_len: int) -> LayerRace | Failure:
-        return self._ask("race_forms", {**shape, "q_len": q_len})
+    def race_forms(self, shape: Shape) -> LayerRace | Failure:
+        return self._ask("race_forms", shape)
 
     def measure(self, row: Result, arrangement: Arrangement) -> Result | Failure:
         """`row` with new times."""
-        is_switch = row.variant == SWITCH
-        answer = (
-            self.race_forms(row.shape, row.config[ABSORB_UP_TO])
-            if is_switch
-            else self.race_steps(row.shape, [arrangement])
-        )
+        shape = timed_shape(row)
+        answer = self.race_forms(shape) if row.variant == SWITCH else self.race_steps(shape, [arrangement])
         return answer if isinstance(answer, Failure) else self.with_times(row, arrangement, answer)
 
     def with_times(self, row: Result, arrangement: Arrangement, answer: LayerRace) -> Result:

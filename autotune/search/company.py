@@ -121,12 +121,13 @@ class LayerTuner:
 
     def _lent(self, shape: Shape) -> list[Arrangement]:
         """What the known rows of the shape hold, each once, unless a kernel is not being searched."""
-        arrangements = (self._arrangement(row) for row in self._known if row.shape == shape)
-        return [
-            one
-            for one in {tuple(one.items()): one for one in arrangements if one}.values()
-            if all(self._judge.space(shape, step).searchable(c.variant, c.config) for step, c in one.items())
-        ]
+        lent: list[Arrangement] = []
+        for one in (self._arrangement(row) for row in self._known if row.shape == shape):
+            if not one or one in lent:
+                continue
+            if all(self._judge.space(shape, step).searchable(c.variant, c.config) for step, c in one.items()):
+                lent.append(one)
+        return lent
 
     def _fastest(self, shape: Shape, holder: Arrangement, rivals: Sequence[Arrangement], margin: float) -> Arrangement:
         """A rival must be right, and faster by `margin`."""
@@ -171,7 +172,7 @@ class LayerTuner:
         @functools.cache
         def race(q_len: int) -> LayerRace:
             check_time(self._budget.deadline)
-            return _required(self._judge.race_forms(shape, q_len), shape)
+            return _required(self._judge.race_forms({**shape, "q_len": q_len}), shape)
 
         def loses(q_len: int) -> bool:
             [absorbed], expanded, _ = race(q_len).race

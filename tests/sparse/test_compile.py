@@ -19,7 +19,7 @@ OUTPUT_BYTES = {
 
 
 def usual_shapes(op, form):
-    operation = SPACES[op].op
+    operation = space_of(op).op
     return operation.usual_shapes(operation.checked_shape(form, op, needs_axes=False), Scope())
 
 
@@ -58,6 +58,6 @@ def test_every_shape_of_the_grid_has_a_candidate_and_a_fast_fallback(op, gpu):
 def test_the_first_fallback_compiles_for_an_earlier_card(builder, op):
     """On the last form, which has the narrowest cache. `-m slow` takes every knob value and form."""
     space = space_of(op)
-    shape = space.op.usual_shapes(space.op.checked_shape(space.op.forms[-1], op, needs_axes=False), Scope())[0]
+    shape = usual_shapes(op, space.op.forms[-1])[0]
     kernel = builder.build(space, space.first_fitting(space.fallbacks, shape, A100), shape, A100.arch).result()
     assert kernel.registers > 0
