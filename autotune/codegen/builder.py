@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from ..child import Child, ChildFailed
+from ..errors import UserError
 from ..files import require_writable
 from ..paths import cache_folder
 from ..runtime.signature import Shape, describe
@@ -53,9 +54,18 @@ class Builder:
 
     def build(self, space: Space, candidate: Candidate, shape: Shape, arch: int) -> Future[Kernel]:
         """Asking again, at any shape of the same form, renders nothing."""
-        order = space.variants[candidate.variant], candidate, describe(space.op.form(shape)), arch
+        variant = space.variants[candidate.variant]
+        order = variant, candidate, describe(space.op.form(shape)), arch
         if order not in self._asked:
-            self._asked[order] = self.follow(recipe_for(space, candidate, shape, arch))
+            try:
+                recipe = recipe_for(space, candidate, shape, arch)
+            except UserError as error:
+                if variant.lists(candidate.config):
+                    raise
+                self._asked[order] = Future()
+                self._asked[order].set_exception(CompileError(f"{candidate} is outside its search space, and {error}"))
+            else:
+                self._asked[order] = self.follow(recipe)
         return self._asked[order]
 
     def follow(self, recipe: Recipe) -> Future[Kernel]:

@@ -162,7 +162,7 @@ class LayerTuner:
         """None if this card or these spaces cannot build it."""
         try:
             return arrangement_of(row, self._judge.spaces, self._judge.gpu)
-        except (LookupError, UserError):  # the second where a knob's value fails a constraint's arithmetic
+        except LookupError:
             return None
 
     def _switch(self, shape: Shape, stored: Result | None) -> Result:

@@ -65,8 +65,16 @@ class Space:
         return [Candidate(variant.name, ()) for variant in self.searched if variant.backend == "vendor"]
 
     def broken_constraint(self, candidate: Candidate, shape: Shape, gpu: Gpu) -> str | None:
-        values = {**self._facts(shape, gpu), **candidate.config}
-        return _first_broken(self.variants[candidate.variant].constraints, values)
+        variant, values = self.variants[candidate.variant], {**self._facts(shape, gpu), **candidate.config}
+        for name, constraint in variant.constraints.items():
+            try:
+                if not constraint(values):
+                    return name
+            except UserError:
+                if variant.lists(candidate.config):
+                    raise
+                return name
+        return None
 
     def first_fitting(self, candidates: Iterable[Candidate], shape: Shape, gpu: Gpu) -> Candidate | None:
         return next((c for c in candidates if not self.broken_constraint(c, shape, gpu)), None)

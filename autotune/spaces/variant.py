@@ -60,6 +60,10 @@ class Variant:
         knobs = self.entry.knobs
         return (dict(zip(knobs, values, strict=True)) for values in itertools.product(*knobs.values()))
 
+    def lists(self, config: Config) -> bool:
+        """If not, arithmetic that fails is the config's fault: a stored row may hold any number."""
+        return all(config[knob] in values for knob, values in self.entry.knobs.items())
+
     def _backend(self) -> str:
         template = self.entry.template or ""
         backend = next((backend for suffix, backend in BACKENDS.items() if template.endswith(suffix)), None)

@@ -99,6 +99,21 @@ def test_a_row_that_cannot_be_served_fails_even_where_stale_ones_may_pass(check,
     assert detail in outcome.stdout and "1 broken" in outcome.stdout
 
 
+DIVISIONS = [{"constraints": {"whole_tiles": "n % tile == 0"}}, {"derived": {"tiles": "64 // tile"}}]
+
+
+@pytest.mark.parametrize("changes", DIVISIONS, ids=["constraint", "derived"])
+def test_a_row_with_an_impossible_knob_is_broken_and_the_others_are_checked(check, rows, changes):
+    outcome = check([rows[0] | {"config": {"tile": 0}}, rows[1]], "--json", **changes)
+    assert verdict(outcome) == (1, ["broken", "ok"])
+
+
+@pytest.mark.parametrize("changes", DIVISIONS, ids=["constraint", "derived"])
+def test_an_impossible_knob_that_the_space_lists_is_the_spaces_fault(check, rows, changes):
+    outcome = check([rows[0] | {"config": {"tile": 0}}], knobs={"tile": [0, 8]}, **changes)
+    assert outcome.status == 2 and "variants.tiny" in outcome.stderr and "by zero" in outcome.stderr
+
+
 def test_checking_no_row_is_not_a_pass(check, rows):
     assert_refused(check([]), "no row to check")
     assert_refused(check(rows, "--model", "glm-5"), "no row to check")

@@ -1,5 +1,6 @@
 """Who gets a row, and which range it is verified over."""
 
+import json
 import shutil
 
 import pytest
@@ -62,6 +63,20 @@ def test_the_same_search_on_another_card_of_the_model_moves_a_row_only_for_a_cle
     card.tune(*flags)
 
     assert (sorted(card.tried()), card.winners()) == ([1, 2, 3], {TOP: winner})
+
+
+@pytest.mark.parametrize("keys", [{"constraints": {"whole": "6 % id == 0"}}, {"derived": {"part": "6 // id"}}], ids=str)
+def test_a_stored_row_with_an_impossible_knob_is_replaced(card, keys):
+    card.write_space([1], **keys)
+    card.script({1: {"us": 10.0}})
+    card.tune()
+    table = json.loads(card.table.read_text())
+    table["rows"][0]["config"]["id"] = 0
+    card.table.write_text(json.dumps(table))
+
+    card.tune("--redo")
+
+    assert card.winners() == {TOP: 1}
 
 
 def test_a_stored_kernel_yields_to_a_vendor_that_is_at_all_faster(card):
