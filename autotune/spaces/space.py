@@ -66,15 +66,7 @@ class Space:
 
     def broken_constraint(self, candidate: Candidate, shape: Shape, gpu: Gpu) -> str | None:
         variant, values = self.variants[candidate.variant], {**self._facts(shape, gpu), **candidate.config}
-        for name, constraint in variant.constraints.items():
-            try:
-                if not constraint(values):
-                    return name
-            except UserError:
-                if variant.lists(candidate.config):
-                    raise
-                return name
-        return None
+        return _first_broken(variant.constraints, values, is_listed=variant.lists(candidate.config))
 
     def first_fitting(self, candidates: Iterable[Candidate], shape: Shape, gpu: Gpu) -> Candidate | None:
         return next((c for c in candidates if not self.broken_constraint(c, shape, gpu)), None)
@@ -142,9 +134,15 @@ def _gpu_values(gpu: Gpu) -> Values:
     return {name: getattr(gpu, name.removeprefix("gpu.")) for name in GPU_NAMES}
 
 
-def _first_broken(rules: Mapping[str, Expression], values: Values) -> str | None:
+def _first_broken(rules: Mapping[str, Expression], values: Values, *, is_listed: bool = True) -> str | None:
+    """Knob values that the space does not list also break a rule by making its arithmetic fail."""
     for name, rule in rules.items():
-        if not rule(values):
+        try:
+            if not rule(values):
+                return name
+        except UserError:
+            if is_listed:
+                raise
             return name
     return None
 
