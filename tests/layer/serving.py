@@ -21,6 +21,7 @@ class Server:
         counts = [-(-len(request) // page_size) for request in requests]
         pool = sample.new_full((sum(counts) + 1, 2, page_size, width), torch.nan)
         self.cache = pool.to(kv_dtype or sample.dtype)[:, 1]
+        self.index_cache = sample.new_zeros((len(pool), page_size * 132), dtype=torch.uint8)
         self.table = torch.full((len(requests), max(counts) + 1), 1 << 30, dtype=torch.int32, device=sample.device)
         for row, pages in zip(self.table, torch.randperm(sum(counts)).split(counts), strict=True):
             row[: len(pages)] = pages
@@ -35,6 +36,8 @@ class Server:
 
     def step(self, layer, counts, before=0, after=0, **options):
         """Gives each request's new outputs. Padding must give zeros."""
+        if getattr(layer, "has_indexer", False):
+            options.setdefault("index_cache", self.index_cache)
         out = layer(*self.arguments(counts, before, after), **{"max_seqlen_q": max(counts), **options})
         first, *parts, last = out.split([before, *counts, after])
         assert not first.any() and not last.any()

@@ -1,11 +1,8 @@
 """The sparse layer on CPU tensors: awkward batches, its two caches, loading, refusals and tracing."""
 
 import copy
-import gc
 import importlib
 import json
-import pickle
-import weakref
 
 import pytest
 import torch
@@ -59,15 +56,16 @@ def test_a_token_beyond_its_length_is_padding_and_a_length_beyond_the_bound_is_c
     requests = requests_for(CONFIG, [(9, 9, 9)])
     server, expected = Server(requests), Server([requests[1][8:], requests[2]])
     *tensors, lengths = server.arguments((9, 9, 9))
-    out = layer(*tensors, lengths.new_tensor([0, 1, 99]), max_seqlen_q=9, max_seq_len=9)
+    out = layer(*tensors, lengths.new_tensor([0, 1, 99]), max_seqlen_q=9, max_seq_len=9, index_cache=server.index_cache)
     assert not out[:17].any() and error(out[17:], expected.serve(layer, [(1, 9)])) < FP16_ERROR
-    assert int(layer.index_cache_for(server.cache)[:, 16 * 128 :].view(torch.float32).count_nonzero()) == 10
+    assert int(server.index_cache[:, 16 * 128 :].view(torch.float32).count_nonzero()) == 10
 
 
 def test_no_sequences_give_zeros_and_select_nothing(layer):
-    hidden, cache, table, offsets, lengths = Server(REQUESTS).arguments((2, 1))
+    hidden, cache, table, offsets, lengths = (server := Server(REQUESTS)).arguments((2, 1))
     selection = table.new_zeros(3, TOP_K)
-    assert not layer(hidden, cache, table[:0], offsets[:1], lengths[:0], max_seqlen_q=0, selection=selection).any()
+    options = {"max_seqlen_q": 0, "index_cache": server.index_cache, "selection": selection}
+    assert not layer(hidden, cache, table[:0], offsets[:1], lengths[:0], **options).any()
     assert (selection == -1).all()
 
 
@@ -98,30 +96,26 @@ def test_a_long_prefill_is_scored_and_attended_in_parts_of_bounded_size(kernels,
     assert all(limit / 2 < max(sizes) <= limit for sizes in seen.values())
 
 
-def test_an_engines_cache_gets_the_same_bytes_as_the_layers_own(layer):
+def test_a_slice_of_an_engines_pool_gets_the_same_bytes_as_a_flat_cache(layer):
     own = Server(REQUESTS)
     engine, pool = copy.deepcopy(own), torch.zeros(len(own.cache), 2, 16, 1, 132, dtype=torch.uint8)
     assert torch.equal(engine.serve(layer, STEPS, index_cache=pool[:, 1]), own.serve(layer, STEPS))
-    assert torch.equal(pool[:, 1].flatten(1), layer.index_cache_for(own.cache)) and not pool[:, 0].any()
-    assert not layer.index_cache_for(engine.cache).any()
+    assert torch.equal(pool[:, 1].flatten(1), own.index_cache) and not pool[:, 0].any()
 
 
-def test_the_layers_own_cache_follows_the_memory_of_kv_cache(layer):
-    pool = torch.zeros(3, 2, 16, 576, dtype=torch.float16)
-    with torch.inference_mode():
-        first = weakref.ref(layer.index_cache_for(pool[:, 0]))
-    gc.collect()
-    assert pickle.loads(pickle.dumps(layer)).index_cache_for(pool.unbind(1)[0]) is first()
-    assert not first().is_inference()
-    assert all(layer.index_cache_for(other) is not first() for other in (pool[:, 1], pool.clone()[:, 0]))
-    del pool
-    assert first() is None
+def test_a_sequence_goes_on_from_pages_that_were_swapped(layer):
+    stays = Server(REQUESTS)
+    stays.serve(layer, STEPS[:1])
+    moved = copy.copy(stays)
+    moved.cache, moved.index_cache = stays.cache.flip(0), stays.index_cache.flip(0)
+    moved.table = len(stays.cache) - 1 - stays.table
+    assert torch.equal(moved.serve(layer, STEPS[1:]), stays.serve(layer, STEPS[1:]))
 
 
 @pytest.mark.parametrize(
     ("weights", "names"),
-    [(WEIGHTS, []), (WEIGHTS, ["index_cache", "selection"]), (without_indexer(WEIGHTS), ["selection"])],
-    ids=["its own cache", "an engine's", "shared"],
+    [(WEIGHTS, ["index_cache", "selection"]), (without_indexer(WEIGHTS), ["selection"])],
+    ids=["full", "shared"],
 )
 def test_one_traced_operator_serves_prefill_and_decode(load, weights, names):
     layer, eager = load(CONFIG, weights), Server(REQUESTS)
@@ -138,21 +132,6 @@ def test_one_traced_operator_serves_prefill_and_decode(load, weights, names):
         assert all(torch.equal(options[0][name], options[1][name]) for name in names)
 
 
-def test_the_layers_of_one_traced_graph_find_their_own_keys_in_one_pool(layer):
-    def two_layers(hidden, pool, *tables, **options):
-        for kv_cache in (pool[:, 0], pool[:, 1]):
-            hidden = hidden + layer(hidden, kv_cache, *tables, **options)
-        return hidden
-
-    eager = Server(REQUESTS)
-    eager.cache = eager.cache.new_zeros(5, 2, 16, 576)
-    traced = copy.deepcopy(eager)
-    torch.compiler.reset()
-    compiled = torch.compile(two_layers, fullgraph=True, backend="aot_eager")
-    assert torch.equal(traced.serve(compiled, STEPS), eager.serve(two_layers, STEPS))
-    assert torch.equal(*(layer.index_cache_for(server.cache[:, 1]) for server in (traced, eager)))
-
-
 @pytest.mark.parametrize(
     ("options", "kind", "message"),
     [
@@ -160,6 +139,7 @@ def test_the_layers_of_one_traced_graph_find_their_own_keys_in_one_pool(layer):
         ({"kv_cache": torch.zeros(5, 16, 576).bfloat16()}, TypeError, "kv_cache must be torch.float16"),
         ({"kv_scale": 1.0}, ValueError, "kv_scale is for a dense layer"),
         ({"form": "expanded"}, ValueError, "always attends absorbed"),
+        ({"index_cache": None}, ValueError, r"needs index_cache for its keys. Pass a uint8 \[5, 16, 132\]"),
         ({"index_cache": []}, TypeError, "index_cache must be a torch.Tensor"),
         ({"index_cache": torch.zeros(5, 16 * 132)}, TypeError, "index_cache must be torch.float8_e4m3fn or"),
         ({"index_cache": torch.zeros(5, 16 * 128).byte()}, ValueError, "a page of index_cache must have 132 bytes"),
@@ -171,6 +151,7 @@ def test_the_layers_of_one_traced_graph_find_their_own_keys_in_one_pool(layer):
 )
 def test_a_wrong_argument_is_named_before_the_cache_is_written(layer, options, kind, message):
     server = Server(REQUESTS)
+    options = {"index_cache": server.index_cache} | options
     with pytest.raises(kind, match=message):
         layer(**dict(zip(NAMES, server.arguments((3, 2)), strict=True), max_seqlen_q=3) | options)
     assert server.cache.isnan().all()
@@ -186,8 +167,6 @@ def test_a_layer_with_no_indexer_says_what_it_needs_and_what_it_cannot_use(load)
     ]:
         with pytest.raises(ValueError, match=message):
             Server(REQUESTS).step(layer, (1, 1), **options)
-    with pytest.raises(ValueError, match="has no indexer"):
-        shared.index_cache_for(Server(REQUESTS).cache)
 
 
 @pytest.mark.parametrize(

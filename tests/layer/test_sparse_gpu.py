@@ -68,30 +68,23 @@ def test_a_graph_of_a_full_and_a_shared_layer_follows_lengths_that_change_in_pla
     eager = copy.deepcopy(server)
     others = [copy.deepcopy(server).cache for _ in range(2)]
 
-    def both(other, hidden, cache, *tables):
+    def both(other, keys, hidden, cache, *tables):
         options = {"max_seqlen_q": longest if len(hidden) == rows else max(context)}
         options["selection"] = hidden.new_empty((len(hidden), TOP_K), dtype=torch.int32)
-        return shared(full(hidden, cache, *tables, **options), other, *tables, **options)
+        return shared(full(hidden, cache, *tables, index_cache=keys, **options), other, *tables, **options)
 
     for one, other in zip((server, eager), others, strict=True):
-        both(other, *one.arguments(context))
+        both(other, one.index_cache, *one.arguments(context))
     captured = copy.copy(server).arguments((0, 0, 0), after=rows)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        out = both(others[0], *captured)
+        out = both(others[0], server.index_cache, *captured)
     for counts in steps:
         arguments = eager.arguments(counts, after=rows - sum(counts))
         for place in (0, 3, 4):
             captured[place].copy_(arguments[place])
         graph.replay()
-        assert torch.equal(out, both(others[1], *arguments)), counts
+        assert torch.equal(out, both(others[1], eager.index_cache, *arguments)), counts
         assert out[: sum(counts)].any(1).all() and not out[sum(counts) :].any()
-
-
-def test_a_graph_cannot_make_the_layers_own_cache(kernels):
-    config, layer, _ = layers_of(kernels)
-    layer, arguments = layer.cuda(), Server(requests_for(config, [(1,)], device="cuda")).arguments((1,))
-    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="index_cache_for"):
-        layer(arguments[0].clone(), *arguments[1:], max_seqlen_q=1)
 
 
 def test_a_call_never_waits_for_the_gpu(kernels):
@@ -101,6 +94,6 @@ def test_a_call_never_waits_for_the_gpu(kernels):
     torch.cuda.set_sync_debug_mode("error")
     try:
         for arguments, longest in calls:
-            layer(*arguments, max_seqlen_q=longest)
+            layer(*arguments, max_seqlen_q=longest, index_cache=server.index_cache)
     finally:
         torch.cuda.set_sync_debug_mode("default")

@@ -67,7 +67,7 @@ def test_fp8_weights_and_the_656_byte_cache_match(kernels, name, scale_fmt):
     theirs, picks = oracle(name, config, real, requests, server.picks)
     assert shared_share(server.picks, picks, TOP_K) > 1 - 2 * (1 - LEAST_SHARED)  # its inputs were rounded twice more
     assert error(ours, theirs) < E4M3_ERROR
-    scales = layer.index_cache_for(server.cache)[:, 16 * 128 :].view(torch.float32)
+    scales = server.index_cache[:, 16 * 128 :].view(torch.float32)
     assert bool((scales[scales > 0].frexp().mantissa == 0.5).all()) == (scale_fmt == "ue8m0")
 
 

@@ -13,12 +13,11 @@ from ..selection import NotTunedError
 from . import SPARSE_OPERATIONS
 from .config import Sparse, read_config
 from .dense_step import DenseStep
-from .index_cache import kept_for
 from .indexer import IndexWeights, read_indexer
 from .kernels import Kernels
 from .schedule import NUMBERS, Options, Shape
 from .sparse_operator import sparse_operator
-from .sparse_step import Selector, SparseKernels, SparseStep, check_sparse_cache
+from .sparse_step import Selector, SparseKernels, SparseStep
 from .step import Batch
 from .weights import Checkpoint, Weights, read_weights
 
@@ -154,7 +153,7 @@ class Layer(torch.nn.Module):
         takes `chunk_size` cached rows at a time. An e4m3 cache has `kv_scale`, by default 1. No gradient is recorded.
         With `batch_invariant=True`, the bits of a sequence's outputs and keys do not depend on the other sequences.
 
-        A sparse layer keeps its indexer's keys in `index_cache`, by default `index_cache_for(kv_cache)`. It writes the
+        A sparse layer keeps its indexer's keys in `index_cache`, which has the pages of `kv_cache`. It writes the
         slots that each token attends to into `selection`, int32 [T, index_topk]. One with no indexer reads them there.
         """
         require_tensors(hidden=hidden, kv_cache=kv_cache, block_table=block_table)
@@ -188,21 +187,12 @@ class Layer(torch.nn.Module):
             kernels = self.kernels, self._require_sparse_kernels()
             return SparseStep(*kernels, self.shape, Weights._make(weights), batch, selector).run(options)
         hidden, kv_cache, block_table, cu_seqlens, seq_lens, _ = batch
-        out, owner = hidden.new_empty(hidden.shape), kv_cache if self.has_indexer and index_cache is None else None
+        out = hidden.new_empty(hidden.shape)
         type(self).sparse_operator(
             hidden.detach(), kv_cache, block_table, cu_seqlens, seq_lens, weights, out,
-            sparse.topk, sparse.interleaved, indexer, index_cache, selection, owner, *self.shape, *options,
+            sparse.topk, sparse.interleaved, indexer, index_cache, selection, *self.shape, *options,
         )  # fmt: skip
         return out
-
-    def index_cache_for(self, kv_cache: Tensor) -> Tensor:
-        """The indexer's cache that calls with no `index_cache` use. It lives as long as the memory of `kv_cache`."""
-        require_tensors(kv_cache=kv_cache)
-        if not self.has_indexer:
-            raise ValueError("this layer has no indexer, and so no indexer cache. Check layer.has_indexer first.")
-        like = self.get_buffer("index_kw")
-        check_sparse_cache(kv_cache, like.dtype, like.device)
-        return kept_for(kv_cache)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Behind .to() and .half(). Codes, scales, norms and frequencies follow a move, but never a cast."""

@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor
 
 from ..library import register
-from .index_cache import follow
 from .indexer import IndexWeights
 from .kernels import Kernels
 from .schedule import NUMBERS, Options, Shape
@@ -17,7 +16,7 @@ from .weights import Weights
 SCHEMA = (
     "(Tensor hidden, Tensor(a!) kv_cache, Tensor block_table, Tensor cu_seqlens, Tensor seq_lens, Tensor?[] weights, "
     "Tensor(b!) out, SymInt topk, bool index_interleaved, Tensor?[] indexer, Tensor(c!)? index_cache, "
-    f"Tensor(d!)? selection, Tensor? owner, {NUMBERS})"
+    f"Tensor(d!)? selection, {NUMBERS})"
 )
 
 
@@ -25,13 +24,11 @@ def sparse_operator(kernels: Kernels, sparse: SparseKernels) -> Callable[..., No
     def launch(
         hidden: Tensor, kv_cache: Tensor, block_table: Tensor, cu_seqlens: Tensor, seq_lens: Tensor,
         weights: list[Tensor], out: Tensor, topk: int, interleaved: bool, indexer: list[Tensor],
-        index_cache: Tensor | None, selection: Tensor | None, owner: Tensor | None, *numbers: Any,
+        index_cache: Tensor | None, selection: Tensor | None, *numbers: Any,
     ) -> None:  # fmt: skip
         batch, split = Batch(hidden, kv_cache, block_table, cu_seqlens, seq_lens, None), len(Shape._fields)
-        if owner is not None:
-            follow(owner, kv_cache)
         index_weights = None if indexer[0] is None else IndexWeights._make(indexer)
-        selector = Selector(topk, interleaved, index_weights, index_cache, selection, owner)
+        selector = Selector(topk, interleaved, index_weights, index_cache, selection)
         step = SparseStep(kernels, sparse, Shape._make(numbers[:split]), Weights._make(weights), batch, selector)
         step.run(Options(*numbers[split:]), out)
 

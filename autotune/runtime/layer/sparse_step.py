@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from ..cache.checks import FP8_CACHES, check_indexer_cache, check_scaled_cache, holds_scales
-from ..cache.layout import INDEX_WIDTH, LATENT, SCALED_WIDTH, WIDTH
+from ..cache.layout import INDEX_BYTES, INDEX_WIDTH, LATENT, SCALED_WIDTH, WIDTH
 from ..layer_prepare.signature import Schedule
 from ..layer_prepare.tensors import Absorbed
 from ..tensors import require_no_self_overlap, require_tensor
-from .index_cache import kept_for
 from .indexer import IndexWeights
 from .kernels import Kernels
 from .schedule import CHUNK_BYTES, Options, Shape
@@ -40,8 +39,6 @@ class Selector(NamedTuple):
     weights: IndexWeights | None  # None where the layer shares another's selection
     index_cache: Tensor | None
     selection: Tensor | None
-    # In a traced graph with no index_cache, the caller's kv_cache again: the one that the layer writes may be a copy.
-    owner: Tensor | None = None
 
 
 def check_sparse_cache(kv_cache: Tensor, dtype: torch.dtype, device: torch.device) -> None:
@@ -67,7 +64,7 @@ class SparseStep(Step):
         self.check_selector()
 
     def check_selector(self) -> None:
-        topk, _, weights, index_cache, selection, _ = self.selector
+        topk, _, weights, index_cache, selection = self.selector
         hidden, (pages, page_size, _) = self.batch.hidden, self.batch.kv_cache.shape
         tokens, device = len(hidden), hidden.device
         if selection is not None:
@@ -84,18 +81,22 @@ class SparseStep(Step):
         require_tensor("index_norm", weights.index_norm, [torch.float32], device, (2, INDEX_WIDTH))
         if selection is not None:
             require_no_self_overlap("selection", selection)
-        if index_cache is not None:
-            found = check_indexer_cache(index_cache, device, "index_cache")
-            require_no_self_overlap("index_cache", index_cache)
-            if (len(index_cache), found) != (pages, page_size):
-                raise ValueError(
-                    f"index_cache has {len(index_cache)} pages of {found} keys, but kv_cache has {pages} of "
-                    f"{page_size}. They share block_table, so give both the same pages."
-                )
+        if index_cache is None:
+            raise ValueError(
+                "this layer has an indexer, so it needs index_cache for its keys. "
+                f"Pass a uint8 [{pages}, {page_size}, {INDEX_BYTES}] tensor, and keep its pages with those of kv_cache."
+            )
+        found = check_indexer_cache(index_cache, device, "index_cache")
+        require_no_self_overlap("index_cache", index_cache)
+        if (len(index_cache), found) != (pages, page_size):
+            raise ValueError(
+                f"index_cache has {len(index_cache)} pages of {found} keys, but kv_cache has {pages} of "
+                f"{page_size}. They share block_table, so give both the same pages."
+            )
 
     def run(self, options: Options, out: Tensor | None = None) -> Tensor:
         options, hidden = options.checked(), self.batch.hidden
-        topk, _, indexer, index_cache, selection, owner = self.selector
+        topk, _, indexer, index_cache, selection = self.selector
         if options.form == "expanded":
             raise ValueError("form is 'expanded', but a sparse layer always attends absorbed. Leave form out.")
         if options.batch_invariant:
@@ -107,11 +108,9 @@ class SparseStep(Step):
                 selection.fill_(-1)
             return self.zeros(out)
         schedule = Schedule(kv_len, min(options.max_seqlen_q, len(hidden)))
-        if indexer is None:
+        if indexer is None or index_cache is None:  # a layer has both or neither
             _, q, plan = self.prepare(schedule)
         else:
-            if index_cache is None:  # this can be refused, so it comes before any launch
-                index_cache = kept_for(self.batch.kv_cache if owner is None else owner)
             q_a, q, plan = self.prepare(schedule)
             groups = self.index(indexer, q_a, plan, schedule)
             self.sparse.append_indexer_k(groups.keys, index_cache, groups.slots, ue8m0=self.shape.ue8m0)
