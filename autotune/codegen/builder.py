@@ -20,11 +20,15 @@ from .recipe import CompileError, Recipe, recipe_for
 COMPILE_LIMIT_S = 120
 MAX_PROCESSES = 16
 NICENESS = 10
+# Compilers read settings under many names. None is part of the cache key, so none may shape a cubin.
+KEPT_VARIABLES = {"HOME", "LD_LIBRARY_PATH", "PATH", "TEMP", "TMP", "TMPDIR"}
 
 
 def _build_in_background(recipe: Recipe, folder: Path, twin: Kernel | None) -> Kernel | CompileError:
     """Compilers fill every core, and the process that feeds the GPU must not wait for one."""
     os.nice(max(0, NICENESS - os.nice(0)))
+    for name in os.environ.keys() - KEPT_VARIABLES:
+        del os.environ[name]
     return build_kernel(recipe, folder, twin)
 
 

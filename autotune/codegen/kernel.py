@@ -12,6 +12,7 @@ from .recipe import Compiled, CompileError, Recipe, compiler_version
 
 FACTS = "kernel.json"
 SOURCES = {"cuda": "source.cu", "triton": "source.py"}
+LAUNCH_FACTS = ("threads", "shared", "chainable")  # fields of Compiled that a plan may have placeholders for
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def build_kernel(recipe: Recipe, folder: Path, twin: Kernel | None = None) -> Ke
         recipe,
         folder,
         {name: entry.cubin for name, entry in entries.items()},
-        {f"{name}_{key}": getattr(entry, key) for name, entry in entries.items() for key in ("threads", "shared")},
+        {f"{name}_{key}": getattr(entry, key) for name, entry in entries.items() for key in LAUNCH_FACTS},
         registers=max((entry.registers for entry in entries.values()), default=0),
         spills=sum(entry.spills for entry in entries.values()),
     )

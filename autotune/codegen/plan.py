@@ -74,12 +74,12 @@ class Resolved:
         )
 
     def _launch(self, launch: Launch) -> dict[str, str]:
-        triton = self.variant.backend == "triton"
+        triton, chained = self.variant.backend == "triton", bool(self.value(launch.chained))
         return {
             "grid": self._list(launch.grid),
             "threads": f"${launch.entry}_threads" if triton else self._python(launch.threads),
             "shared": f"${launch.entry}_shared" if triton else self._python(launch.shared),
-            "chained": str(bool(self.value(launch.chained))),
+            "chained": f"${launch.entry}_chainable" if triton and chained else str(chained),
             "cluster": self._python(launch.cluster),
             "arguments": ", ".join([*map(self._argument, launch.args), *(TRITON_HIDDEN_ARGUMENTS if triton else [])]),
         }

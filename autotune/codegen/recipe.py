@@ -4,6 +4,9 @@ import functools
 import importlib.metadata
 import json
 from dataclasses import asdict, dataclass, field, replace
+from typing import NamedTuple
+
+from packaging.version import Version
 
 from ..errors import UserError
 from ..files import digest
@@ -13,7 +16,14 @@ from ..spaces.space import Candidate, Space
 from .plan import Resolved
 from .render import referenced_files, render
 
-_DISTRIBUTIONS = {"cuda": ("nvrtc", "nvidia-cuda-nvrtc"), "triton": ("triton", "triton")}
+
+class Compiler(NamedTuple):
+    name: str
+    distribution: str
+    oldest: str  # checked here: as a requirement, it would make pip replace a torch that pins an older one
+
+
+COMPILERS = {"cuda": Compiler("nvrtc", "nvidia-cuda-nvrtc", "13.0"), "triton": Compiler("triton", "triton", "3.6")}
 
 
 class CompileError(Exception):
@@ -34,13 +44,14 @@ class Entry:
 
 @dataclass(frozen=True)
 class Compiled:
-    """What a compiler gives for one entry. Triton chooses the threads and the shared bytes itself."""
+    """What a compiler gives for one entry. The last three fields are what Triton decides about its launch."""
 
     cubin: bytes
     registers: int
     spills: int  # bytes
     threads: int = 0
     shared: int = 0
+    chainable: bool = True
 
 
 @dataclass(frozen=True)
@@ -50,7 +61,7 @@ class Recipe:
     source: str
     headers: dict[str, str]
     entries: list[Entry]
-    plan: str = ""  # with a $placeholder for each number that Triton chooses
+    plan: str = ""  # with a $placeholder for each value that Triton decides
 
     def key(self) -> str:
         return digest(json.dumps(asdict(self)), compiler_identity(self.backend))
@@ -65,11 +76,17 @@ def compiler_version(backend: str) -> str:
     """A vendor's kernel is not compiled here, and has none."""
     if backend == "vendor":
         return ""
-    name, distribution = _DISTRIBUTIONS[backend]
+    name, distribution, oldest = COMPILERS[backend]
     try:
-        return f"{name} {importlib.metadata.version(distribution)}"
+        version = importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:
         raise UserError(f"{name} is not installed. Run `pip install {distribution}`.") from None
+    if Version(version).release < Version(oldest).release:
+        raise UserError(
+            f"tilefit needs {name} {oldest} or later, and this environment has {version}. "
+            "Give tilefit an environment of its own: `make install` in its folder builds one."
+        )
+    return f"{name} {version}"
 
 
 @functools.cache

@@ -19,9 +19,6 @@ ROOM_BYTES = 8 << 20  # more than the files of a compilation that Triton deletes
 
 def compile_triton(recipe: Recipe) -> dict[str, Compiled]:
     with writing(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory() as folder:
-        # The user's own Triton settings are no part of the cache key, so they must not shape a cubin.
-        for name in [name for name in os.environ if name.startswith("TRITON_")]:
-            del os.environ[name]
         os.environ.update(TRITON_DISABLE_LINE_INFO="1", TRITON_DUMP_PTXAS_LOG="1", TRITON_CACHE_DIR=folder)
         source = Path(folder, "kernel.py")
         source.write_text(recipe.source, encoding="utf-8")
@@ -48,9 +45,16 @@ def _compile(function: Any, entry: Entry, arch: int) -> Compiled:
         kernel = triton.compile(
             triton.compiler.ASTSource(function, signature, attrs=attributes),
             target=GPUTarget("cuda", arch, 32),
-            options={"num_warps": entry.warps, "num_stages": entry.stages},
+            options={"num_warps": entry.warps, "num_stages": entry.stages, "enable_fp_fusion": True},
         )
     facts = kernel.metadata
     if facts.global_scratch_size:
         raise ValueError("the kernel needs Triton's global scratch; declare scratch in the search space instead")
-    return Compiled(kernel.asm["cubin"], *resources(log.getvalue(), entry.name), 32 * facts.num_warps, facts.shared)
+    return Compiled(
+        kernel.asm["cubin"],
+        *resources(log.getvalue(), entry.name),
+        threads=32 * facts.num_warps,
+        shared=facts.shared,
+        # Triton takes tensor memory before the kernel waits for the one before it, which may yet need that memory.
+        chainable=not facts.tmem_size,
+    )

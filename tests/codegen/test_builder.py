@@ -1,3 +1,4 @@
+import re
 import threading
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 from autotune.codegen.builder import Builder
 from autotune.codegen.kernel import _fingerprint
 from autotune.codegen.recipe import CompileError
+from autotune.ops import operation
 from autotune.spaces.space import load_space
 from tests.samples import OP, TEMPLATE, contents, shape, write_space
 
@@ -68,3 +70,61 @@ def test_a_candidate_that_does_not_compile_fails_alone(tmp_path):
         with pytest.raises(CompileError, match="too narrow"):
             build(builder, space, 8).result()
         assert (build(builder, space, 16).result().folder / "fill.cubin").read_bytes().startswith(b"\x7fELF")
+
+
+def build_fallback(op, arch):
+    space = load_space(operation(op))
+    fallback = next(one for one in space.fallbacks if space.variants[one.variant].backend == "triton")
+    with Builder() as builder:
+        return builder.build(space, fallback, space.op.forms[0], arch).result()
+
+
+def test_no_setting_of_the_users_shell_shapes_a_cubin(tmp_path, monkeypatch):
+    usual = build_fallback("append_mla", 90)
+    settings = {"DISABLE_PTXAS_OPT": "1", "PTXAS_OPTIONS": "-O1", "DISABLE_LLVM_OPT": "1", "USE_IR_LOC": "ttir"}
+    for name, value in (settings | {"TRITON_DEBUG": "1", "TILEFIT_CACHE": str(tmp_path / "other")}).items():
+        monkeypatch.setenv(name, value)
+    debugging = build_fallback("append_mla", 90)
+    assert debugging.folder != usual.folder and debugging.fingerprint == usual.fingerprint
+
+
+TRITON_PRODUCT = """import triton
+import triton.language as tl
+
+triton.knobs.language.default_fp_fusion = False  # as it is from Triton 3.10 on
+
+
+@triton.jit
+def product(out):
+    at = out + tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    tl.store(at, tl.dot(tl.load(at), tl.load(at + 4096)))
+
+
+@triton.jit
+def square(out):
+    x = tl.load(out).to(tl.float32)
+    tl.store(out, x * x + 1)
+"""
+
+
+def triton_space(folder, source, *entries):
+    launches = [{"entry": entry, "grid": [1], "args": ["out"], "chained": True} for entry in entries]
+    file = write_space(folder, launches=launches)
+    (folder / "tiny.py.j2").write_text(source)
+    file.write_text(file.read_text().replace("tiny.cu.j2", "tiny.py.j2"))
+    return load_space(OP, [file])
+
+
+def test_multiplications_and_additions_are_fused_whatever_tritons_default_is(tmp_path):
+    sources = {"fused": TRITON_PRODUCT.replace("= False", "= True"), "apart": TRITON_PRODUCT}
+    with Builder() as builder:
+        fused, apart = (build(builder, triton_space(tmp_path / name, sources[name], "square")) for name in sources)
+        assert fused.result().fingerprint == apart.result().fingerprint
+
+
+@pytest.mark.parametrize(("arch", "chained"), [(90, ["True", "True"]), (100, ["False", "True"])])
+def test_a_triton_kernel_that_holds_tensor_memory_never_overlaps_the_one_before(tmp_path, arch, chained):
+    space = triton_space(tmp_path, TRITON_PRODUCT, "product", "square")
+    with Builder() as builder:
+        kernel = builder.build(space, space.candidate("tiny", {"tile": 8}), shape(8), arch).result()
+    assert re.findall(r"chained=(\w+)", (kernel.folder / "plan.py").read_text()) == chained

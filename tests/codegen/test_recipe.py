@@ -46,3 +46,9 @@ def test_a_template_sees_knobs_derived_values_dtype_and_arch(tmp_path):
 def test_a_fault_in_a_template_or_its_launches_is_the_users_to_fix(tmp_path, changes, message):
     with pytest.raises(UserError, match=message):
         tiny_recipe(tmp_path, **changes)
+
+
+def test_a_triton_that_is_too_old_is_refused_with_no_advice_to_upgrade_it_beside_torch(monkeypatch):
+    monkeypatch.setattr(recipe.importlib.metadata, "version", lambda _: "3.5.1")
+    with pytest.raises(UserError, match=r"needs triton 3\.6 or later.* has 3\.5\.1.* environment of its own"):
+        recipe.compiler_version.__wrapped__("triton")
