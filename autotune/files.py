@@ -6,8 +6,8 @@ import hashlib
 import itertools
 import json
 import os
+import shutil
 import tempfile
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from .errors import UserError
 
 MAX_FILE_BYTES = 16 << 20
 MAX_YAML_BYTES, MAX_YAML_VALUES = 256 << 10, 100_000  # the second with every alias written out
+DRAFT = ".tilefit-draft-"  # starts the name of a folder that holds only unfinished files
 
 
 def read_text(path: Path, most_bytes: int = MAX_FILE_BYTES) -> str:
@@ -110,24 +111,30 @@ def writing(path: Path) -> Iterator[None]:
         raise OSError(error.errno, error.strerror, error.filename or str(path)) from None
 
 
+@contextlib.contextmanager
+def drafting(folder: Path) -> Iterator[Path]:
+    """A scratch folder from which files can move into `folder` at once. Lock `folder` first, if others write there."""
+    with writing(folder), tempfile.TemporaryDirectory(dir=folder, prefix=DRAFT) as name:
+        yield Path(name)
+
+
 def write_atomically(path: Path, text: str | bytes) -> None:
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        with writing(path), draft.open("wb") as file:
+    with drafting(path.parent) as draft, writing(path):
+        with (draft / path.name).open("wb") as file:
             file.write(text.encode() if isinstance(text, str) else text)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        (draft / path.name).replace(path)
 
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Excludes other processes that lock this folder. The system lets go when a holder dies."""
+    """Excludes other processes that lock this folder. The system lets go when a holder dies, and its drafts go now."""
     handle = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(handle, fcntl.LOCK_EX)
+        for draft in folder.glob(f"{DRAFT}*"):
+            shutil.rmtree(draft, ignore_errors=True)
         yield
     finally:
         os.close(handle)

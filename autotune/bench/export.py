@@ -103,7 +103,8 @@ class Export:
         if target.exists():
             return
         if theirs and theirs.origin and (source := Path(theirs.origin).parent / "systems" / target.name).exists():
-            write_atomically(target, source.read_bytes())
+            with locked(self._root):
+                write_atomically(target, source.read_bytes())
         else:
             say(f"aiconfigurator also needs {target}. Copy or adapt one from aiconfigurator_core/systems.")
 

@@ -1,13 +1,12 @@
-"""A built kernel: one folder of the cache, which `emit` copies as it is."""
+"""A built kernel: one folder of the cache, whose files `emit` copies as they are."""
 
 import json
 import re
 import string
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..files import digest, writing
+from ..files import digest, drafting, locked
 from .recipe import Compiled, CompileError, Recipe, compiler_version
 
 FACTS = "kernel.json"
@@ -22,21 +21,25 @@ class Kernel:
     compiler: str
     registers: int
     spills: int
+    files: tuple[str, ...]  # the names of its own. Anything else in the folder is no part of it.
 
 
 def read_kernel(folder: Path) -> Kernel | None:
     """None unless the folder is whole."""
     try:
-        kernel = Kernel(folder, **json.loads((folder / FACTS).read_bytes()))
-        return kernel if kernel.fingerprint == _fingerprint(folder) else None
-    except (FileNotFoundError, ValueError, TypeError):
+        facts = json.loads((folder / FACTS).read_bytes())
+        hashes = dict(facts["files"])
+        is_whole = all(digest((folder / name).read_bytes()) == found for name, found in hashes.items())
+        return Kernel(folder, **facts | {"files": tuple(hashes)}) if is_whole else None
+    except (FileNotFoundError, ValueError, TypeError, KeyError):
         return None
 
 
 def build_kernel(recipe: Recipe, folder: Path, twin: Kernel | None = None) -> Kernel | CompileError:
     """A `twin` has the same `cubin_key`, and gives its cubins if its folder is still whole."""
     if twin and read_kernel(twin.folder):
-        cubins = {file.stem: file.read_bytes() for file in twin.folder.glob("*.cubin")}
+        files = (twin.folder / name for name in twin.files)
+        cubins = {file.stem: file.read_bytes() for file in files if file.suffix == ".cubin"}
         return _write(recipe, folder, cubins, {}, twin.registers, twin.spills)
     try:
         entries = _compile(recipe)
@@ -56,19 +59,20 @@ def _write(
     recipe: Recipe, folder: Path, cubins: dict[str, bytes], chosen: dict[str, int], registers: int, spills: int
 ) -> Kernel:
     """Each file appears at once and the facts last, so a kill or a second builder leaves no half-made kernel."""
+    plan = string.Template(recipe.plan).substitute(chosen)
+    binaries = dict(sorted((f"{entry}.cubin", cubin) for entry, cubin in cubins.items()))
+    files = {"plan.py": plan.encode(), **binaries}
+    if recipe.source:
+        files[SOURCES[recipe.backend]] = recipe.source.encode()
+    fingerprint = digest(re.sub(r"(?m)^#.*\n", "", plan), *binaries.values())
+    kernel = Kernel(folder, fingerprint, compiler_version(recipe.backend), registers, spills, tuple(files))
+    facts = {key: value for key, value in vars(kernel).items() if key != "folder"}
+    files[FACTS] = json.dumps(facts | {"files": {name: digest(data) for name, data in files.items()}}).encode()
     folder.mkdir(parents=True, exist_ok=True)
-    with writing(folder), tempfile.TemporaryDirectory(dir=folder.parent) as name:
-        draft = Path(name)
-        (draft / "plan.py").write_text(string.Template(recipe.plan).substitute(chosen), encoding="utf-8")
-        if recipe.source:
-            (draft / SOURCES[recipe.backend]).write_text(recipe.source, encoding="utf-8")
-        for entry, cubin in cubins.items():
-            (draft / f"{entry}.cubin").write_bytes(cubin)
-        kernel = Kernel(folder, _fingerprint(draft), compiler_version(recipe.backend), registers, spills)
-        files = list(draft.iterdir())
-        (draft / FACTS).write_text(json.dumps({key: value for key, value in vars(kernel).items() if key != "folder"}))
-        for file in (*files, draft / FACTS):
-            file.replace(folder / file.name)
+    with locked(folder), drafting(folder) as draft:
+        for name, data in files.items():
+            (draft / name).write_bytes(data)
+            (draft / name).replace(folder / name)
     return kernel
 
 
@@ -79,8 +83,3 @@ def _compile(recipe: Recipe) -> dict[str, Compiled]:
     if recipe.backend == "vendor":
         return {}
     return {"cuda": compile_cuda, "triton": compile_triton}[recipe.backend](recipe)
-
-
-def _fingerprint(folder: Path) -> str:
-    plan = re.sub(r"(?m)^#.*\n", "", (folder / "plan.py").read_text(encoding="utf-8"))
-    return digest(plan, *(cubin.read_bytes() for cubin in sorted(folder.glob("*.cubin"))))

@@ -2,15 +2,13 @@
 
 import hashlib
 import json
-import tempfile
 from pathlib import Path
 
 from ..errors import UserError
-from ..files import locked, read_json, require_writable, write_atomically
+from ..files import DRAFT, drafting, locked, read_json, require_writable, write_atomically
 from .package import Files, render
 
 MANIFEST = ".tilefit.json"  # the path of each file that emit wrote, with the hashes that it may have
-_DRAFT = ".tilefit-draft-"
 
 
 def _hash(contents: bytes) -> str:
@@ -19,7 +17,7 @@ def _hash(contents: bytes) -> str:
 
 def _manifest(out: Path) -> dict[str, list[str]]:
     if not (out / MANIFEST).exists():
-        if out.exists() and any(not path.name.startswith((_DRAFT, f".{MANIFEST}")) for path in out.iterdir()):
+        if out.exists() and any(not path.name.startswith(DRAFT) for path in out.iterdir()):
             raise UserError(f"{out} holds files that `tilefit emit` did not write. Give --out a new or empty folder.")
         return {}
     manifest = read_json(out / MANIFEST)
@@ -55,8 +53,8 @@ def write_package(out: Path, name: str, files: Files, version: str) -> None:
     contents["pyproject.toml"] = render("pyproject.toml", name=name, version=version)
     new = {path: [_hash(data)] for path, data in contents.items()}
     out.mkdir(parents=True, exist_ok=True)
-    with locked(out), tempfile.TemporaryDirectory(dir=out, prefix=_DRAFT) as scratch:
-        old, draft = check_destination(out, name), Path(scratch)
+    with locked(out), drafting(out) as draft:
+        old = check_destination(out, name)
         if old == new and all((out / path).exists() for path in new):
             return  # another process may be serving from it
         for path, data in contents.items():

@@ -11,7 +11,7 @@ from posixpath import normpath
 
 from .. import __version__
 from ..codegen.builder import Builder
-from ..codegen.kernel import FACTS, Kernel
+from ..codegen.kernel import Kernel
 from ..codegen.recipe import CompileError, recipe_for
 from ..codegen.render import environment
 from ..errors import UserError
@@ -100,10 +100,10 @@ def _kernel_files(listing: Listing, builder: Builder) -> Files:
     files: Files = {}
     for name, build in {name: builder.follow(recipe) for name, recipe in recipes.items()}.items():
         try:
-            folder = build.result().folder
+            kernel = build.result()
         except CompileError as error:
             raise UserError(f"{name} does not compile: {error}\n  Correct its template, or tune again.") from None
-        files |= {f"kernels/{name}/{file.name}": file.read_bytes() for file in folder.iterdir() if file.name != FACTS}
+        files |= {f"kernels/{name}/{file}": (kernel.folder / file).read_bytes() for file in kernel.files}
         headers = recipes[name].headers.items()
         files |= {normpath(f"kernels/include/{path.replace('..', '_')}"): text.encode() for path, text in headers}
     return files

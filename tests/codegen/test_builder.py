@@ -4,8 +4,8 @@ import threading
 import pytest
 
 from autotune.codegen.builder import Builder
-from autotune.codegen.kernel import _fingerprint
 from autotune.codegen.recipe import CompileError
+from autotune.files import DRAFT, digest
 from autotune.ops import operation
 from autotune.spaces.space import load_space
 from tests.samples import OP, TEMPLATE, contents, shape, write_space
@@ -36,6 +36,22 @@ def test_a_cubin_serves_other_shapes_and_later_runs_until_it_is_damaged(tmp_path
     assert contents(kernel.folder) == whole
 
 
+def test_a_renamed_or_edited_file_is_built_again_and_a_killed_builders_draft_goes(tmp_path):
+    space = load_space(OP, [write_space(tmp_path)])
+    with Builder() as builder:
+        kernel = build(builder, space).result()
+    folder, whole = kernel.folder, contents(kernel.folder)
+
+    for damage in (lambda: (folder / "fill.cubin").rename(folder / "old.cubin"), (folder / "source.cu").unlink):
+        damage()
+        (folder / f"{DRAFT}killed").mkdir()
+        with Builder() as builder:
+            assert build(builder, space).result() == kernel
+        assert {name: contents(folder)[name] for name in whole} == whole
+        assert not list(folder.glob(f"{DRAFT}*"))
+    assert sorted(kernel.files) == ["fill.cubin", "plan.py", "source.cu"]
+
+
 def test_a_kernel_that_another_builder_finishes_first_is_not_compiled_again(tmp_path):
     space, may_start = load_space(OP, [write_space(tmp_path)]), threading.Event()
     with Builder(builders=10**6) as slow, Builder() as fast:
@@ -56,8 +72,8 @@ def test_configs_that_differ_only_in_their_launch_share_one_compile(tmp_path, da
         if damaged:
             (first.folder / "fill.cubin").write_bytes(b"junk")
         else:  # only a copy of these bytes can have the mark
+            facts.write_text(facts.read_text().replace(digest(contents(first.folder)["fill.cubin"]), digest(b"mark")))
             (first.folder / "fill.cubin").write_bytes(b"mark")
-            facts.write_text(facts.read_text().replace(first.fingerprint, _fingerprint(first.folder)))
         second = build(builder, space, 16).result()
     assert (second.folder / "fill.cubin").read_bytes()[:4] == (b"\x7fELF" if damaged else b"mark")
     assert (second.registers, second.spills) == (first.registers, first.spills)

@@ -37,11 +37,12 @@ def test_concurrent_writers_lose_no_row(tmp_path):
     assert sizes(tmp_path) == list(range(1, 61))
 
 
-def test_a_writer_killed_while_saving_leaves_the_table_readable_and_unlocked(tmp_path):
+def test_a_writer_killed_while_saving_leaves_the_table_readable_and_unlocked_and_no_litter(tmp_path):
     write_results(tmp_path, [row(1)])
     assert start_writer(tmp_path, "os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL); add(2)").wait(60) == -9
     assert start_writer(tmp_path, "add(3)").wait(60) == 0
     assert sizes(tmp_path) == [1, 3]
+    assert list(table_path(tmp_path).parent.iterdir()) == [table_path(tmp_path)]
 
 
 def test_a_damaged_table_is_never_overwritten(tmp_path):
