@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
 import yaml
 
 from .errors import UserError
@@ -23,6 +22,8 @@ DRAFT = ".tilefit-draft-"  # starts the name of a folder that holds only unfinis
 
 
 def read_text(path: Path, most_bytes: int = MAX_FILE_BYTES) -> str:
+    from bs4 import UnicodeDammit  # slow to import, and a compile process reads no text
+
     try:
         with path.open("rb") as file:
             data = file.read(most_bytes + 1)
@@ -30,10 +31,7 @@ def read_text(path: Path, most_bytes: int = MAX_FILE_BYTES) -> str:
         raise UserError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
     if len(data) > most_bytes:
         raise UserError(f"{path} is larger than {most_bytes / 2**20:g} MiB. Check that it is the right file.")
-    text = charset_normalizer.from_bytes(data).best()
-    if text is None:
-        raise UserError(f"{path} is not text. Check that it is the right file, and save it as UTF-8.")
-    return str(text)
+    return str(UnicodeDammit(data, user_encodings=["utf-8", "cp1252"]).unicode_markup)
 
 
 def _syntax_error(path: Path, text: str, position: int, problem: str) -> UserError:

@@ -20,6 +20,16 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, read, text, encodi
 
 
 @pytest.mark.parametrize(
+    ("text", "encoding"),
+    [(text, "utf-8") for text in ("x→y", "µs", "é", "注释", "a\N{NO-BREAK SPACE}b", "≤ 8 😀")]
+    + [(text, "cp1252") for text in ("modèle", "Größe", "“chat” – 5 €")],  # noqa: RUF001
+)
+def test_a_short_text_is_not_taken_for_another_encoding(tmp_path, text, encoding):
+    (tmp_path / "file").write_bytes(f"op,note\nqkv_a_gemm,{text}\n".encode(encoding))
+    assert files.read_text(tmp_path / "file") == f"op,note\nqkv_a_gemm,{text}\n"
+
+
+@pytest.mark.parametrize(
     ("read", "text", "message"),
     [
         (files.read_json, "", "file is empty"),
