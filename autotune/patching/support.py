@@ -88,9 +88,6 @@ def check_same_numbers(decoder: Any, config: dict[str, Any]) -> None:
 def layer_config(decoder: Any) -> dict[str, Any]:
     """config.json as the stock modules act on it."""
     config: dict[str, Any] = decoder.config.to_dict()
-    config.pop("index_topk", None)
     if decoder.config.model_type == "deepseek_v2":
         config["rope_interleave"] = True
-    if PROJECTIONS[1] not in (_full_name(module) for module in decoder.modules()):
-        config.pop("quantization_config", None)
     return config

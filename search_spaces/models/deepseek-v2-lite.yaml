@@ -1,4 +1,5 @@
 # DeepSeek-V2-Lite. The keys are those of config.json.
+model_type: deepseek_v2
 hidden_size: 2048
 num_attention_heads: 16
 q_lora_rank: null

@@ -1,4 +1,5 @@
 # DeepSeek-V3 and R1. The keys are those of config.json.
+model_type: deepseek_v3
 hidden_size: 7168
 num_attention_heads: 128
 q_lora_rank: 1536

@@ -1,4 +1,5 @@
 # GLM-4.7-Flash. The keys are those of config.json.
+model_type: glm4_moe_lite
 hidden_size: 2048
 num_attention_heads: 20
 q_lora_rank: 768

@@ -1,4 +1,5 @@
 # GLM-5. The keys are those of config.json.
+model_type: glm_moe_dsa
 hidden_size: 6144
 num_attention_heads: 64
 q_lora_rank: 2048

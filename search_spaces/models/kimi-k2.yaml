@@ -1,4 +1,5 @@
-# Kimi K2 and K2.5. The keys are those of config.json.
+# Kimi K2. K2.5 has the same sizes, with attention in 16 bits. The keys are those of config.json.
+model_type: kimi_k2
 hidden_size: 7168
 num_attention_heads: 64
 q_lora_rank: 1536

@@ -1,4 +1,5 @@
 # Qwen3.8-Flash-Next. The keys are those under text_config in config.json.
+model_type: qwen4_exp_text
 num_attention_heads: 24
 num_key_value_heads: 2
 head_dim: 256

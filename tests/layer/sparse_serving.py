@@ -16,6 +16,11 @@ def without_indexer(weights):
     return {name: weight for name, weight in weights.items() if not name.startswith("indexer.")}
 
 
+def shared_layer(load, config, weights):
+    """The same model's next layer, which has no indexer."""
+    return load(config | {"index_topk_pattern": "FS"}, without_indexer(weights), layer_idx=1)
+
+
 class SparseServer(Server):
     """`picks` has a mask [length, length] for each request, of the positions that its tokens attended to."""
 

@@ -40,24 +40,24 @@ def load(kernels):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"attention_bias": True}, "config.attention_bias is True. .* no bias"),
-        ({"kv_lora_rank": ABSENT}, "config.kv_lora_rank is missing. .*MLA models"),
-        ({"qk_rope_head_dim": 32}, "config.qk_rope_head_dim is 32. .* 64"),
-        ({"v_head_dim": 256}, "config.qk_nope_head_dim is 128. .*128 with 128 or 192 with 256"),
-        ({"hidden_size": "192"}, "config.hidden_size is '192'. Give a positive whole number"),
+        ({"attention_bias": True}, "config.attention_bias is True, which is not supported"),
+        ({"kv_lora_rank": ABSENT}, "config.kv_lora_rank is missing, .*MLA models"),
+        ({"qk_rope_head_dim": 32}, "config.qk_rope_head_dim is 32, .* 64"),
+        ({"v_head_dim": 256}, "config.qk_nope_head_dim is 128, .*128 with 128 or 192 with 256"),
+        ({"hidden_size": "192"}, "config.hidden_size is '192'. Give a whole number from 1"),
         ({"q_lora_rank": ABSENT}, "config.q_lora_rank is missing. Give it, or null"),
-        ({"q_lora_rank": 100}, "config.q_lora_rank is 100. .*multiple of 8"),
+        ({"q_lora_rank": 100}, "config.q_lora_rank is 100, .*multiple of 8"),
         ({"rope_interleave": "false"}, "config.rope_interleave is 'false'. Give true or false"),
         ({"rope_theta": 1}, "config.rope_theta is 1. Give a number above 1"),
-        ({"rope_scaling": {"type": "linear", "factor": 2}}, "config.rope_scaling.type is 'linear'. .*'yarn'"),
+        ({"rope_scaling": {"type": "linear", "factor": 2}}, "config.rope_scaling.type is 'linear', .*YaRN only"),
         ({"rope_scaling": {"factor": 2}}, "config.rope_scaling.type is missing"),
         ({"rope_scaling": None, "rope_parameters": {"rope_type": "llama3"}}, "rope_parameters.rope_type is 'llama3'"),
-        ({"rope_scaling": yarn(None)}, "config.rope_scaling.factor is missing"),
+        ({"rope_scaling": yarn(None)}, "config.rope_scaling.factor is null"),
         ({"rope_scaling": yarn(4) | {"llama_4_scaling_beta": 0.1}}, "rope_scaling.llama_4_scaling_beta is 0.1"),
         ({"partial_rotary_factor": 0.5}, "config.partial_rotary_factor is 0.5"),
-        ({"rms_norm_eps": float("nan")}, "config.rms_norm_eps is nan"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.quant_method is 'awq'. .*Dequantise"),
-        ({"quantization_config": FP8 | {"weight_block_size": None}}, r"weight_block_size is missing. .*\[128, 128\]"),
+        ({"rope_theta": float("nan")}, "config.rope_theta is nan"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.quant_method is 'awq', .*Dequantise"),
+        ({"quantization_config": FP8 | {"weight_block_size": None}}, r"weight_block_size is null, .*\[128, 128\]"),
         ({"quantization_config": FP8 | {"activation_scheme": "static"}}, "activation_scheme is 'static'"),
         ({"quantization_config": FP8 | {"fmt": "e5m2"}}, "quantization_config.fmt is 'e5m2'"),
         ({"text_config": {"kv_lora_rank": 256}}, "config.text_config.kv_lora_rank is 256"),
@@ -65,7 +65,7 @@ def load(kernels):
 )
 def test_a_config_that_cannot_be_served_is_refused_by_its_key(load, changes, message):
     with pytest.raises(ValueError, match=message):
-        load(changed(CONFIG, changes), WEIGHTS)
+        load(changed(CONFIG, changes), STORED)
 
 
 @pytest.mark.parametrize(
@@ -133,10 +133,10 @@ def test_tuning_a_model_covers_the_fp8_weights_of_each_rank(load, tmp_path, name
     assert held == {(key["n"], key["k"]) for key in tuned}
 
 
-def test_eps_is_the_configs_unless_it_is_given(load):
-    usual, large = outputs(load(CONFIG, WEIGHTS)), outputs(load(CONFIG | {"rms_norm_eps": 1.0}, WEIGHTS))
-    assert torch.equal(outputs(load(CONFIG | {"rms_norm_eps": 1.0}, WEIGHTS, eps=1e-6)), usual)
-    assert error(large, usual) > 0.2
+def test_eps_is_that_of_the_models_own_code_unless_it_is_given(load):
+    usual = outputs(load(CONFIG, WEIGHTS, eps=1e-6))
+    assert torch.equal(outputs(load(CONFIG | {"rms_norm_eps": 1.0}, WEIGHTS)), usual)
+    assert error(outputs(load(CONFIG, WEIGHTS, eps=1.0)), usual) > 0.2
 
 
 @pytest.mark.parametrize("weights", [WEIGHTS, STORED])

@@ -11,11 +11,12 @@ from autotune.ops import operation
 from autotune.workloads.models import deploy
 from tests.layer.models import FP8, checkpoint, config_of, quantized
 from tests.layer.serving import FP16_ERROR, Server, error, requests_for
-from tests.layer.sparse_serving import SparseServer, shared_share, sparse_config, without_indexer
+from tests.layer.sparse_serving import SparseServer, shared_layer, shared_share, sparse_config, without_indexer
 from tests.layer.test_calls import NAMES
 
 TOP_K = 6
-CONFIG = sparse_config(index_topk=TOP_K, index_topk_freq=2)
+CONFIG = sparse_config(index_topk=TOP_K)
+DENSE = CONFIG | {"model_type": "deepseek_v3", "index_topk": None}
 WEIGHTS = checkpoint(CONFIG)
 STEPS = [(20, 7), (9, 14), (1, 1)]
 REQUESTS = requests_for(CONFIG, STEPS)
@@ -70,7 +71,7 @@ def test_no_sequences_give_zeros_and_select_nothing(layer):
 
 
 def test_with_room_for_every_key_it_is_the_dense_layer(load):
-    dense = load(CONFIG | {"index_topk": None}, without_indexer(WEIGHTS))
+    dense = load(DENSE, without_indexer(WEIGHTS))
     steps, sparse = [(130, 1), (1, 1)], load(CONFIG | {"index_topk": 2048}, WEIGHTS)
     requests = requests_for(CONFIG, steps)
     assert error(Server(requests).serve(sparse, steps), Server(requests).serve(dense, steps)) < FP16_ERROR
@@ -112,13 +113,9 @@ def test_a_sequence_goes_on_from_pages_that_were_swapped(layer):
     assert torch.equal(moved.serve(layer, STEPS[1:]), stays.serve(layer, STEPS[1:]))
 
 
-@pytest.mark.parametrize(
-    ("weights", "names"),
-    [(WEIGHTS, ["index_cache", "selection"]), (without_indexer(WEIGHTS), ["selection"])],
-    ids=["full", "shared"],
-)
-def test_one_traced_operator_serves_prefill_and_decode(load, weights, names):
-    layer, eager = load(CONFIG, weights), Server(REQUESTS)
+@pytest.mark.parametrize("names", [["index_cache", "selection"], ["selection"]], ids=["full", "shared"])
+def test_one_traced_operator_serves_prefill_and_decode(load, layer, names):
+    layer, eager = layer if "index_cache" in names else shared_layer(load, CONFIG, WEIGHTS), Server(REQUESTS)
     traced, caches = copy.deepcopy(eager), [torch.zeros(5, 16 * 132, dtype=torch.uint8) for _ in range(2)]
     torch.compiler.reset()
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
@@ -158,7 +155,7 @@ def test_a_wrong_argument_is_named_before_the_cache_is_written(layer, options, k
 
 
 def test_a_layer_with_no_indexer_says_what_it_needs_and_what_it_cannot_use(load):
-    shared, dense = (load(CONFIG | changes, without_indexer(WEIGHTS)) for changes in ({}, {"index_topk": 0}))
+    shared, dense = shared_layer(load, CONFIG, WEIGHTS), load(DENSE, without_indexer(WEIGHTS))
     selection = torch.zeros(2, TOP_K).int()
     for layer, options, message in [
         (shared, {}, r"needs selection. Pass the int32 \[2, 6\]"),
@@ -172,9 +169,16 @@ def test_a_layer_with_no_indexer_says_what_it_needs_and_what_it_cannot_use(load)
 @pytest.mark.parametrize(
     ("changes", "weights", "message"),
     [
-        ({"index_head_dim": 64}, WEIGHTS, "config.index_head_dim is 64. .*128"),
-        ({"index_n_heads": None}, WEIGHTS, "config.index_n_heads is missing"),
-        ({"q_lora_rank": None}, WEIGHTS, "config.q_lora_rank is missing. The indexer"),
+        ({"index_head_dim": 64}, WEIGHTS, "config.index_head_dim is 64, .*128"),
+        ({"index_n_heads": None}, WEIGHTS, "config.index_n_heads is null"),
+        ({"q_lora_rank": None}, WEIGHTS, "config.q_lora_rank is null, .* The indexer"),
+        ({"index_topk": None}, without_indexer(WEIGHTS), "config.index_topk is null"),
+        ({"model_type": "deepseek_v3"}, WEIGHTS, "config.index_topk is 6, which is not supported"),
+        ({"model_type": None}, WEIGHTS, "config.model_type is null. Indexers differ"),
+        ({"indexer_rope_interleave": True}, WEIGHTS, "config.indexer_rope_interleave is True, which is not supported"),
+        ({"indexer_types": ["full", "window"]}, WEIGHTS, "config.indexer_types is .*, which is not supported"),
+        ({"index_topk_pattern": "FS", "num_hidden_layers": 3}, WEIGHTS, "index_topk_pattern is 'FS'. Give a role for"),
+        ({"index_topk_freq": 2}, WEIGHTS, "does not say which layer this is. Pass layer_idx"),
         ({"indexer_types": 3}, WEIGHTS, "config.indexer_types is 3. Give a list"),
         ({"indexer_types": ["full"]}, without_indexer(WEIGHTS), r"'indexer.wq_b.weight'\] is missing"),
         ({}, {name: x for name, x in WEIGHTS.items() if "bias" not in name}, r"'indexer.k_norm.bias'\] is missing"),
@@ -192,8 +196,9 @@ def test_batch_invariance_is_refused_at_loading(load):
 
 
 def test_the_config_says_how_the_indexer_pairs_its_channels(load):
-    glm, told = {"model_type": "glm_moe_dsa"}, {"indexer_rope_interleave": False}
-    assert [load(CONFIG | keys, WEIGHTS).sparse.interleaved for keys in ({}, glm, glm | told)] == [False, True, False]
+    told = [{"model_type": None, "indexer_rope_interleave": flag} for flag in (False, True)]
+    configs = [CONFIG | keys for keys in ({}, {"model_type": "glm_moe_dsa"}, *told)]
+    assert [load(config, WEIGHTS).sparse.interleaved for config in configs] == [False, True, False, True]
 
 
 @pytest.mark.parametrize(("fp8", "cast"), [(False, {"index_q", "index_kw"}), (True, {"index_kw"})])

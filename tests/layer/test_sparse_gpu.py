@@ -9,7 +9,7 @@ import torch
 from tests.layer.index_glue import CASES
 from tests.layer.models import FP8, checkpoint, quantized
 from tests.layer.serving import E4M3_ERROR, FP16_ERROR, Server, error, requests_for
-from tests.layer.sparse_serving import SparseServer, shared_share, sparse_config, without_indexer
+from tests.layer.sparse_serving import SparseServer, shared_layer, shared_share, sparse_config
 from tests.layer.test_gpu import kernels as kernels
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.* fallback")]
@@ -23,9 +23,10 @@ def layers_of(kernels, name="deepseek-v3.2", heads=16, dtype=torch.float16, fp8=
     """The config, a layer, and the same without its indexer."""
     sizes = {"num_attention_heads": heads, "index_n_heads": 32 if name == "glm-5" else 64, "index_topk": TOP_K}
     scheme = FP8 | {"scale_fmt": "ue8m0"} if fp8 else None
-    config = sparse_config(name, **sizes, index_topk_freq=2, quantization_config=scheme)
+    config = sparse_config(name, **sizes, quantization_config=scheme)
     weights = quantized(checkpoint(config, dtype))[0] if fp8 else checkpoint(config, dtype)
-    return config, *(kernels.MLALayer.from_state_dict(config, own) for own in (weights, without_indexer(weights)))
+    load = kernels.MLALayer.from_state_dict
+    return config, load(config, weights), shared_layer(load, config, weights)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

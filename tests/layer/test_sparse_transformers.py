@@ -53,7 +53,7 @@ def test_the_ranks_pick_alike_and_add_up_among_padded_rows(kernels, name, dtype,
     assert error(sum(terms), theirs) < limit
 
     module, _ = modules(name, config)
-    loaded = kernels.MLALayer.from_state_dict(module.config.to_dict(), module.state_dict(), tp=2, eps=1e-6)
+    loaded = kernels.MLALayer.from_state_dict(module.config.to_dict(), module.state_dict(), tp=2)
     assert (loaded.shape, loaded.sparse) == (ranks[0].shape, ranks[0].sparse)
 
 
@@ -74,8 +74,8 @@ def test_fp8_weights_and_the_656_byte_cache_match(kernels, name, scale_fmt):
 def test_a_shared_layer_attends_to_the_last_selection(kernels):
     config = sparse_config("glm-5")
     weights, requests = without_indexer(checkpoint(config)), requests_for(config)
-    full = kernels.MLALayer.from_state_dict(config | SHARING, checkpoint(config))
-    shared = kernels.MLALayer.from_state_dict(config | SHARING, weights)
+    full = kernels.MLALayer.from_state_dict(config, checkpoint(config))
+    shared = kernels.MLALayer.from_state_dict(config | SHARING, weights, layer_idx=0)
     first, second = SparseServer(requests), SparseServer(requests)
     second.table = first.table
     first.serve(full, STEPS, after=2)

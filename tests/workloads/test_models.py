@@ -9,7 +9,7 @@ from tests.samples import OP
 
 CONFIG = {
     "hidden_size": 4096, "num_attention_heads": 32, "q_lora_rank": 1024, "kv_lora_rank": 512, "qk_rope_head_dim": 64,
-    "rope_scaling": {"type": "yarn"},
+    "rope_scaling": {"type": "yarn", "factor": 4, "original_max_position_embeddings": 4096},
 }  # fmt: skip
 QWEN = {
     "num_attention_heads": 24, "num_key_value_heads": 2, "head_dim": 256, "indexer_n_heads": 4, "indexer_head_dim": 128,
@@ -81,17 +81,22 @@ def test_the_dtype_is_the_one_asked_for_or_else_the_checkpoints(tmp_path, own, a
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"hidden_size": 4096}, "not an MLA model"),
-        ([CONFIG], "expected keys with values"),
-        (CONFIG | {"hidden_size": "4096"}, "hidden_size: expected a whole number, but found '4096'"),
-        (CONFIG | {"num_attention_heads": 0}, "num_attention_heads is 0. Give a size from 1"),
+        ({"hidden_size": 4096}, "kv_lora_rank is missing, which is not supported. The kernels are for MLA models"),
+        ([CONFIG], "config must be a dict, not list"),
+        (CONFIG | {"hidden_size": "4096"}, "hidden_size is '4096'. Give a whole number"),
+        (CONFIG | {"num_attention_heads": 0}, "num_attention_heads is 0. Give a whole number from 1"),
         (CONFIG | {"num_attention_heads": 20}, "--tp 8 does not divide the 20 heads .* 1, 2, 4, 5, 10, 20"),
-        ({"kv_lora_rank": 512}, "the key 'hidden_size' is missing"),
-        (QWEN | {"indexer_budget": None}, "the key 'indexer_budget' is missing"),
+        ({"kv_lora_rank": 512, "qk_rope_head_dim": 64}, "config.hidden_size is missing"),
+        (CONFIG | {"kv_lora_rank": 256}, "kv_lora_rank is 256, which is not supported"),
+        (CONFIG | {"sliding_window": 16}, "sliding_window is 16, which is not supported"),
+        (QWEN | {"indexer_sink_tokens": 4}, "indexer_sink_tokens is 4, which is not supported"),
+        (QWEN | {"head_dim": 96}, "head_dim is 96, which is not supported"),
+        (QWEN | {"indexer_head_dim": 512}, "indexer_head_dim is 512, which is not supported"),
+        (QWEN | {"indexer_budget": None}, "config.indexer_budget is null"),
         (QWEN | {"head_dim": 0}, "head_dim is 0"),
-        (QWEN | {"indexer_budget": 2050}, "indexer_compress_ratio does not divide indexer_budget"),
+        (QWEN | {"indexer_budget": 2050}, "indexer_compress_ratio is 4. It does not divide indexer_budget"),
         (QWEN | {"indexer_kv_heads": 2}, "indexer_kv_heads is 2"),
-        (QWEN | {"num_key_value_heads": 5}, "num_key_value_heads does not divide num_attention_heads"),
+        (QWEN | {"num_key_value_heads": 5}, "num_key_value_heads is 5. It does not divide num_attention_heads"),
         (QWEN | {"num_key_value_heads": 3}, "24 heads and 3 KV heads .* 1, 3, 6, 12, 24"),
     ],
 )

@@ -1,15 +1,25 @@
-"""What the layer needs of config.json, and what it refuses there."""
+"""An MLA model's attention, from its config.json. The layer, `tune` and `patch_transformers` all read it here.
+
+A key that bears on attention is applied, or else refused by name. Nothing that this imports needs torch.
+"""
 
 from typing import NamedTuple
 
-import torch
-
-from ..cache.layout import GROUP, INDEX_WIDTH, LATENT, ROPE
+from ..cache.layout import INDEX_WIDTH, LATENT, ROPE
 from ..mla_prefill.signature import VALUE_WIDTHS
-from .rope import Rope, read_rope
+from . import rope, sharing
+from .families import MLA_TYPES, Family, ModelConfig
 from .settings import Settings
 
-EPS = 1e-6
+EPS = 1e-6  # of the two latent norms. In the models' own code, rms_norm_eps is for the norms around attention.
+SIZE_KEYS = (
+    "hidden_size", "num_attention_heads", "q_lora_rank", "kv_lora_rank",
+    "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim",
+)  # fmt: skip
+DERIVED_KEYS = ("head_dim", "qk_head_dim", "num_key_value_heads")  # the sizes above overrule them
+INDEX_KEYS = ("index_topk", "index_n_heads", "index_head_dim", "indexer_rope_interleave", *sharing.KEYS)
+LAYER_KEYS = ("layer_types", "mtp_layer_types")
+DENSE_LAYERS, SPARSE_LAYERS = {"full_attention", "attention"}, {"deepseek_sparse_attention", "indexed_attention"}
 
 
 class Sparse(NamedTuple):
@@ -25,71 +35,90 @@ class Config(NamedTuple):
     q_rank: int  # 0 where q_proj makes the queries in one step
     nope: int
     value: int
-    rope: Rope
+    rope: rope.Rope
     interleaved: bool
-    eps: float
-    ue8m0: bool
-    dtype: torch.dtype
+    quantization: Settings
+    dtype: str
     sparse: Sparse | None
+    sharing: sharing.Sharing
 
     @property
     def softmax_scale(self) -> float:
         return float(self.rope.softmax_factor * (self.nope + ROPE) ** -0.5)
 
+    @property
+    def ue8m0(self) -> bool:
+        return bool(self.quantization.values.get("scale_fmt") == "ue8m0")
+
+    @property
+    def projections(self) -> tuple[str, ...]:
+        """By their names in a checkpoint."""
+        return *(("q_a_proj", "q_b_proj") if self.q_rank else ("q_proj",)), "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"
+
 
 def read_config(given: object) -> Config:
-    outer = Settings(given, "config")
-    config = outer.section("text_config") if outer.values.get("text_config") else outer
+    model = ModelConfig(given)
+    config = model.text
+    if model.is_qwen:
+        raise config.unsupported(
+            "model_type" if model.model_type else "indexer_budget",
+            "The layer is for MLA models. For Qwen's attention, call qsa_select and sparse_gqa.",
+        )
     for key, width in (("kv_lora_rank", LATENT), ("qk_rope_head_dim", ROPE)):
-        config.choice(key, [width], f"The layer is for MLA models in which it is {width}. Give such a model's config.")
-    config.choice("attention_bias", [False], "The layer's projections have no bias. Give a model with none.", False)
-    nope, value = config.size("qk_nope_head_dim"), config.size("v_head_dim")
+        config.choice(key, [width], f"The kernels are for MLA models in which it is {width}.")
+    model.require_understood((*SIZE_KEYS, *DERIVED_KEYS, *INDEX_KEYS, *LAYER_KEYS, *rope.KEYS, "rope_interleave"))
+    family = MLA_TYPES[model.model_type or "deepseek_v3"]
+    nope, value = config.size("qk_nope_head_dim", family.nope), config.size("v_head_dim", family.value)
     if VALUE_WIDTHS.get(nope + ROPE) != value:
         served = " or ".join(f"{width - ROPE} with {v}" for width, v in VALUE_WIDTHS.items())
-        raise config.error("qk_nope_head_dim", f"With a v_head_dim of {value}, prefill has no kernel. Give {served}.")
-    if "q_lora_rank" not in config.given:
-        raise config.error("q_lora_rank", "Give it, or null for a model with q_proj.")
-    dtypes = (str(one.values[key]) for one in (config, outer) for key in ("dtype", "torch_dtype") if key in one)
+        raise config.unsupported("qk_nope_head_dim", f"With a v_head_dim of {value} it has no kernel. Give {served}.")
+    is_sparse = bool(config.values.get("index_topk")) or family.index_interleaved is not None
+    for key in LAYER_KEYS:
+        if others := set(config.names(key)) - DENSE_LAYERS - (SPARSE_LAYERS if is_sparse else set()):
+            raise config.unsupported(key, f"For this model, the layer has no {min(others)}.")
+    roles = sharing.read_sharing(config)
     return Config(
         hidden=config.size("hidden_size"),
         heads=config.size("num_attention_heads"),
-        q_rank=config.size("q_lora_rank", step=8) if "q_lora_rank" in config else 0,
+        q_rank=_q_rank(config),
         nope=nope,
         value=value,
-        rope=read_rope(config),
-        interleaved=config.flag("rope_interleave", True),
-        eps=config.number("rms_norm_eps", EPS),
-        ue8m0=_has_ue8m0((config if "quantization_config" in config else outer).section("quantization_config")),
-        dtype=torch.float16 if next(dtypes, "").removeprefix("torch.") == "float16" else torch.bfloat16,
-        sparse=_read_sparse(config) if config.values.get("index_topk") else None,
+        rope=rope.read_rope(config),
+        interleaved=_pairing(model, "rope_interleave", family.always_interleaved or None),
+        quantization=model.quantization,
+        dtype=model.dtype,
+        sparse=_read_sparse(model, family, roles.is_used) if is_sparse else None,
+        sharing=roles,
     )
 
 
-def _read_sparse(config: Settings) -> Sparse:
+def _q_rank(config: Settings) -> int:
+    if "q_lora_rank" not in config.given:
+        raise config.error("q_lora_rank", "Give it, or null for a model with q_proj.")
+    rank = config.size("q_lora_rank") if "q_lora_rank" in config else 0
+    if rank % 8:
+        raise config.unsupported("q_lora_rank", "The kernels need a multiple of 8.")
+    return rank
+
+
+def _pairing(model: ModelConfig, key: str, fixed: bool | None) -> bool:
+    """Whether RoPE is interleaved. Where the model's code has `fixed` that, engines may still follow the key."""
+    if fixed is None:
+        return model.text.flag(key, True)
+    fix = f"The code of {model.model_type} ignores it, and engines may not. Remove it, or to apply it the model_type."
+    return bool(model.text.choice(key, [fixed], fix, fixed))
+
+
+def _read_sparse(model: ModelConfig, family: Family, may_share: bool) -> Sparse:
+    config, pairs = model.text, "indexer_rope_interleave"
+    if family.index_interleaved is None:
+        fix = f"Give the model_type {' or '.join(n for n, f in MLA_TYPES.items() if f.index_interleaved is not None)}."
+        if model.model_type:
+            raise config.unsupported("index_topk", f"{model.model_type} has no indexer. {fix}")
+        if pairs not in config:
+            raise config.error("model_type", f"Indexers differ in their RoPE. {fix} Or give {pairs}.")
     config.choice("index_head_dim", [INDEX_WIDTH], f"The indexer's kernels need {INDEX_WIDTH}.", INDEX_WIDTH)
     if "q_lora_rank" not in config:
-        raise config.error("q_lora_rank", "The indexer's queries come from that latent. Give its size.")
-    # With neither model's name, its heads tell: only GLM has values of 256.
-    is_glm = {"glm_moe_dsa": True, "deepseek_v32": False}.get(
-        str(config.values.get("model_type")), config.size("v_head_dim") == 256
-    )
-    kinds = config.values.get("indexer_types", config.values.get("index_topk_pattern"))
-    if not isinstance(kinds, str | list | tuple | None):
-        key = "indexer_types" if "indexer_types" in config else "index_topk_pattern"
-        raise config.error(key, "Give a list with 'full' or 'shared' for each layer.")
-    may_share = (
-        config.number("index_topk_freq", 1, above=-1) > 1 if kinds is None else "shared" in kinds or "S" in kinds
-    )
-    interleaved = config.flag("indexer_rope_interleave", is_glm)
+        raise config.unsupported("q_lora_rank", "The indexer's queries come from that latent.")
+    interleaved = _pairing(model, pairs, family.index_interleaved)
     return Sparse(config.size("index_topk"), config.size("index_n_heads"), interleaved, may_share)
-
-
-def _has_ue8m0(scheme: Settings) -> bool:
-    if not scheme.values:
-        return False
-    fix = "The layer takes 16-bit weights, or {}. Dequantise this module's, and leave quantization_config out.".format
-    scheme.choice("quant_method", ["fp8"], fix("'fp8' ones"))
-    scheme.choice("fmt", ["e4m3"], fix("'e4m3' ones"), "e4m3")
-    scheme.choice("weight_block_size", [[GROUP, GROUP], (GROUP, GROUP)], fix(f"fp8 in blocks of {[GROUP, GROUP]}"))
-    scheme.choice("activation_scheme", ["dynamic"], fix("fp8 with 'dynamic' activations"), "dynamic")
-    return bool(scheme.choice("scale_fmt", ["float", "ue8m0"], fix("'float' or 'ue8m0' scales"), "float") == "ue8m0")

@@ -17,10 +17,30 @@ class IndexWeights(NamedTuple):
     index_norm: Tensor  # float32: k_norm's weight on top of its bias
 
 
-def read_indexer(config: Config, checkpoint: Checkpoint, dtype: torch.dtype) -> IndexWeights | None:
-    """None for a dense layer, and for one that shares another's selection."""
-    sparse = config.sparse
-    if not sparse or (sparse.may_share and not any(name.startswith("indexer.") for name in checkpoint.left)):
+def _is_shared(config: Config, prefix: str, layer_idx: int | None) -> bool:
+    if not (config.sparse and config.sparse.may_share):
+        return False
+    numbers = [int(part) for part in prefix.split(".") if part.isdecimal()] if layer_idx is None else [layer_idx]
+    if len(numbers) != 1:
+        raise ValueError(
+            f"only some layers of this config have an indexer, and prefix={prefix!r} does not say which layer this is. "
+            "Pass layer_idx, or a prefix such as 'model.layers.3.self_attn.'."
+        )
+    return config.sharing.is_shared(numbers[0])
+
+
+def read_indexer(
+    config: Config, checkpoint: Checkpoint, layer_idx: int | None, dtype: torch.dtype
+) -> IndexWeights | None:
+    """None for a dense layer, and for one that shares another's selection. The config decides, and not the tensors."""
+    if not (sparse := config.sparse):
+        return None
+    if _is_shared(config, checkpoint.prefix, layer_idx):
+        if name := next((name for name in checkpoint.left if name.startswith("indexer.")), None):
+            raise ValueError(
+                f"the layer cannot use weights[{checkpoint.prefix + name!r}]: the config makes it a shared layer, with "
+                "no indexer. Check the layer's number. If it is right, leave out the tensors under 'indexer.'."
+            )
         return None
     q = checkpoint.matrix("indexer.wq_b", sparse.heads * INDEX_WIDTH, config.q_rank)
     k = checkpoint.matrix("indexer.wk", INDEX_WIDTH, config.hidden)

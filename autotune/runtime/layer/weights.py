@@ -7,15 +7,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..arguments import ACTIVATIONS
+from ..arguments import ACTIVATIONS, DTYPES
 from ..cache.layout import GROUP, LATENT, ROPE, WIDTH
 from ..cache.scaled import E4M3
 from ..layer_prepare.tensors import fixed_point
 from ..tensors import ALIGNMENT, require_tensor
 from .config import Config
+from .quantization import FIX, require_block_fp8
+from .settings import Settings
 
 FLOATS = (*ACTIVATIONS, torch.float32)
-UNUSED = ("rotary_emb.inv_freq",)  # older checkpoints hold it, and it follows from the config
+# Older checkpoints hold the frequencies, which follow from the config. A scale of the cache is an argument of a call.
+UNUSED = ("rotary_emb.inv_freq", "k_scale", "v_scale", "kv_scale", "k_proj.k_scale", "v_proj.v_scale")
+# Under these names, other schemes keep a weight's codes or scales.
+OTHER_SCHEMES = ("qweight", "weight_packed", "weight_scale", "weight_scale_2", "input_scale", "SCB", "weight.absmax")
 
 
 class Weights(NamedTuple):
@@ -93,12 +98,12 @@ def _copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 class Checkpoint:
     """The tensors under a prefix. Each is checked as it is taken."""
 
-    def __init__(self, weights: Mapping[str, Tensor], prefix: str) -> None:
+    def __init__(self, weights: Mapping[str, Tensor], prefix: str, scheme: Settings) -> None:
         if not isinstance(weights, Mapping):
             raise TypeError(f"weights must be a dict of tensors, not {type(weights).__name__}. Pass its state_dict().")
         if not isinstance(prefix, str):
             raise TypeError(f"prefix must be a str, not {type(prefix).__name__}. Leave it out if the names have none.")
-        self.prefix, self.taken = prefix, list[Tensor]()
+        self.prefix, self.scheme, self.taken = prefix, scheme, list[Tensor]()
         self.left = {name.removeprefix(prefix): weights[name] for name in weights if name.startswith(prefix)}
 
     def take(self, name: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...] = FLOATS) -> Tensor:
@@ -119,9 +124,14 @@ class Checkpoint:
         return tensor.detach()
 
     def matrix(self, name: str, rows: int, columns: int) -> Matrix:
+        """The tensors say how it is stored. The config's scheme matters only once they are e4m3."""
+        if part := next((f"{name}.{part}" for part in OTHER_SCHEMES if f"{name}.{part}" in self.left), None):
+            raise ValueError(f"weights[{self.prefix + part!r}] is of a quantisation that is not supported. {FIX}")
         weight = self.take(f"{name}.weight", (rows, columns), (*FLOATS, E4M3))
         if weight.dtype != E4M3:
             return Matrix(weight)
+        if self.scheme.values:
+            require_block_fp8(self.scheme)
         blocks = -(-rows // GROUP), -(-columns // GROUP)
         return Matrix(weight, self.take(f"{name}.weight_scale_inv", blocks, (*FLOATS, torch.float8_e8m0fnu)).float())
 
@@ -148,7 +158,7 @@ def read_weights(config: Config, checkpoint: Checkpoint, tp: int, rank: int, dty
     kv_b = checkpoint.matrix("kv_b_proj", tp * kv_rows, LATENT).rows(rank, kv_rows)
     o = checkpoint.matrix("o_proj", hidden, tp * values).columns(rank, values)
     kv_norm = _copy(checkpoint.take("kv_a_layernorm.weight", (LATENT,)), torch.float32)
-    dtype = dtype or next((tensor.dtype for tensor in checkpoint.taken if tensor.dtype in ACTIVATIONS), config.dtype)
+    dtype = dtype or next((one.dtype for one in checkpoint.taken if one.dtype in ACTIVATIONS), DTYPES[config.dtype])
     absorb = None if kv_b.scale is None else _copy(kv_b.real()[-kv_rows:], dtype)
     frequencies = fixed_point(config.rope.frequencies).to(kv_norm.device)
     return Weights(
