@@ -9,7 +9,7 @@ from ..errors import UserError
 from ..ops import Operation, Use
 from ..runtime.cache.layout import PAGE_SIZE
 from ..runtime.signature import Shape
-from ..workloads.models import Deployment, deploy, kv_dtype_name, weights_name
+from ..workloads.models import Deployment, deploy, kv_dtype_name
 from ..workloads.shapes import Request
 from .options import Given, parse_shape, read_sizes, spelled, tuned_operations
 
@@ -30,7 +30,7 @@ class Settings(NamedTuple):
         return {name: value for name, value in given.items() if name in names}
 
     def deploy(self, model: str, tp: int) -> Deployment:
-        plain = deploy(model, tp, self.dtype)
+        plain = deploy(model, tp, self.dtype, self.weights)
         cache = kv_dtype_name(self.kv_dtype or plain.dtype)
         narrow, kind = ("fp8", "an MLA model") if plain.model.is_mla else ("int8", "a Qwen model")
         if cache in ("fp8", "int8") and cache != narrow:
@@ -40,10 +40,7 @@ class Settings(NamedTuple):
         if cache not in (narrow, plain.dtype):
             raise UserError(f"--kv-dtype {cache} does not go with {plain.dtype} queries. Add --dtype {cache}.")
         page_size = self.page_size or PAGE_SIZE
-        fp8_weights = plain.fp8_weights if self.weights is None else weights_name(self.weights) == "fp8"
-        return replace(
-            plain, fp8_cache=cache == "fp8", int8_cache=cache == "int8", page_size=page_size, fp8_weights=fp8_weights
-        )
+        return replace(plain, fp8_cache=cache == "fp8", int8_cache=cache == "int8", page_size=page_size)
 
 
 def _nearest(ops: Sequence[Operation], given: Given) -> Operation:
