@@ -43,6 +43,8 @@ variants:
                  strides: [rope_token_stride, rope_head_stride if rope_head_stride else rope_token_stride],
                  box: [tile_keys, 1, line], swizzle: 128}
       # A sequence's first row, and a row from there on. So what lies before a sequence is outside, and reads as zeros.
+      # Those two axes overlap. cuda.h describes only nested strides, but Hopper's drivers encode any, also 0 and heads
+      # outermost. A driver that refused them would raise an error at the call.
       v_map: {of: v, shape: [keys, keys, heads, v_head_dim], strides: [v_token_stride, v_token_stride, v_head_stride],
               box: [1, tile_keys, 1, line], swizzle: 128}
     launches:

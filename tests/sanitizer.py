@@ -24,9 +24,8 @@ MARKS = [
 
 def require_clean(tool, module, jobs):
     """The module gets `jobs` as JSON."""
-    command = [SANITIZER, "--tool", tool, "--report-api-errors", "no"]
     result = subprocess.run(
-        [*command, sys.executable, "-m", module, json.dumps(jobs)],
+        [SANITIZER, "--tool", tool, sys.executable, "-m", module, json.dumps(jobs)],
         cwd=Path(__file__).parents[1],
         env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},  # so that each tensor is an allocation of its own
         capture_output=True,

@@ -1,9 +1,10 @@
 """Binds calls to kernels, and remembers the result for each layout."""
 
+import functools
 import itertools
 import threading
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,41 @@ import torch
 
 from .arguments import checked_shape
 from .invariance import BrokenConstraint, largest_piece, select_invariant, series_for
-from .plans import Run, load_plan
+from .plans import ClusterTooLarge, Run, load_plan
 from .selection import Catalog, Gpu, UntunedWarning, round_up, rows_for, select
 from .signature import Shape, Signature
 
 MAX_LAYOUTS = 4096
 MOST_SMS, MOST_SHARED_BYTES = 256, 256 << 10  # above any card that a fallback may meet
+ROOM_FOR_CLUSTER = "a stream with room for its cluster"
+
+# Checked here, because as a requirement it would make pip replace a server's torch.
+if torch.__version__ < "2.11.0.dev0":
+    raise ImportError(f"these kernels need torch 2.11 or later, and this is {torch.__version__}. Use a newer torch.")
+
+
+def preload(kernels: Path, device: torch.device | str | int) -> None:
+    if torch.cuda.is_available() and torch.device(device).type == "cuda":
+        from .launcher import load_kernels
+
+        with torch.cuda.device(device):
+            load_kernels(kernels, torch.cuda.current_device())
 
 
 def _any_cards(arch: int) -> list[Gpu]:
     return [Gpu("any", arch, sms, MOST_SHARED_BYTES) for sms in range(1, MOST_SMS + 1)]
+
+
+def _or_else(run: Run, fallback: Callable[[], Run]) -> Run:
+    """A layout is bound once, but may be called on any stream."""
+
+    def run_where_it_fits(*arguments: torch.Tensor | float | None) -> None:
+        try:
+            run(*arguments)
+        except ClusterTooLarge:
+            fallback()(*arguments)
+
+    return run_where_it_fits
 
 
 class Memo(threading.local):
@@ -44,11 +70,16 @@ class Dispatcher:
         self._warned: set[str] = set()
 
     def choose(self, call: Any, gpu: Gpu) -> Path:
-        broken = self._broken_on(gpu)
-        choice = select(self.catalog, self.signature, call, gpu, lambda kernel: broken(kernel, call))
+        return self._select(call, gpu)
+
+    def _select(self, call: Any, gpu: Gpu, too_large: Collection[Path] = ()) -> Path:
+        def broken(kernel: str) -> str | None:
+            return ROOM_FOR_CLUSTER if self.kernels / kernel in too_large else self._broken_on(gpu)(kernel, call)
+
+        choice = select(self.catalog, self.signature, call, gpu, broken)
         if self._warns and choice.warning and choice.warning not in self._warned:
             self._warned.add(choice.warning)
-            warnings.warn(choice.warning, UntunedWarning, stacklevel=6)
+            warnings.warn(choice.warning, UntunedWarning, stacklevel=7)
         return self.kernels / choice.kernel
 
     def choose_invariant(self, call: Any, gpu: Gpu) -> Path:
@@ -63,8 +94,9 @@ class Dispatcher:
         return lambda kernel, call: load_plan(self.kernels / kernel).broken_constraint(call, gpu)
 
     def open(self, folder: Path, index: int, vendor: Callable[..., None] | None) -> Any:
-        from .launcher import Device  # a CPU call never needs the driver
+        from .launcher import Device, load_kernels  # a CPU call never needs the driver
 
+        load_kernels(self.kernels, index)
         return Device(folder, index, vendor)
 
     def gpu(self, index: int) -> Gpu:
@@ -76,9 +108,18 @@ class Dispatcher:
         self, call: Any, index: int, vendor: Callable[..., None] | None = None, batch_invariant: bool = False
     ) -> Run:
         gpu = self.gpu(index)
-        folder = self.choose_invariant(call, gpu) if batch_invariant else self.choose(call, gpu)
+
+        def bind_kernel(folder: Path, too_large: Collection[Path] = ()) -> Run:
+            device = self.open(folder, index, vendor)
+            run = load_plan(folder).bind(call, gpu, device)
+            if not device.has_large_cluster or batch_invariant or not self.catalog.fallbacks:
+                return run
+            unfit = {*too_large, folder}
+            return _or_else(run, functools.cache(lambda: bind_kernel(self._select(call, gpu, unfit), unfit)))
+
+        chosen = self.choose_invariant(call, gpu) if batch_invariant else self.choose(call, gpu)
         with torch.cuda.device(index):
-            run = load_plan(folder).bind(call, gpu, self.open(folder, index, vendor))
+            run = bind_kernel(chosen)
         if torch.cuda.device_count() == 1:
             return run
 

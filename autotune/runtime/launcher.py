@@ -12,21 +12,15 @@ import torch
 from cuda.bindings import driver as cu
 
 from .arguments import DTYPES
+from .cubin import parameter_count
+from .driver import checked, ensure_context, inside, primary_context
+from .plans import ClusterTooLarge
 from .selection import Gpu
+from .tensor_map import TENSOR_MAP_BYTES, TensorMap
 
-MAX_CACHED_MAPS = 4096
-TENSOR_MAP_BYTES = 128
-PORTABLE_CLUSTER = 8  # blocks; a kernel has to opt in to more
+PORTABLE_CLUSTER = 8  # blocks; a kernel has to opt in to more, and not every part of a GPU has room for them
 
 _PACKING = {(int, 4): "i", (int, 8): "q", (float, 4): "f", (bytes, TENSOR_MAP_BYTES): f"{TENSOR_MAP_BYTES}s"}
-_ELEMENTS = {1: "UINT8", 2: "UINT16", 4: "UINT32"}  # a copy needs only the width
-
-
-def checked(result: tuple[Any, ...], action: str) -> Any:
-    status, *values = result
-    if status:
-        raise RuntimeError(f"{action} failed with {status.name}")
-    return values[0] if len(values) == 1 else values
 
 
 @functools.cache
@@ -36,23 +30,33 @@ def describe_gpu(index: int) -> Gpu:
 
 
 @functools.cache
-def _context(index: int) -> Any:
-    device = checked(cu.cuDeviceGet(index), "finding the GPU")
-    return checked(cu.cuDevicePrimaryCtxRetain(device), "opening the GPU")
+def _load(cubin: Path, index: int) -> Any:
+    """The function. It is never unloaded, as a captured graph may still use it."""
+    attribute = cu.CUfunction_attribute
+    static, dynamic = (
+        attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
+        attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+    )
+    with inside(primary_context(index)):
+        module = checked(cu.cuModuleLoadData(cubin.read_bytes()), f"loading {cubin}")
+        function = checked(cu.cuModuleGetFunction(module, cubin.stem.encode()), f"finding {cubin.stem} in {cubin}")
+        taken = checked(cu.cuFuncGetAttribute(static, function), "reading a kernel")
+        limit = describe_gpu(index).shared_bytes_per_block - taken
+        checked(cu.cuFuncSetAttribute(function, dynamic, limit), "allowing shared memory")
+    return function
 
 
 @functools.cache
-def _load(cubin: Path, index: int) -> tuple[Any, list[int]]:
-    """The function and its parameters' sizes. It is never unloaded, as a captured graph may still use it."""
-    module = checked(cu.cuModuleLoadData(cubin.read_bytes()), f"loading {cubin}")
-    function = checked(cu.cuModuleGetFunction(module, cubin.stem.encode()), f"finding {cubin.stem} in {cubin}")
-    attribute = cu.CUfunction_attribute
-    static = checked(cu.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function), "reading a kernel")
-    limit = describe_gpu(index).shared_bytes_per_block - static
-    dynamic = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    checked(cu.cuFuncSetAttribute(function, dynamic, limit), "allowing shared memory")
-    parameters = (cu.cuFuncGetParamInfo(function, position) for position in itertools.count())
-    return function, [size for _, _, size in itertools.takewhile(lambda info: not info[0], parameters)]
+def load_kernels(kernels: Path, index: int) -> None:
+    """All that a package has for this GPU. Loading one later could wait for every stream, in the midst of serving."""
+    for cubin in kernels.glob(f"sm_{describe_gpu(index).arch}/*/*/*.cubin"):
+        _load(cubin, index)
+
+
+@functools.cache
+def _parameter_sizes(cubin: Path, index: int) -> list[int]:
+    function, count = _load(cubin, index), parameter_count(cubin.read_bytes(), cubin.stem)
+    return [checked(cu.cuFuncGetParamInfo(function, position), "reading a kernel")[1] for position in range(count)]
 
 
 class Launch:
@@ -62,7 +66,7 @@ class Launch:
         self, cubin: Path, index: int, grid: Sequence[int], threads: int, shared: int, chained: bool, cluster: int = 1
     ) -> None:
         self._name, self._index = cubin.stem, index
-        self._function, self._sizes = _load(cubin, index)
+        self._function, self._sizes = _load(cubin, index), _parameter_sizes(cubin, index)
         self._buffer = ctypes.create_string_buffer(sum(self._sizes))
         addresses = itertools.accumulate(self._sizes, initial=ctypes.addressof(self._buffer))
         self._pointers = (ctypes.c_void_p * (len(self._sizes) + 1))(*addresses)
@@ -72,7 +76,7 @@ class Launch:
         config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
         config.sharedMemBytes = shared
-        self._stream = 0
+        self._stream: int | None = None
         attributes = []
         if chained:
             overlap = cu.CUlaunchAttribute()
@@ -84,9 +88,6 @@ class Launch:
             blocks.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
             blocks.value.clusterDim.x, blocks.value.clusterDim.y, blocks.value.clusterDim.z = cluster, 1, 1
             attributes.append(blocks)
-        if cluster > PORTABLE_CLUSTER:
-            allowed = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
-            checked(cu.cuFuncSetAttribute(self._function, allowed, 1), "allowing a large cluster")
         if attributes:
             config.attrs, config.numAttrs = attributes, len(attributes)
 
@@ -95,10 +96,16 @@ class Launch:
         pack(self._buffer, 0, *arguments)
         stream = torch._C._cuda_getCurrentRawStream(self._index)
         if stream != self._stream:
-            self._config.hStream = self._stream = stream
+            self._move_to(stream)
         result = cu.cuLaunchKernelEx(self._config, self._function, self._address, 0)
         if result[0]:
-            checked(result, f"launching {self._name}")
+            self._fail(result)
+
+    def _move_to(self, stream: int) -> None:
+        self._config.hStream = self._stream = stream
+
+    def _fail(self, result: tuple[Any, ...]) -> None:
+        checked(result, f"launching {self._name}")
 
     def _match(self, arguments: Sequence[int | float | bytes]) -> Callable[..., None]:
         """Checks the arguments against the cubin. From then on `struct` refuses a number too large for its slot."""
@@ -111,49 +118,42 @@ class Launch:
         return self._pack
 
 
-class TensorMap:
-    """Encodes the TMA descriptor of one layout, once for each address. Sizes go outermost first, in elements."""
+class LargeClusterLaunch(Launch):
+    """Raises ClusterTooLarge, with nothing launched, where the current stream has no room for one cluster."""
 
-    def __init__(self, shape: Sequence[int], strides: Sequence[int], box: Sequence[int], swizzle: int) -> None:
-        self._shape, self._strides, self._box = shape, strides, box
-        self._swizzle = getattr(
-            cu.CUtensorMapSwizzle, "CU_TENSOR_MAP_SWIZZLE_" + (f"{swizzle}B" if swizzle else "NONE")
-        )
-        self._encoded: dict[int, bytes] = {}
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        allowed = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+        checked(cu.cuFuncSetAttribute(self._function, allowed, 1), "allowing a large cluster")
+        self._roomy_streams: set[int] = set()
 
-    def __call__(self, tensor: torch.Tensor) -> bytes:
-        return self._encoded.get(tensor.data_ptr()) or self._encode(tensor.data_ptr(), tensor.itemsize)
+    def _move_to(self, stream: int) -> None:
+        if stream not in self._roomy_streams:
+            self._require_room(stream)
+        super()._move_to(stream)
 
-    def _encode(self, address: int, width: int) -> bytes:
-        result = cu.cuTensorMapEncodeTiled(
-            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_ELEMENTS[width]}"),
-            len(self._shape),
-            address,
-            [cu.cuuint64_t(size) for size in reversed(self._shape)],
-            [cu.cuuint64_t(stride * width) for stride in reversed(self._strides)],
-            [cu.cuuint32_t(size) for size in reversed(self._box)],
-            [cu.cuuint32_t(1)] * len(self._shape),
-            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            self._swizzle,
-            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
-        encoded = checked(result, "encoding a tensor map")
-        if len(self._encoded) >= MAX_CACHED_MAPS:
-            self._encoded.clear()
-        self._encoded[address] = ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES)
-        return self._encoded[address]
+    def _fail(self, result: tuple[Any, ...]) -> None:
+        """The default stream is that of whichever context is current, so an earlier answer may no longer hold."""
+        self._require_room(self._stream or 0)
+        super()._fail(result)
+
+    def _require_room(self, stream: int) -> None:
+        self._roomy_streams.discard(stream)
+        self._stream, self._config.hStream = None, 0  # the stream itself may be capturing, so ask its context
+        with inside(checked(cu.cuStreamGetCtx(stream), "finding a stream's context")):
+            result = cu.cuOccupancyMaxActiveClusters(self._function, self._config)
+        if result[0] == cu.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE or not checked(result, "fitting a cluster"):
+            raise ClusterTooLarge(f"the SMs of this stream have no room for a cluster of {self._name}")
+        self._roomy_streams.add(stream)
 
 
 class Device:
     """What a launch plan asks of the GPU. `folder` holds the plan's cubins."""
 
-    tensor_map = TensorMap
-
     def __init__(self, folder: Path, index: int, vendor: Callable[..., None] | None = None) -> None:
         self.folder, self.index, self._vendor = folder, index, vendor
-        # A thread that has only taken memory from torch's cache has no current context yet.
-        checked(cu.cuCtxSetCurrent(_context(index)), "opening the GPU")
+        self.has_large_cluster = False
+        ensure_context(index)
 
     @property
     def vendor(self) -> Callable[..., None] | None:
@@ -169,7 +169,12 @@ class Device:
     def launch(
         self, entry: str, grid: Sequence[int], threads: int, shared: int = 0, chained: bool = False, cluster: int = 1
     ) -> Launch:
-        return Launch(self.folder / f"{entry}.cubin", self.index, grid, threads, shared, chained, cluster)
+        self.has_large_cluster |= cluster > PORTABLE_CLUSTER
+        kind = LargeClusterLaunch if cluster > PORTABLE_CLUSTER else Launch
+        return kind(self.folder / f"{entry}.cubin", self.index, grid, threads, shared, chained, cluster)
+
+    def tensor_map(self, shape: Sequence[int], strides: Sequence[int], box: Sequence[int], swizzle: int) -> TensorMap:
+        return TensorMap(describe_gpu(self.index).arch, shape, strides, box, swizzle)
 
     def scratch(self, shape: Sequence[int], dtype: str) -> torch.Tensor:
         """From torch's allocator, so it belongs to this stream, or to the graph being captured."""

@@ -11,6 +11,10 @@ from .selection import Gpu
 Run = Callable[..., None]  # takes the operation's tensors, then its scalars, and launches
 
 
+class ClusterTooLarge(RuntimeError):
+    """A Run raises it on a stream that has only a part of the GPU, as in a green context."""
+
+
 class Plan(NamedTuple):
     broken_constraint: Callable[[Any, Gpu], str | None]
     scratch_bytes: Callable[[Any, Gpu], int]

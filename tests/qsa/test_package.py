@@ -62,7 +62,7 @@ def test_an_operation_is_emitted_with_what_it_calls_and_its_scratch_is_bounded(c
 
     kernels = import_package(tmp_path / "out" / f"only_{op}")
 
-    assert set(kernels.__all__) == {op, *brought, "NotTunedError", "UntunedWarning", "scratch_bytes"}
+    assert set(kernels.__all__) == {op, *brought, "NotTunedError", "UntunedWarning", "preload", "scratch_bytes"}
     if brought:
         assert 100 * MIB < kernels.scratch_bytes(op, tokens=8192, kv_len=131072) <= 256 * MIB
         assert kernels.scratch_bytes(op, tokens=8192, kv_len=1 << 20, heads=16, head_dim=256, batch=4) <= 256 * MIB

@@ -1,0 +1,117 @@
+"""Stands in for the CUDA driver. It takes cuda-bindings' own types, and keeps contexts as cuda.h describes them."""
+
+import contextlib
+import ctypes
+from types import SimpleNamespace
+
+import torch
+from cuda.bindings import driver as cu
+
+from autotune.runtime import driver, launcher, tensor_map
+
+OK = cu.CUresult.CUDA_SUCCESS
+PRIMARY = [100, 101]  # by GPU
+GREEN, GREEN_STREAM, SIDE_STREAM = 200, 7, 8  # the context is a part of GPU 0, with no room for a large cluster
+CACHES = driver.primary_context, launcher._load, launcher._parameter_sizes, launcher.load_kernels
+
+
+class FakeDriver:
+    """Every kernel has one parameter, a pointer."""
+
+    def __init__(self, gpu):
+        self.gpu, self.version, self.stack, self.stream, self.index = gpu, 13000, [], 0, 0
+        self.loads, self.launches, self.failures, self.questions, self.maps = [], [], [], 0, []
+
+    @contextlib.contextmanager
+    def installed(self, monkeypatch):
+        for name in vars(FakeDriver):
+            if name.startswith("cu"):
+                assert hasattr(cu, name)
+                monkeypatch.setattr(cu, name, getattr(self, name))
+        number, pointer = ctypes.c_int, ctypes.c_void_p
+        sizes, box = ctypes.POINTER(ctypes.c_uint64), ctypes.POINTER(ctypes.c_uint32)
+        kind = ctypes.CFUNCTYPE(number, pointer, number, number, pointer, sizes, sizes, box, box, *[number] * 4)
+        callback = kind(self.encode)
+        untyped = ctypes.CDLL(None)._FuncPtr(ctypes.cast(callback, pointer).value)  # as a library's functions are
+        monkeypatch.setattr(tensor_map, "_encoder", lambda: untyped)
+        monkeypatch.setattr(launcher, "describe_gpu", lambda _: self.gpu)
+        monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: self.stream, raising=False)
+        answers = {"is_available": lambda: True, "device_count": lambda: 1, "current_device": lambda: self.index}
+        for name, answer in (answers | {"device": lambda _: contextlib.nullcontext()}).items():
+            monkeypatch.setattr(torch.cuda, name, answer)
+        for cache in CACHES:
+            cache.cache_clear()
+        yield self
+        for cache in CACHES:
+            cache.cache_clear()
+
+    def fail(self, name, *values):
+        self.failures.append(name)
+        return getattr(cu.CUresult, f"CUDA_ERROR_{name}"), *values
+
+    def context_of(self, stream):
+        return {GREEN_STREAM: GREEN, SIDE_STREAM: PRIMARY[0]}[int(stream)] if int(stream) else self.stack[-1]
+
+    def fits(self, function, config):
+        clusters = [
+            one.value.clusterDim.x for one in config.attrs if one.id == one.id.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        ]
+        return max(clusters, default=1) <= 8 or (function.opted_in and self.context_of(config.hStream) != GREEN)
+
+    def cuDriverGetVersion(self):
+        return OK, self.version
+
+    def cuDeviceGet(self, index):
+        return OK, cu.CUdevice(index)
+
+    def cuDevicePrimaryCtxRetain(self, device):
+        return OK, cu.CUcontext(PRIMARY[int(device)])
+
+    def cuCtxGetCurrent(self):
+        return OK, cu.CUcontext(self.stack[-1] if self.stack else 0)
+
+    def cuCtxSetCurrent(self, context):
+        self.stack[-1:] = [int(context)]
+        return (OK,)
+
+    def cuCtxPushCurrent(self, context):
+        self.stack.append(int(context))
+        return (OK,)
+
+    def cuCtxPopCurrent(self):
+        return OK, cu.CUcontext(self.stack.pop())
+
+    def cuStreamGetCtx(self, stream):
+        return OK, cu.CUcontext(self.context_of(stream))
+
+    def cuModuleLoadData(self, image):
+        self.loads.append((image, self.stack[-1]))
+        return OK, image
+
+    def cuModuleGetFunction(self, module, name):
+        return OK, SimpleNamespace(image=module, opted_in=False)
+
+    def cuFuncGetAttribute(self, attribute, function):
+        return OK, 0
+
+    def cuFuncSetAttribute(self, function, attribute, value):
+        function.opted_in |= attribute == attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+        return (OK,)
+
+    def cuFuncGetParamInfo(self, function, position):
+        return self.fail("INVALID_VALUE", None, None) if position else (OK, 0, 8)
+
+    def cuOccupancyMaxActiveClusters(self, function, config):
+        self.questions += 1
+        return OK, int(self.fits(function, config))
+
+    def cuLaunchKernelEx(self, config, function, parameters, extra):
+        if not self.fits(function, config):
+            return self.fail("INVALID_CLUSTER_SIZE")
+        self.launches.append((config.gridDimX, int(config.hStream)))
+        return (OK,)
+
+    def encode(self, to, dtype, rank, address, shape, strides, box, steps, *modes):
+        self.maps.append((to, dtype, address, shape[:rank], strides[: rank - 1], box[:rank], steps[:rank], modes))
+        ctypes.memset(to, 0xFF, 128)
+        return 0 if address % 16 == 0 else 1

@@ -1,0 +1,157 @@
+"""What the launcher asks of the driver, which is a stand-in here. The cubins and the plans are real."""
+
+import pytest
+import torch
+
+from autotune.codegen.recipe import Entry, Recipe
+from autotune.emit.cached import cached_package
+from autotune.runtime import dispatch
+from autotune.runtime.cubin import parameter_count
+from autotune.runtime.dispatch import Dispatcher
+from autotune.runtime.launcher import Device
+from autotune.runtime.plans import ClusterTooLarge
+from autotune.runtime.selection import UntunedWarning
+from autotune.spaces.space import load_space
+from autotune.tables.catalog import Listing
+from autotune.tables.store import Results
+from tests.runtime.fake_driver import GREEN, GREEN_STREAM, PRIMARY, SIDE_STREAM, FakeDriver
+from tests.samples import H100, LAUNCH, OP, row, shape, write_results, write_space
+
+TENSORS = [torch.empty(8)] * 3
+CLUSTER, ALONE = 16, 1  # the blocks of the tuned kernel, and of the fallback
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    with FakeDriver(H100).installed(monkeypatch) as driver:
+        yield driver
+
+
+@pytest.fixture(scope="module")
+def package(tmp_path_factory, builder):
+    """The catalog and the folder of kernels for two architectures."""
+    folder = tmp_path_factory.mktemp("package")
+    space = write_space(
+        folder,
+        knobs={"tile": [CLUSTER, ALONE]},
+        scratch={},
+        launches=[LAUNCH | {"grid": ["tile"], "cluster": "tile"}],
+        file={"fallbacks": [{"variant": "tiny", "config": {"tile": ALONE}}]},
+    )
+    results = Results(write_results(folder / "results", [row(8, "tiny", {"tile": CLUSTER})]))
+    listing = Listing(load_space(OP, [space]), results.tables(OP), [80])
+    return listing.catalog, cached_package([listing], builder, lambda _: None) / "kernels"
+
+
+def bind(package, **sizes):
+    return Dispatcher(OP.signature, *package).bind(OP.signature.dense_call(**shape(8, **sizes)), 0)
+
+
+@pytest.mark.parametrize(("before", "after"), [([], PRIMARY[:1]), ([PRIMARY[0], GREEN], [PRIMARY[0], GREEN])])
+def test_a_thread_keeps_its_context_and_gets_one_only_if_it_has_none(driver, package, before, after):
+    driver.stack = [*before]
+    bind(package)
+    assert driver.stack == after
+    assert {context for _, context in driver.loads} == {PRIMARY[0]}
+
+
+def test_a_kernel_is_loaded_on_its_own_gpu_whichever_is_current(driver, package):
+    driver.stack = PRIMARY[:1]
+    Device(next(package[1].glob("sm_90/*/*")), 1).launch("fill", [1], 32)
+    assert ([context for _, context in driver.loads], driver.stack) == (PRIMARY[1:], PRIMARY[:1])
+
+
+def test_a_driver_before_cuda_13_is_refused_before_anything_is_loaded(driver, package):
+    driver.version = 12080
+    with pytest.raises(RuntimeError, match=r"supports CUDA 12\.8, and these kernels need 13\.0\. Update the driver"):
+        bind(package)
+    assert not driver.loads
+
+
+@pytest.mark.filterwarnings("ignore::autotune.runtime.selection.UntunedWarning")
+@pytest.mark.parametrize("first", [bind, lambda package: dispatch.preload(package[1], "cuda")], ids=["call", "preload"])
+def test_no_later_call_loads_a_kernel_and_no_call_of_the_driver_fails(driver, package, first):
+    first(package)
+    loaded = sorted(image for image, _ in driver.loads)
+    assert loaded == sorted(cubin.read_bytes() for cubin in (package[1] / "sm_90").rglob("*.cubin"))
+
+    for sizes in ({}, {"dtype": "fp16"}, {"k": 64}):
+        bind(package, **sizes)(*TENSORS)
+    assert (len(driver.loads), len(driver.launches), driver.failures) == (len(loaded), 3, [])
+
+
+def test_preloading_for_the_cpu_does_nothing(driver, package):
+    dispatch.preload(package[1], "cpu")
+    assert not driver.loads
+
+
+@pytest.mark.parametrize("streams", [[GREEN_STREAM, 0, GREEN_STREAM], [0, GREEN_STREAM, SIDE_STREAM]])
+def test_a_fallback_serves_just_the_streams_that_have_no_room_for_a_cluster(driver, package, streams):
+    run = bind(package)
+    with pytest.warns(UntunedWarning, match="needs `a stream with room for its cluster`") as caught:
+        for driver.stream in streams:
+            run(*TENSORS)
+    assert driver.launches == [(ALONE if stream == GREEN_STREAM else CLUSTER, stream) for stream in streams]
+    assert (len(caught), driver.failures, driver.stack) == (1, [], PRIMARY[:1])
+
+
+@pytest.mark.filterwarnings("ignore::autotune.runtime.selection.UntunedWarning")
+def test_the_default_stream_follows_a_green_context_that_comes_and_goes(driver, package):
+    run = bind(package)
+    for driver.stack in ([PRIMARY[0]], [PRIMARY[0], GREEN], [PRIMARY[0], GREEN], [PRIMARY[0]]):
+        run(*TENSORS)
+    assert [blocks for blocks, _ in driver.launches] == [CLUSTER, ALONE, ALONE, CLUSTER]
+
+
+def test_the_driver_is_asked_once_about_a_stream_with_room(driver, package):
+    run = bind(package)
+    for driver.stream in [0, 0, SIDE_STREAM, 0, SIDE_STREAM]:
+        run(*TENSORS)
+    assert driver.questions == 2
+
+
+def test_with_no_fallback_a_cluster_that_does_not_fit_is_an_error(driver, package):
+    driver.stream, (catalog, kernels) = GREEN_STREAM, package
+    with pytest.raises(ClusterTooLarge, match="no room for a cluster of fill"):
+        bind((catalog._replace(fallbacks={}), kernels))(*TENSORS)
+
+
+PARAMETERS = """struct Block { char bytes[%d]; };
+extern "C" __global__ void none() {}
+extern "C" __global__ void three_more(int* to) { *to = 1; }
+extern "C" __global__ void three(int* to, const __grid_constant__ Block block, float unused) { *to = block.bytes[*to]; }
+"""
+
+
+@pytest.mark.parametrize(("arch", "block_bytes"), [(80, 128), (90, 128), (90, 8192), (100, 128), (120, 8192)])
+def test_a_cubin_says_how_many_parameters_each_entry_has(builder, arch, block_bytes):
+    kernel = builder.follow(Recipe("cuda", arch, PARAMETERS % block_bytes, {}, [Entry("three")])).result()
+    cubin = (kernel.folder / "three.cubin").read_bytes()
+    assert [parameter_count(cubin, entry) for entry in ("none", "three_more", "three")] == [0, 1, 3]
+
+
+def test_a_plan_that_passes_too_few_arguments_is_refused(driver, package):
+    with pytest.raises(RuntimeError, match=r"fill has parameters of \[8\] bytes"):
+        Device(next(package[1].glob("sm_90/*/*")), 0).launch("fill", [1], 32)()
+
+
+def test_a_tensor_map_is_encoded_innermost_first_into_aligned_memory(driver):
+    tensor, encode = (
+        torch.empty(64, 5, 72).half(),
+        Device(None, 0).tensor_map([3, 5, 64], [1 << 32, 72], [2, 1, 64], 128),
+    )
+    assert {encode(part) for part in tensor} == {b"\xff" * 128}
+    assert {to % 128 for to, *_ in driver.maps} == {0}
+    assert driver.maps[0][1:] == (1, tensor.data_ptr(), [64, 5, 3], [144, 1 << 33], [64, 1, 2], [1] * 3, (0, 3, 3, 0))
+    with pytest.raises(RuntimeError, match="encoding a tensor map failed with CUDA_ERROR_INVALID_VALUE"):
+        encode(tensor.flatten()[1:])
+
+
+@pytest.mark.parametrize(
+    ("arch", "rows", "overlapping", "cleared"),
+    [(90, 8, 1, 0), (100, 1023, 1, 1), (120, 8, 1, 1), (100, 1024, 1, 0), (103, 1000, 1000, 1)],
+)
+def test_blackwells_map_of_a_small_tensor_has_bit_85_cleared(driver, arch, rows, overlapping, cleared):
+    driver.gpu = H100._replace(arch=arch)
+    encode = Device(None, 0).tensor_map([overlapping, rows, 64], [64, 64], [1, 8, 64], 128)
+    assert int.from_bytes(encode(torch.empty(rows, 64).half()), "little") == 2**1024 - 1 - (cleared << 85)
