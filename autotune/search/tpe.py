@@ -39,7 +39,9 @@ class Tpe:
         self._candidates, self._random = candidates, np.random.default_rng(seed)
         self._lattices = {variant: Lattice(candidates, variant) for variant in variants}
         self._variants = CategoricalDistribution(variants or [""])
-        sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=STARTUP_TRIALS)
+        sampler = optuna.samplers.TPESampler(
+            seed=seed, n_startup_trials=STARTUP_TRIALS, multivariate=True, constant_liar=True
+        )
         self._study = optuna.create_study(sampler=sampler)
 
     def snap(self, candidate: Candidate, untried: NDArray[np.bool_]) -> int | None:
