@@ -15,7 +15,7 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")  # an undersc
 
 
 def as_junit(verdicts: Verdicts) -> str:
-    """A suite for each table and a case for each row. A stale row that is allowed counts as skipped."""
+    """A suite for each table, a case for each row. An unverified row is skipped, as is a stale one that is allowed."""
     root = ElementTree.Element("testsuites", name="tilefit check")
     for subject, rows in itertools.groupby(verdicts.rows, lambda verdict: verdict.subject):
         suite = ElementTree.SubElement(root, "testsuite", name=subject)
@@ -24,13 +24,14 @@ def as_junit(verdicts: Verdicts) -> str:
             status, detail = verdict.finding.status, verdict.finding.detail
             if verdicts.fails(verdict):
                 ElementTree.SubElement(case, "failure", type=status, message=f"{status}: {detail}").text = detail
-            elif status == "stale":
+            elif status in ("stale", "unverified"):
                 ElementTree.SubElement(case, "skipped", message=f"{status}: {detail}")
             elif detail:
                 ElementTree.SubElement(case, "system-out").text = f"{status}: {detail}"
     for group in (root, *root):
         for total, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
             group.set(total, str(len(group.findall(f".//{tag}"))))
+    del root.attrib["skipped"]  # JUnit's schema has it for a suite only
     ElementTree.indent(root)
     return _NOT_XML.sub("\N{REPLACEMENT CHARACTER}", ElementTree.tostring(root, "unicode")) + "\n"
 

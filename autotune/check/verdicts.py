@@ -53,8 +53,18 @@ class Verdicts:
         return status in FAILURES and not (self.allow_stale and status == "stale")
 
     @property
+    def failed(self) -> bool:
+        return any(map(self.fails, self.rows))
+
+    @property
+    def inconclusive(self) -> bool:
+        """A static check knows nothing about an unverified row. The vendor's rows have no code, and prove nothing."""
+        unverified = [verdict.finding.status == "unverified" for verdict in self.rows if verdict.stored.compiler]
+        return self.static and any(unverified) and (all(unverified) or not self.allow_stale)
+
+    @property
     def passed(self) -> bool:
-        return not any(map(self.fails, self.rows))
+        return not (self.failed or self.inconclusive)
 
     @property
     def counts(self) -> Counter[str]:
@@ -63,7 +73,8 @@ class Verdicts:
     @property
     def headline(self) -> str:
         tally = ", ".join(f"{count} {status}" for status, count in self.counts.most_common())
-        return f"{'Passed' if self.passed else 'Failed'}: {tally}{' (static: nothing was run)' if self.static else ''}."
+        outcome = "Passed" if self.passed else "Failed" if self.failed else "Inconclusive"
+        return f"{outcome}: {tally}{' (static: nothing was run)' if self.static else ''}."
 
     def commands(self) -> dict[str, list[str]]:
         """For each card, those that tune its failed and stale rows again, and no others."""

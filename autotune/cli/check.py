@@ -22,7 +22,7 @@ def check(
     tp: options.Tp = 1,
     static: Annotated[bool, Option("--static", help="Only what needs no GPU, on every card's tables.")] = False,
     tolerance: options.Tolerance = 5,
-    allow_stale: Annotated[bool, Option("--allow-stale", help="List stale rows, but do not fail on them.")] = False,
+    allow_stale: Annotated[bool, Option("--allow-stale", help="Do not fail on stale or some unverified rows.")] = False,
     update: Annotated[bool, Option("--update", help="Store new times for stale rows that still pass.")] = False,
     spaces: options.Spaces = None,
     folder: options.Folder = None,
@@ -95,5 +95,11 @@ def check(
         print(verdicts.headline)
     for path, write in summaries:
         write_output(path, write(verdicts))
-    if not verdicts.passed:
+    if verdicts.failed:
         raise Exit(1)
+    if verdicts.inconclusive:
+        compilers = {verdict.stored.compiler for verdict in verdicts.rows if verdict.finding.status == "unverified"}
+        raise UserError(
+            f"the unverified rows could not be compared: they were measured under {', '.join(sorted(compilers))}. "
+            "Check in a separate environment that has those compilers, or run `tilefit check --update` on the card."
+        )

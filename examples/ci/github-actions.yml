@@ -17,12 +17,12 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 30
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with: {fetch-depth: 0}
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with: {python-version: "3.12", cache: pip}
       - run: pip install -r requirements.txt
-      - uses: actions/cache@v4
+      - uses: actions/cache@v5
         with:
           path: ~/.cache/tilefit/kernels
           key: tilefit-${{ hashFiles('requirements.txt', 'results/**') }}
@@ -40,22 +40,29 @@ jobs:
 
   measured:
     needs: static
-    # A pull request can change the code that runs, so a fork's gets no card of yours.
-    if: github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository
+    # A pull request brings its own copy of this file, so no line here can keep a fork off your cards. The runner group
+    # does: limit it to this workflow on main. Without that setting, use self-hosted runners in private repositories only.
+    if: github.event_name != 'pull_request'
     strategy:
       fail-fast: false
       matrix:
         gpu: [h100-sxm]  # your runners' labels: one for each folder of results/
-    runs-on: [self-hosted, "${{ matrix.gpu }}"]  # one runner for each card, so that no other job disturbs the times
+    runs-on:  # one runner for each card, so that no other job disturbs the times
+      group: tilefit
+      labels: ${{ matrix.gpu }}
     timeout-minutes: 60
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
         with: {python-version: "3.12"}
-      - run: pip install -r requirements.txt
+      - name: Install apart from whatever else the host runs
+        run: |
+          python -m venv "$RUNNER_TEMP/venv"
+          "$RUNNER_TEMP/venv/bin/pip" install -r requirements.txt
+          echo "$RUNNER_TEMP/venv/bin" >> "$GITHUB_PATH"
       - name: Each row is right, and as fast as it was
         run: tilefit check --results results --junit junit.xml --markdown "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:
           name: junit-${{ matrix.gpu }}

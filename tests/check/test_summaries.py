@@ -35,11 +35,12 @@ def rendered(found):
 def test_junit_has_a_case_for_each_row_and_fails_those_that_the_command_does():
     statuses = ["ok", "unverified", "updated", "stale", "slower", "wrong", "broken"]
     strict = verdicts(*((row(m), status, "why") for m, status in enumerate(statuses, 1)))
-    for found, failed, skipped in ((strict, statuses[3:], 0), (replace(strict, allow_stale=True), statuses[4:], 1)):
+    for found, failed, skipped in ((strict, statuses[3:], 1), (replace(strict, allow_stale=True), statuses[4:], 2)):
         root = ElementTree.fromstring(as_junit(found))
         assert [failure.get("type") for failure in root.iter("failure")] == failed
-        for group in (root, root[0]):
-            assert [int(group.get(total)) for total in ("tests", "failures", "skipped")] == [7, len(failed), skipped]
+        assert root.attrib == {"name": "tilefit check", "tests": "7", "failures": str(len(failed)), "errors": "0"}
+        assert [int(root[0].get(total)) for total in ("tests", "failures", "skipped")] == [7, len(failed), skipped]
+        assert root[0][1].find("skipped").get("message") == "unverified: why"
     assert root[0][0].attrib == {"classname": "h100-sxm/qkv_a_gemm", "name": "m=1,n=2112,k=7168,dtype=bf16"}
 
 

@@ -23,3 +23,8 @@ def test_each_command_passes_and_the_measured_one_can_fail(card, cli, tmp_path, 
     card.script({1: {"us": 11.0}})
     assert [cli(*words).status for words in commands] == [0, 0, 1]
     assert "**slower**" in Path("GITHUB_STEP_SUMMARY").read_text() and "<failure" in Path("junit.xml").read_text()
+
+
+def test_a_card_is_reached_only_through_a_runner_group_and_never_by_a_pull_request():
+    [job] = (job for job in yaml.safe_load(WORKFLOW.read_text())["jobs"].values() if job["runs-on"] != "ubuntu-latest")
+    assert job["runs-on"]["group"] and job["if"] == "github.event_name != 'pull_request'"

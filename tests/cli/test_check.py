@@ -79,10 +79,30 @@ def test_a_comment_in_a_triton_template_changes_no_fingerprint(cli, tmp_path):
     assert verdict(outcome) == (0, ["ok"])
 
 
-def test_another_compilers_row_is_unverified_and_passes(check, rows):
-    outcome = check([rows[0] | {"compiler": "nvrtc 12.0", "fingerprint": "0"}])
-    assert outcome.status == 0
-    assert "measured under nvrtc 12.0" in outcome.stdout and "Passed: 1 unverified" in outcome.stdout
+OTHER_COMPILER = {"compiler": "nvrtc 12.0", "fingerprint": "0"}
+
+
+@pytest.mark.parametrize("flags", [[], ["--allow-stale"]])
+def test_a_check_that_compared_no_generated_row_does_not_pass(check, rows, tmp_path, flags):
+    summary = tmp_path / "summary.md"
+    outcome = check([rows[0] | OTHER_COMPILER, rows[1]], "--markdown", summary, *flags)
+    assert outcome.status == 2 and "measured under nvrtc 12.0" in outcome.stderr
+    for text in (outcome.stdout, summary.read_text()):
+        assert "Inconclusive: 1 unverified, 1 ok" in text and "Passed" not in text
+
+
+@pytest.mark.parametrize(
+    ("changes", "flags", "status"),
+    [
+        ({}, [], 2),
+        ({}, ["--allow-stale"], 0),
+        ({"fingerprint": "0"}, [], 1),
+        ({"fingerprint": "0"}, ["--allow-stale"], 0),
+    ],
+)
+def test_some_unverified_rows_pass_only_where_stale_ones_would(check, rows, changes, flags, status):
+    outcome = check([rows[0] | OTHER_COMPILER, rows[0] | {"shape": shape(16)} | changes], "--json", *flags)
+    assert (outcome.status, outcome.json()["passed"]) == (status, status == 0)
 
 
 @pytest.mark.parametrize(
