@@ -13,9 +13,11 @@ import torch
 from ..errors import UserError
 from ..ops import operation
 from ..ops.problem import Function, Tensors, problem, turns
+from ..runtime.driver import supported_cuda
 from ..runtime.launcher import describe_gpu
 from ..runtime.signature import Shape
 from . import floor, gate, timer
+from .occupancy import driver_version
 from .pinned import pinned
 from .reports import Failure, Host, Probe, Race, Timing
 
@@ -30,29 +32,28 @@ CLEAR_LOSS = 1.15  # a candidate this much slower than the best gets no second r
 
 
 def identify_gpu() -> str | None:
-    """As nvidia-smi knows it. This opens no context, so the GPU stays as idle as it was."""
+    """The whole card as nvidia-smi knows it, since MIG slices share its clock. This opens no context."""
     if not torch.cuda.is_available():
         return None
     driver, device, identity = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
     driver.cuInit(0)
     driver.cuDeviceGet(ctypes.byref(device), 0)
-    driver.cuDeviceGetUuid_v2(identity, device)
+    driver.cuDeviceGetUuid(identity, device)  # the later version of this function names the slice
     return f"GPU-{uuid.UUID(bytes=identity.raw)}"
 
 
 def describe_host() -> Host:
-    if not torch.cuda.is_available():
+    if not (identity := identify_gpu()):
         raise UserError(
             "this command needs a CUDA GPU, and torch finds none. Run it on the card that you serve with. "
             "`tune --dry-run` and `check --static` need none."
         )
     torch.backends.cuda.matmul.allow_tf32 = False  # the gate's reference is true float32
-    gpu, version = describe_gpu(0), ctypes.c_int()
+    gpu = describe_gpu(0)
     if gpu.arch < 80:
         raise UserError(f"{gpu.name} has no bf16 tensor cores. Use a card of compute capability 8.0 or later.")
-    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
-    driver = f"CUDA {version.value // 1000}.{version.value % 1000 // 10}"
-    return Host(gpu, {"driver": driver, "torch": str(torch.__version__)})
+    driver = {"driver": supported_cuda(), "driver_version": driver_version(identity)}
+    return Host(gpu, driver | {"torch": str(torch.__version__)})
 
 
 class Stage(NamedTuple):

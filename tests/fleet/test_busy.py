@@ -1,11 +1,17 @@
 """A GPU that another process is using is refused. A script stands in for nvidia-smi."""
 
+import ctypes
+import mmap
 import os
+import uuid
+from types import SimpleNamespace
 
 import pytest
 
-from autotune.measure import occupancy
+from autotune.errors import UserError
+from autotune.measure import occupancy, rig
 from tests.fake_gpu.card import TOP
+from tests.samples import H100
 
 UUID = "GPU-00000000-1111-2222-3333-444444444444"
 STRANGER = "4194303, python serve.py, --port 1"
@@ -14,6 +20,7 @@ test "$1" = --id={UUID} || exit 6
 case "$2" in
   --query-compute-apps=pid,process_name) cat "$0.processes" ;;
   --query-gpu=memory.used,utilization.gpu) head -n 1 "$0.loads"; sed -i '1{{$!d}}' "$0.loads" ;;
+  --query-gpu=driver_version) echo 580.95.05 ;;
   *) exit 2 ;;
 esac
 """
@@ -82,3 +89,40 @@ def test_when_nvidia_smi_cannot_tell_the_run_says_so_and_goes_on(card, smi):
     card.script({}, uuid="GPU-unknown")
 
     assert "nvidia-smi does not say whether this GPU is idle" in card.tune().stderr
+
+
+@pytest.fixture
+def notebook(tmp_path, monkeypatch):
+    """This process then looks like one that has a CUDA context."""
+    (file := tmp_path / "uvm").write_bytes(b"0")
+    monkeypatch.setattr(occupancy, "CONTEXT_FILE", bytes(file))
+    with file.open("r+b") as opened, mmap.mmap(opened.fileno(), 0):
+        yield
+
+
+def test_in_a_container_the_process_that_started_tilefit_is_no_stranger_under_the_hosts_pid(smi, notebook):
+    smi("4194302, python", "9000, 0")
+    occupancy.require_idle(pytest.fail, UUID)
+    for processes, load in [
+        (f"4194302, python\n{STRANGER}", "9000, 0"),
+        (f"{os.getpid()}, python\n{STRANGER}", "9000, 0"),
+        ("4194302, python", "9000, 97"),
+    ]:
+        smi(processes, load)
+        with pytest.raises(UserError, match="the GPU is in use"):
+            occupancy.require_idle(pytest.fail, UUID)
+
+
+def test_a_mig_slice_is_known_by_its_card_and_a_host_by_its_drivers_own_version(smi, monkeypatch):
+    def name_card(identity, _):
+        ctypes.memmove(identity, uuid.UUID(UUID.removeprefix("GPU-")).bytes, 16)
+
+    driver = SimpleNamespace(cuInit=int, cuDeviceGet=lambda *_: 0, cuDeviceGetUuid=name_card)
+    monkeypatch.setattr(rig.ctypes, "CDLL", lambda _: driver)
+    monkeypatch.setattr(rig.torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(rig, "describe_gpu", lambda _: H100)
+    monkeypatch.setattr(rig, "supported_cuda", lambda: "CUDA 13.0")
+
+    assert rig.identify_gpu() == UUID
+    assert rig.describe_host().software["driver_version"] == "580.95.05"
+    assert occupancy.driver_version("GPU-unknown") == "unknown"
