@@ -25,7 +25,8 @@ def error_of(result: Tensor, answer: Expected) -> float:
 def enter(peer: Peer, sets: Sequence[Tensors], answer: Expected) -> tuple[PeerResult, list[PeerCall]]:
     """Its planned call for each set, or none if it cannot be timed. `answer` is the first set's main output."""
     if reason := peer.missing():
-        return PeerResult(peer.name, "missing", f"{reason}; pip installs it as {peer.package}"), []
+        advice = f"install {peer.package} in an environment apart from your server's, as it may replace torch"
+        return PeerResult(peer.name, "missing", f"{reason}; {advice}"), []
     calls = []
     try:
         for tensors in sets:

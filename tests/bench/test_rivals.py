@@ -14,7 +14,7 @@ ANSWER = Expected(SETS[0]["x"], 0)
 @pytest.mark.parametrize(
     ("module", "prepare", "status", "detail"),
     [
-        ("absent_peer", lambda x: lambda: x, "missing", "not installed; pip installs it as wheel"),
+        ("absent_peer", lambda x: lambda: x, "missing", "not installed; install wheel in an environment apart"),
         ("torch", lambda x: None, "declined", "does not serve"),
         ("torch", lambda x: lambda: x[9], "failed", "IndexError: index 9"),
         ("torch", lambda x: lambda: 1.5 * x, "wrong", "error is 0.5"),
