@@ -24,8 +24,7 @@ def run(tmp_path):
     home = tmp_path / "environment"
     venv.create(home)
     [site] = home.glob("lib/*/site-packages")
-    (site / "borrowed.pth").write_text(borrowed := sysconfig.get_path("purelib"))
-    (site / "nvidia").symlink_to(f"{borrowed}/nvidia")  # the search for NVRTC follows no .pth file
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
     def run(program, *arguments):

@@ -7,7 +7,8 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-OLDEST_CUDA = (13, 0)  # that of the compiler which made the cubins
+OLDEST_CUDA = 13  # that of the compiler which made the cubins
+_UPDATE = "Update the driver to 580 or later. torch can stay as it is."
 
 
 def checked(result: tuple[Any, ...], action: str) -> Any:
@@ -20,11 +21,8 @@ def checked(result: tuple[Any, ...], action: str) -> Any:
 def supported_cuda() -> str:
     """The latest version of CUDA that the driver supports, which must be recent enough."""
     major, minor = divmod(checked(cu.cuDriverGetVersion(), "asking for the driver's version") // 10, 100)
-    if (major, minor) < OLDEST_CUDA:
-        raise RuntimeError(
-            f"the NVIDIA driver supports CUDA {major}.{minor}, and these kernels need 13.0. "
-            "Update the driver to 580 or later. torch can stay as it is."
-        )
+    if major < OLDEST_CUDA:
+        raise RuntimeError(f"the NVIDIA driver supports CUDA {major}.{minor}, and these kernels need 13.0. {_UPDATE}")
     return f"CUDA {major}.{minor}"
 
 
