@@ -24,7 +24,8 @@ __device__ inline float prepare_query(Tile<kRows> (&q)[kTiles], int row) {
     for (u32 pair : pairs[turn]) largest = __vmaxu2(largest, pair & 0x7fff7fff);
   }
   const float top = max_of_lanes<1, 8>(__uint_as_float(max(largest << 16, largest) & 0x7f800000));
-  const float inverse = kDtype == Dtype::bf16 ? top * 0x1p-14f : 1.f;
+  // A row that is not finite gets a factor that is, or it would spoil the -inf of a row that sees no key.
+  const float inverse = kDtype == Dtype::bf16 ? fminf(top, 0x1p127f) * 0x1p-14f : 1.f;
   const float factor = __uint_as_float(0x7f000000 - __float_as_uint(inverse));
   __syncwarp();
 #pragma unroll
