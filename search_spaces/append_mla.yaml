@@ -15,7 +15,7 @@ variants:
         warps: warps
         chained: chained
         args: [latent, k_rope, kv_cache, slots, kv_scale, kv_factor, scale_on_device, holds_scales,
-               tokens, page_size, pages, latent_stride, rope_stride, page_stride, slot_stride]
+               tokens, page_size, pages, latent_stride, rope_stride, page_stride, slot_stride, bad_slot]
 
   portable:
     <<: *unaligned

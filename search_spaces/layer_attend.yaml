@@ -54,7 +54,8 @@ variants:
           [block_table, seq_lens, table_stride, per_page, kv_len, page_size, workers, batch,
            kv_cache, page_stride, slot_stride, 4611686018427387904, per_head, 1, heads, heads, heads, 0,
            1, q, q_batch_stride, 0, q_head_stride, q_rope, rope_batch_stride, 0, rope_head_stride,
-           kv_scale, softmax_scale, kv_factor, 1, 0, scratch, whole, 512 * heads, 0, 512, lse, heads, 0, 1, slots]
+           kv_scale, softmax_scale, kv_factor, 1, 0, scratch, whole, 512 * heads, 0, 512, lse, heads, 0, 1,
+           too_long, slots]
       - entry: project
         grid: [8, heads]
         threads: 256
@@ -64,5 +65,5 @@ variants:
           [block_table, seq_lens, table_stride, per_page, kv_len, page_size, workers, batch,
            kv_cache, page_stride, slot_stride, 4611686018427387904, per_head, 1, heads, heads, heads, 0,
            1, q, q_batch_stride, 0, q_head_stride, q_rope, rope_batch_stride, 0, rope_head_stride,
-           kv_scale, softmax_scale, kv_factor, 1, 0, scratch, whole, 512 * heads, 0, 512, lse, heads, 0, 1, slots,
-           w_uv, w_uv_stride, cu_seqlens, out, tokens]
+           kv_scale, softmax_scale, kv_factor, 1, 0, scratch, whole, 512 * heads, 0, 512, lse, heads, 0, 1,
+           too_long, slots, w_uv, w_uv_stride, cu_seqlens, out, tokens]

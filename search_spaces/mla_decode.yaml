@@ -77,7 +77,7 @@ variants:
            q_rope, rope_batch_stride, rope_token_stride, rope_head_stride,
            kv_scale, softmax_scale, kv_factor, q_len, causal, scratch,
            out, out_batch_stride, out_token_stride, out_head_stride,
-           lse, lse_batch_stride, lse_token_stride, lse_head_stride, slots]
+           lse, lse_batch_stride, lse_token_stride, lse_head_stride, too_long, slots]
       - &merge_parts
         entry: merge_parts
         when: merge == 0
@@ -152,7 +152,7 @@ variants:
            q_rope, rope_batch_stride, rope_token_stride, rope_head_stride,
            kv_scale, softmax_scale, kv_factor, q_len, causal, scratch,
            out, out_batch_stride, out_token_stride, out_head_stride,
-           lse, lse_batch_stride, lse_token_stride, lse_head_stride, slots, cache_map]
+           lse, lse_batch_stride, lse_token_stride, lse_head_stride, too_long, slots, cache_map]
       - {<<: *merge_parts, when: true}
 
   portable: &portable
@@ -210,7 +210,7 @@ variants:
                heads, q_len, kv_len, page_size, splits, least_run, rope_offset,
                q_batch_stride, q_token_stride, q_head_stride, rope_batch_stride, rope_token_stride, rope_head_stride,
                page_stride, slot_stride, table_stride, out_batch_stride, out_token_stride, out_head_stride,
-               lse_batch_stride, lse_token_stride, lse_head_stride]
+               lse_batch_stride, lse_token_stride, lse_head_stride, too_long]
       - entry: merge
         grid: [split_rows * 512 // merge_width]
         stages: 1

@@ -63,7 +63,7 @@ variants:
                softmax_scale, v_factor, causal, heads, batch, tokens, keys, rope_offset,
                q_token_stride, q_head_stride, k_token_stride, k_head_stride, rope_token_stride, rope_head_stride,
                v_token_stride, v_head_stride, out_token_stride, out_head_stride, lse_token_stride, lse_head_stride,
-               q_map, k_map, rope_map, v_map]
+               bad_offsets, q_map, k_map, rope_map, v_map]
 
   folded:
     <<: *persistent
@@ -109,7 +109,8 @@ variants:
                softmax_scale, v_factor, has_q_scale, has_k_scale, has_v_scale, causal,
                heads, batch, tokens, keys, tiles, section_heads, rope_offset,
                q_token_stride, q_head_stride, k_token_stride, k_head_stride, rope_token_stride, rope_head_stride,
-               v_token_stride, v_head_stride, out_token_stride, out_head_stride, lse_token_stride, lse_head_stride]
+               v_token_stride, v_head_stride, out_token_stride, out_head_stride, lse_token_stride, lse_head_stride,
+               bad_offsets]
 
   # The same kernel with no promise of alignment, for layouts that nothing else takes.
   unaligned:

@@ -34,7 +34,7 @@ variants:
       - entry: score
         grid: [jobs * splits]
         chained: true
-        args: [block_table, seq_lens, table_stride, per_page, kv_len, page_size, k_cache, page_stride,
+        args: [block_table, seq_lens, table_stride, per_page, kv_len, page_size, k_cache, page_stride, too_long,
                q, weights, out, heads, q_len, splits, q_batch_stride, q_token_stride, q_head_stride,
                weights_batch_stride, weights_token_stride, out_stride]
 
@@ -64,7 +64,7 @@ variants:
         warps: warps
         stages: 3
         chained: chained
-        args: [block_table, seq_lens, k_cache, kv_len, page_size, table_stride, page_stride,
+        args: [block_table, seq_lens, k_cache, kv_len, page_size, table_stride, page_stride, too_long,
                q, weights, out, heads, q_len, splits, q_batch_stride, q_token_stride, q_head_stride,
                weights_batch_stride, weights_token_stride, out_stride]
 

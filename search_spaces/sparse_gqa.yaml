@@ -45,7 +45,7 @@ variants:
                k_cache, k_batch_stride, k_head_stride, v_cache, v_batch_stride, v_head_stride,
                q, q_batch_stride, q_token_stride, q_head_stride, k_scale, k_scale_stride, v_scale, v_scale_stride,
                out, out_batch_stride, out_token_stride, out_head_stride,
-               lse, lse_batch_stride, lse_token_stride, lse_head_stride, softmax_scale]
+               lse, lse_batch_stride, lse_token_stride, lse_head_stride, too_long, softmax_scale]
 
   masked:
     template: sparse_gqa/masked.cu.j2
@@ -80,7 +80,7 @@ variants:
            k_cache, k_batch_stride, k_head_stride, v_cache, v_batch_stride, v_head_stride,
            q, q_batch_stride, q_token_stride, q_head_stride, k_scale, k_scale_stride, v_scale, v_scale_stride,
            out, out_batch_stride, out_token_stride, out_head_stride,
-           lse, lse_batch_stride, lse_token_stride, lse_head_stride,
+           lse, lse_batch_stride, lse_token_stride, lse_head_stride, too_long,
            masks, spans, left, per_member, pairs, jobs, words, worth, softmax_scale]
       - entry: multiply
         grid: ["max(pairs * cdiv(q_len * group, 128), 1)"]
@@ -133,7 +133,7 @@ variants:
                q_batch_stride, q_token_stride, q_head_stride, k_batch_stride, k_head_stride, k_slot_stride,
                v_batch_stride, v_head_stride, v_slot_stride, indices_batch_stride, indices_token_stride,
                k_scale_stride, v_scale_stride, out_batch_stride, out_token_stride, out_head_stride,
-               lse_batch_stride, lse_token_stride, lse_head_stride]
+               lse_batch_stride, lse_token_stride, lse_head_stride, too_long]
       - entry: merge
         grid: [split_rows * head_dim // 64]
         stages: 1

@@ -87,6 +87,8 @@ class Resolved:
     def _argument(self, source: Source) -> str:
         if tensor_map := self.variant.entry.tensor_maps.get(str(source)):
             return f"{source}({tensor_map.of})"
+        if source in self.variant.signature.reports:
+            return self._bound.setdefault(f"device.reports[{source!r}]", str(source))
         if source in self.variant.signature.scalars:
             return f"float({source})"
         if source in self.variant.signature.optional:

@@ -107,6 +107,7 @@ def recipe_for(space: Space, candidate: Candidate, shape: Shape, arch: int) -> R
     source = render(variant, {**form, **space.op.facts(form), **candidate.config, **resolved.derived(), "arch": arch})
     dtypes = {name: resolved.dtype(dtype) for name, dtype in variant.signature.tensors.items()}
     dtypes |= {name: resolved.dtype(scratch.dtype) for name, scratch in variant.entry.scratch.items()}
+    dtypes |= dict.fromkeys(variant.signature.reports, "int32")
     entries = []
     for launch in resolved.launches:
         arguments = list(enumerate(map(str, launch.args)))

@@ -1,18 +1,20 @@
 """Binds calls to kernels, and remembers the result for each layout."""
 
+import copy
 import functools
 import itertools
 import threading
 import warnings
 from collections.abc import Callable, Collection, Hashable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from .arguments import checked_shape
 from .invariance import BrokenConstraint, largest_piece, select_invariant, series_for
 from .plans import ClusterTooLarge, Run, load_plan
+from .promises import REPORTS, Reports
 from .selection import Catalog, Gpu, UntunedWarning, round_up, rows_for, select
 from .signature import Shape, Signature
 
@@ -49,6 +51,14 @@ def _or_else(run: Run, fallback: Callable[[], Run]) -> Run:
     return run_where_it_fits
 
 
+def _after(check: Callable[[], None], run: Run) -> Run:
+    def check_and_run(*arguments: torch.Tensor | float | None) -> None:
+        check()
+        run(*arguments)
+
+    return check_and_run
+
+
 class Memo(threading.local):
     """A bound plan owns argument buffers, so each thread has its own."""
 
@@ -68,6 +78,13 @@ class Dispatcher:
     def __init__(self, signature: Signature, catalog: Catalog, kernels: Path, *, warns: bool = True) -> None:
         self.signature, self.catalog, self.kernels, self._warns = signature, catalog, kernels, warns
         self._warned: set[str] = set()
+        self.is_quiet = False
+
+    def quiet(self) -> Self:
+        """For a step of the layer, whose planning step alone reports broken promises, and raises earlier ones."""
+        twin = copy.copy(self)
+        twin.is_quiet = True
+        return twin
 
     def choose(self, call: Any, gpu: Gpu) -> Path:
         return self._select(call, gpu)
@@ -99,6 +116,11 @@ class Dispatcher:
         load_kernels(self.kernels, index)
         return Device(folder, index, vendor)
 
+    def reports(self, index: int) -> Reports:
+        from .launcher import pinned_reports
+
+        return REPORTS.get(index) or REPORTS.setdefault(index, pinned_reports(index))
+
     def gpu(self, index: int) -> Gpu:
         from .launcher import describe_gpu
 
@@ -107,10 +129,12 @@ class Dispatcher:
     def bind(
         self, call: Any, index: int, vendor: Callable[..., None] | None = None, batch_invariant: bool = False
     ) -> Run:
-        gpu = self.gpu(index)
+        gpu, reports = self.gpu(index), self.reports(index)
+        words = {one.name: reports.unread if self.is_quiet else reports.address(one) for one in self.signature.promises}
 
         def bind_kernel(folder: Path, too_large: Collection[Path] = ()) -> Run:
             device = self.open(folder, index, vendor)
+            device.reports = words
             run = load_plan(folder).bind(call, gpu, device)
             if not device.has_large_cluster or batch_invariant or not self.catalog.fallbacks:
                 return run
@@ -119,7 +143,7 @@ class Dispatcher:
 
         chosen = self.choose_invariant(call, gpu) if batch_invariant else self.choose(call, gpu)
         with torch.cuda.device(index):
-            run = bind_kernel(chosen)
+            run = bind_kernel(chosen) if self.is_quiet else _after(reports.raise_any, bind_kernel(chosen))
         if torch.cuda.device_count() == 1:
             return run
 

@@ -1,10 +1,11 @@
 """Starts cubins, Triton's and NVRTC's alike, through the CUDA driver API."""
 
+import contextlib
 import ctypes
 import functools
 import itertools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from .arguments import DTYPES
 from .cubin import parameter_count
 from .driver import checked, ensure_context, inside, primary_context
 from .plans import ClusterTooLarge
+from .promises import Reports
 from .selection import Gpu
 from .tensor_map import TENSOR_MAP_BYTES, TensorMap
 
@@ -57,6 +59,24 @@ def load_kernels(kernels: Path, index: int) -> None:
 def _parameter_sizes(cubin: Path, index: int) -> list[int]:
     function, count = _load(cubin, index), parameter_count(cubin.read_bytes(), cubin.stem)
     return [checked(cu.cuFuncGetParamInfo(function, position), "reading a kernel")[1] for position in range(count)]
+
+
+@contextlib.contextmanager
+def _beside_a_capture() -> Iterator[None]:
+    """Lets this thread allocate. What earlier calls did not need may first be needed in a graph capture."""
+    relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    mode = checked(cu.cuThreadExchangeStreamCaptureMode(relaxed), "setting the capture mode")
+    try:
+        yield
+    finally:
+        cu.cuThreadExchangeStreamCaptureMode(mode)
+
+
+def pinned_reports(index: int) -> Reports:
+    """Their memory is never freed, as a captured graph may still write there."""
+    flags = cu.CU_MEMHOSTALLOC_PORTABLE | cu.CU_MEMHOSTALLOC_DEVICEMAP
+    with inside(primary_context(index)), _beside_a_capture():
+        return Reports(int(checked(cu.cuMemHostAlloc(Reports.SIZE, flags), "pinning memory")))
 
 
 class Launch:
@@ -150,6 +170,8 @@ class LargeClusterLaunch(Launch):
 class Device:
     """What a launch plan asks of the GPU. `folder` holds the plan's cubins."""
 
+    reports: Mapping[str, int]  # the address of each promise's word, by its name
+
     def __init__(self, folder: Path, index: int, vendor: Callable[..., None] | None = None) -> None:
         self.folder, self.index, self._vendor = folder, index, vendor
         self.has_large_cluster = False
@@ -157,13 +179,9 @@ class Device:
 
     @property
     def vendor(self) -> Callable[..., None] | None:
-        """Starts cuBLAS, which allocates. A call that earlier sizes did not need may first come in a graph capture."""
-        relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        mode = checked(cu.cuThreadExchangeStreamCaptureMode(relaxed), "starting cuBLAS")
-        try:
+        """Starts cuBLAS, which allocates."""
+        with _beside_a_capture():
             torch.cuda.current_blas_handle()
-        finally:
-            cu.cuThreadExchangeStreamCaptureMode(mode)
         return self._vendor
 
     def launch(

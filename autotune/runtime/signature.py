@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from .promises import Promise
+
 Shape = Mapping[str, Any]  # sizes, and dtypes by name
 
 MAX_POSITIONS = 2**31 - 1  # lengths and indices are int32, so a kernel sees no more of a cache than this
@@ -23,6 +25,7 @@ class Signature(NamedTuple):
     sizes: tuple[str, ...] = ()  # a shape's other names, where an axis is a field of the call that follows from them
     scalars: tuple[str, ...] = ()  # floats that a plan takes after its tensors
     optional: tuple[str, ...] = ()  # tensors that may be None, which a kernel gets as a null pointer
+    promises: tuple[Promise, ...] = ()  # that its kernels check. Where several are broken, the first is raised.
     lenders: Mapping[str, int] = {}  # for a key that is not compiled: the value whose rows serve those that have none
     tuned: bool = True  # False where there is nothing to search, and the first fallback that fits is the kernel
     form_facts: Callable[[Shape], Mapping[str, int]] = _no_facts  # fields of a call that follow from the compiled keys
@@ -38,6 +41,11 @@ class Signature(NamedTuple):
     def names(self) -> tuple[str, ...]:
         """The entries of a shape."""
         return (*(self.sizes or self.axes), *self.keys)
+
+    @property
+    def reports(self) -> list[str]:
+        """The names that stand for its promises' words."""
+        return [promise.name for promise in self.promises]
 
     def serving_keys(self, key: Shape) -> list[Shape]:
         """The keys whose rows may serve a call, its own first."""

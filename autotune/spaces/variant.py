@@ -85,6 +85,7 @@ class Variant:
             if not re.fullmatch(r"[a-z][a-z0-9_]{0,39}", name) or keyword.iskeyword(name):
                 raise UserError(f"{self.place}: {name!r} is not a usable name. Use up to 40 of a-z, 0-9 and _.")
         taken = {*_RESERVED, *self.signature.variables, *self.signature.tensors, *self.signature.scalars}
+        taken |= set(self.signature.reports)
         for name in defined:
             if name in taken:
                 raise UserError(f"{self.place}: the name {name!r} is already taken. Choose another.")
@@ -120,7 +121,7 @@ class Variant:
                 self.expression(size, where)
 
     def _check_launches(self) -> None:
-        buffers = {*self.signature.tensors, *self.entry.scratch, *self.entry.tensor_maps}
+        buffers = {*self.signature.tensors, *self.signature.reports, *self.entry.scratch, *self.entry.tensor_maps}
         for i, launch in enumerate(self.entry.launches):
             if not 1 <= len(launch.grid) <= 3:
                 raise UserError(f"{self.place}.launches[{i}].grid: give one to three sizes.")

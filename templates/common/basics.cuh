@@ -49,6 +49,15 @@ __device__ inline u32 running_sum(u32 value) {
 template <int kId, int kThreads>
 __device__ inline void sync_threads() { asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory"); }
 
+// The same, which also tells each thread whether `holds` for any of them.
+template <int kId, int kThreads>
+__device__ inline bool any_of_threads(bool holds) {
+  u32 any;
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.u32 %0, 1, 0, p;}"
+               : "=r"(any) : "r"(u32(holds)), "n"(kId), "n"(kThreads) : "memory");
+  return any;
+}
+
 // Before sm_90 kernels never overlap, so these two do nothing.
 __device__ inline void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900

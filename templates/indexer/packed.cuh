@@ -29,6 +29,7 @@ struct Keys {
   // Through L1, as the blocks on an SM read the same keys.
   static __device__ void load(uint4& v, const char* codes, bool inside) { reload_vector<false>(v, codes, inside); }
 
+  __device__ void leave(float*, i64, int, int, int) const {}
   __device__ Places look_up(int) const { return {}; }
   __device__ u32 key(int first, int half) const { return min(first + upper_key() + 8 * half, end - 1); }
   __device__ const char* codes(Places, int first, int half) const { return k + u64(key(first, half)) * key_stride; }

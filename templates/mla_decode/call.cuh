@@ -5,12 +5,18 @@
 #include "common/arguments.cuh"
 #include "common/copy.cuh"
 #include "common/numbers.cuh"
+#include "common/promises.cuh"
 #include "common/tma.cuh"
 #include "common/words.cuh"
 
 constexpr int kTiles = 9, kValueTiles = 8;  // of 64 channels: all are K, and the first 8 are also V
 constexpr int kRowVectors = 8 * kValueTiles;
 constexpr bool kFp8 = kCacheBytes == 1;
+
+// A second kernel reads inputs before its dependency wait, when its SM's L1 may still hold an earlier step's.
+enum Source { kAnyCache, kL2 };
+template <Source kSource, class Value>
+__device__ inline Value read(const Value* global) { return kSource == kL2 ? __ldcg(global) : *global; }
 
 // In the order of the search space's `args`: first what the first loads need, which then shares a line of the constant
 // cache. A row is token * heads + head. Strides are in elements.
@@ -34,15 +40,17 @@ struct Arguments {
 
   __device__ u32 sequence(int job) const { return divide(job, groups, per_group).quotient; }
   __device__ int first_row(int job) const { return divide(job, groups, per_group).remainder * job_rows; }
-  __device__ int clamped(int length) const { return min(max(length, 0), kv_len); }
+  __device__ int usable(int length) const { return length_within(length, kv_len); }
   __device__ int visible(int length, int row) const {
     return causal ? length - q_len + 1 + int(divide(row, heads, per_head).quotient) : length;
   }
   __device__ bool needs_mask(int length, int step) const { return (step + 1) * kKeys > visible(length, 0); }
 
-  __device__ float value_scale() const { return !kFp8 ? 1.f : kv_scale ? *kv_scale : kv_factor; }
+  template <Source kSource = kAnyCache>
+  __device__ float value_scale() const { return !kFp8 ? 1.f : kv_scale ? read<kSource>(kv_scale) : kv_factor; }
   // Never zero, which would turn a masked score into NaN.
-  __device__ float score_scale() const { return fmaxf(softmax_scale * kLog2E * value_scale(), 0x1p-70f); }
+  template <Source kSource = kAnyCache>
+  __device__ float score_scale() const { return fmaxf(softmax_scale * kLog2E * value_scale<kSource>(), 0x1p-70f); }
 
   __device__ i64 offset(u32 sequence, u32 row, i64 batch_stride, i64 token_stride, i64 head_stride) const {
     const auto [token, head] = divide(row, heads, per_head);

@@ -148,14 +148,14 @@ struct Merger {
 };
 
 // The second kernel. Its grid is (slots of one sequence if dealt, or else all; blocks for each; sequences if dealt).
-// The attention kernel has waited for its inputs and published its slots before it lets this one start, so only the
-// parts need the wait. One block always waits, so that this kernel never ends before that one.
+// The attention kernel has waited for its inputs, published its slots and fenced before it lets this one start, so only
+// the parts need the wait. One block always waits, so that this kernel never ends before that one.
 __device__ inline void merge_slots(const Call& call) {
   __shared__ Merger<kMergeWarps> merger;
   const int slot = blockIdx.x;
   let_next_kernel_start();
-  const float scale = call.score_scale();
-  const Sharing sharing = kBalanced ? Scratch{call}.sharing(slot) : dealt_sharing(call, blockIdx.z);
+  const float scale = call.score_scale<kL2>();
+  const Sharing sharing = kBalanced ? Scratch{call}.sharing(slot) : dealt_sharing<kL2>(call, blockIdx.z);
   const int part = kBalanced ? slot / kSlotStride - sharing.first_worker : slot;
   if (sharing.parts > 1 && part < sharing.parts) {
     const int sequence = kBalanced ? call.sequence(sharing.job) : sharing.job;

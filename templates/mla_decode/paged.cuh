@@ -1,6 +1,6 @@
 // Dense keys: each sequence has a length, and a row of the block table.
 #pragma once
-#define MORE_ARGUMENTS(X)
+#define MORE_ARGUMENTS(X) X(int*, too_long)
 #include "mla_decode/call.cuh"
 
 enum : bool { kSparse = false, kScaledRows = false };
@@ -10,7 +10,9 @@ struct Call : Arguments {
   __device__ int stated_length(int sequence) const { return lengths[sequence]; }
   template <class Index>
   __device__ int stated_length_now(Index sequence) const { return load_now(lengths + sequence); }
-  __device__ int length(u32 sequence) const { return clamped(lengths[sequence]); }
+  template <Source kSource = kAnyCache>
+  __device__ int length(u32 sequence) const { return usable(read<kSource>(lengths + sequence)); }
+  __device__ float empty_sum(int stated) const { return poison_if_over(stated, kv_len, too_long); }
 
   // Needs no length, so that both loads can be in flight at once. The entry of an unused key is not followed.
   __device__ int page(u32 sequence, int key) const {

@@ -37,8 +37,9 @@ struct Scratch {
 };
 
 // A cluster waits for all its blocks anyway. Otherwise a dealt job has no more parts than steps.
+template <Source kSource = kAnyCache>
 __device__ inline Sharing dealt_sharing(const Call& call, int sequence) {
-  const int steps = kMerge == kCluster ? call.workers : cdiv(call.length(sequence), kKeys);
+  const int steps = kMerge == kCluster ? call.workers : cdiv(call.length<kSource>(sequence), kKeys);
   return {sequence, sequence * call.workers, max(min(steps, call.workers), 1)};
 }
 
@@ -58,7 +59,7 @@ struct Stretch {
   __device__ void find_end(const Call& call, u32 worker, bool is_last) {
     const int lane = lane_index(), each = cdiv(call.batch, 32);
     const int from = min(lane * each, call.batch), to = min(from + each, call.batch);
-    const auto cost_at = [&](int length) { return u32(cdiv(call.clamped(length), kKeys) + kStartCost); };
+    const auto cost_at = [&](int length) { return u32(cdiv(call.usable(length), kKeys) + kStartCost); };
     const auto cost_of = [&](int sequence) { return cost_at(call.stated_length(sequence)); };
     const int first_length = call.stated_length_now(min(from, call.batch - 1));
     const u32 jobs = call.batch * call.groups, if_even = held(workers_for_equal(jobs, call.workers));
@@ -109,10 +110,13 @@ struct Schedule {
   const Stretch& stretch;
   int worker, member;
 
-  // From the whole block, once its stretch is known. Gives whether it has any job. Thread 0 publishes, so the next
-  // kernel may be let start only by a thread that has waited for that one since.
+  // From the whole block, once its stretch is known. Gives whether it has any job. Thread 0 fences, so the next kernel
+  // may be let start only by a thread that has waited for that one since. A dealt schedule has no slots to publish, but
+  // one fence still passes on the inputs that this kernel has waited for. The last worker has the most time for it.
   __device__ bool begin() const {
+    constexpr bool kPassesOnInputs = !kBalanced && !kSparse && kMerge == kSecondKernel;
     if (kBalanced && threadIdx.x + member == 0) stretch.publish(call, worker);
+    if (kPassesOnInputs && threadIdx.x + member + blockIdx.z == 0 && worker == call.workers - 1) __threadfence();
     return !kBalanced || first_job() <= last_job();
   }
 

@@ -3,6 +3,7 @@
 #include "common/arguments.cuh"
 #include "common/copy.cuh"
 #include "common/numbers.cuh"
+#include "common/promises.cuh"
 #include "common/tma.cuh"
 #include "common/words.cuh"
 
@@ -21,7 +22,8 @@ constexpr int kRowVectors = kWidth * kCacheBytes / 16;
   X(const Element*, q) X(i64, q_batch_stride) X(i64, q_token_stride) X(i64, q_head_stride)                      \
   X(const float*, k_scale) X(i64, k_scale_stride) X(const float*, v_scale) X(i64, v_scale_stride)               \
   X(Element*, out) X(i64, out_batch_stride) X(i64, out_token_stride) X(i64, out_head_stride)                    \
-  X(float*, lse) X(i64, lse_batch_stride) X(i64, lse_token_stride) X(i64, lse_head_stride) MORE_ARGUMENTS(X)
+  X(float*, lse) X(i64, lse_batch_stride) X(i64, lse_token_stride) X(i64, lse_head_stride)                     \
+  X(int*, too_long) MORE_ARGUMENTS(X)
 #define GQA_PARAMETERS GQA_ARGUMENTS(AS_PARAMETER) float softmax_scale
 #define GQA_CALL Call{GQA_ARGUMENTS(AS_VALUE) softmax_scale}
 
@@ -44,10 +46,10 @@ struct Call {
     return {sequence, kv_head};
   }
 
+  __device__ int stated_length(u32 sequence) const { return load_word(lengths + sequence, lengths != nullptr); }
   // An entry of the token's list counts if it is below this, as an unsigned number.
-  __device__ u32 visible(u32 sequence, int token) const {
-    const int length = min(max(int(load_word(lengths + sequence, lengths != nullptr)), 0), capacity);
-    return lengths ? max(length - int(q_len) + 1 + token, 0) : capacity;
+  __device__ u32 visible(int stated_length, int token) const {
+    return lengths ? max(length_within(stated_length, capacity) - int(q_len) + 1 + token, 0) : capacity;
   }
   __device__ const int* list(u32 sequence, u32 token) const {
     return indices + sequence * indices_batch_stride + token * indices_token_stride;

@@ -10,7 +10,9 @@ constexpr int kGroups = 4, kScaleVector = 32, kRopeVector = 33;  // of a scaled 
 struct Call : Arguments {
   __device__ int stated_length(int) const { return kv_len; }
   __device__ int stated_length_now(int) const { return kv_len; }
+  template <Source = kAnyCache>
   __device__ int length(u32) const { return kv_len; }
+  __device__ float empty_sum(int) const { return 0.f; }
 
   // An entry of the list takes the place of a page.
   __device__ const int* entry_of(u32 token, int key) const {

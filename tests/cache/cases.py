@@ -28,7 +28,7 @@ def append_fills_its_slots_and_nothing_else(kernels, device, dtype):
     for page_size, shift in [(1, 0), (3, 1), (64, 0)]:
         cache, whole = window(device, dtype, (5, page_size, 576), shift)
         last = 5 * page_size - 1
-        slots = [last, -1, 0, last + 1, 2**31 - 1, -(2**31), page_size + page_size // 2]
+        slots = [last, -1, 0, -2, -page_size, -(2**31), page_size + page_size // 2]
         rows = window(device, dtype, (len(slots), 576), shift)[0].normal_()
         answer, whole_answer = window(device, dtype, cache.shape, shift)
         answer[4, -1], answer[0, 0], answer[1, page_size // 2] = rows[0], rows[2], rows[6]
@@ -80,17 +80,6 @@ def gather_packs_each_sequence_from_its_start(kernels, device, dtype):
         assert kernels.gather_mla(cache, table, ints(device, *bounds), starts=first, out=out) is out
 
         assert torch.equal(whole, whole_answer)
-
-
-def gather_reads_zeros_outside_the_table_and_the_cache(kernels, device, dtype):
-    cache = window(device, dtype, (2, 2, 576), 0)[0].fill_(1)
-    table = torch.tensor([[1, -1, 2, 0, 0], [0] * 5], dtype=torch.int32, device=device)[:, :4]
-    out, whole = window(device, dtype, (12, 576), 0)
-
-    kernels.gather_mla(cache, table, ints(device, 0, 10, 99), starts=ints(device, -1, 7), out=out)
-
-    assert out[:, -1].tolist() == [0, 1, 1, 0, 0, 0, 0, 1, 1, 0, 1, 0]
-    assert (whole[12] == BLANK).all()
 
 
 def gather_widens_every_e4m3_code(kernels, device, dtype):
@@ -151,7 +140,7 @@ def an_indexer_page_has_its_codes_and_then_its_scales(kernels, device, dtype):
     for page_size, shift, label in [(64, 0, (-1,)), (4, 0, (4, 1, 132)), (3, 4, (3, 132))]:
         cache, whole = window(device, torch.uint8, (3, page_size * 132), shift)
         k = torch.tensor([[336.0], [1], [-7], [1], [1]], dtype=dtype, device=device).repeat(1, 128)
-        slots = ints(device, 3 * page_size - 1, -1, 1, 3 * page_size, 2**31 - 1)
+        slots = ints(device, 3 * page_size - 1, -1, 1, -2, -(2**31))
         answer, whole_answer = window(device, torch.uint8, cache.shape, shift)
         for page, offset, code, scale in [(2, page_size - 1, 0x7E, 0.75), (0, 1, 0xFE, 1 / 64)]:
             answer[page, 128 * offset :][:128] = code
@@ -184,10 +173,10 @@ def gather_multiplies_each_group_by_its_own_scale(kernels, device, dtype):
     cache = window(device, torch.uint8, (2, 3, 656), 0)[0].copy_(rows.view(2, 3, 656))
     out = torch.ones(7, 576, dtype=dtype, device=device)
 
-    kernels.gather_mla(cache, ints(device, [0, 1]), ints(device, 0, 7), out=out)
+    kernels.gather_mla(cache, ints(device, [0, 1]), ints(device, 0, 6), out=out)
 
     answer = torch.cat([codes.float() * scales.repeat_interleave(128, 1), rope.float()], 1)
-    assert torch.equal(out[:6].cpu(), answer.to(dtype)) and not out[6].any()
+    assert torch.equal(out[:6].cpu(), answer.to(dtype)) and (out[6] == 1).all()
 
 
 def the_largest_fp16_values_come_back_finite(kernels, device, dtype):
@@ -222,7 +211,6 @@ CASES = [
     append_rounds_every_16_bit_number_as_torch_does,
     append_rounds_ties_to_even_and_saturates,
     gather_packs_each_sequence_from_its_start,
-    gather_reads_zeros_outside_the_table_and_the_cache,
     gather_widens_every_e4m3_code,
     offsets_beyond_32_bits_reach_the_far_page,
 ]

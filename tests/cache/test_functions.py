@@ -71,9 +71,9 @@ def test_a_captured_first_call_reads_its_slots_lengths_and_scale_at_replay(kerne
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("tokens", "pages", "page_size"), [(0, 2, 8), (3, 0, 8), (3, 2, 0)])
-def test_nothing_to_store_or_nowhere_to_store_it(kernels, device, tokens, pages, page_size):
-    rows, cache, *rest, out = trip(device, None, tokens)
+@pytest.mark.parametrize(("pages", "page_size"), [(2, 8), (0, 8), (2, 0)])
+def test_nothing_to_store(kernels, device, pages, page_size):
+    rows, cache, *rest, out = trip(device, None, 0)
 
     assert not round_trip(kernels, rows, cache[:pages, :page_size], *rest, out.fill_(1)).any()
     assert not cache.any()

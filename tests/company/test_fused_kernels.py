@@ -69,7 +69,7 @@ def queries_in_torch(x, key, weight, weight_scale, w_uk, q, lengths, places, set
 def attend_in_torch(q, q_rope, kv_cache, block_table, seq_lens, cu_seqlens, w_uv, out, slip=None, **given):
     attended, lse = q.new_empty((*q.shape[:3], LATENT)), torch.empty(q.shape[:3])
     scales = given["softmax_scale"], float(given.get("kv_scale", 1))
-    lengths = seq_lens.clamp(max=given["max_seq_len"]) - int(slip == "key")
+    lengths = seq_lens - int(slip == "key")
     attention(True, given["max_seq_len"], q, q_rope, kv_cache, block_table, lengths, None, attended, lse, *scales)
     served = cu_seqlens.diff() > 0
     if slip != "padding":

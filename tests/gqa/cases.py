@@ -93,8 +93,8 @@ def a_list_of_one_entry_gives_its_value(trial):
     require(trial.attend(torch.ones(1, 1), keys, values, [[[1]]], [3]), -128, trial.width)
 
 
-def each_token_sees_its_own_prefix_of_a_clamped_length(trial):
-    lengths, seen = [33, 2, JUNK, -JUNK - 1], torch.tensor([[31, 32, 33], [0, 1, 2], [38, 39, 40], [0, 0, 0]])
+def each_token_sees_its_own_prefix(trial):
+    lengths, seen = [33, 2, 40, -JUNK - 1], torch.tensor([[31, 32, 33], [0, 1, 2], [38, 39, 40], [0, 0, 0]])
     keys, values = trial.unused(4, 1, 40)
     for sequence, length in enumerate(seen[:, -1].tolist()):
         keys[sequence, 0, :length], values[sequence, 0, :length] = 0, trial.marks(length)
@@ -249,7 +249,7 @@ SHORT = for_groups(each_head_uses_its_own_kv_head_and_scales) | named(
     padding_is_skipped_unread_and_a_repeat_counts_twice,
     a_row_with_no_key_is_zero_when_all_its_splits_are_empty,
     a_list_of_one_entry_gives_its_value,
-    each_token_sees_its_own_prefix_of_a_clamped_length,
+    each_token_sees_its_own_prefix,
     hugely_negative_scores_beat_padding,
     products_outside_the_range_of_fp16_are_right,
     a_large_query_keeps_more_than_11_bits_of_its_scales,

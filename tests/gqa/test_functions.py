@@ -62,7 +62,9 @@ def test_calls_with_no_row_or_no_key(kernels, device, batch, tokens, capacity, k
     caches = zeros(2, batch, 2, capacity, 64, dtype=torch.int8, device=device)
     indices = zeros(batch, tokens, k, dtype=torch.int32, device=device)
 
-    out, lse = step(kernels, qkv, caches, indices, ints(device, *[2] * batch), torch.ones(2, 2, 64, device=device))
+    out, lse = step(
+        kernels, qkv, caches, indices, ints(device, *[min(2, capacity)] * batch), torch.ones(2, 2, 64, device=device)
+    )
 
     assert out.shape == (batch, tokens, 6, 64) and not out.any() and lse.isneginf().all()
 

@@ -103,7 +103,9 @@ def test_decode_has_32_splits_or_all_that_the_bound_can_use_in_bounded_scratch(p
         at = shape_of("mla_decode", heads=heads, q_len=q_len, batch=batch, kv_len=kv_len, kv_dtype=kv_dtype)
         piece = dispatcher.invariant_piece(dispatcher.signature.dense_call(**at), gpu)
         plan, launches = load_plan(dispatcher.choose_invariant(piece, gpu)), {}
-        plan.bind(piece, gpu, SimpleNamespace(launch=lambda entry, grid, to=launches, **_: to.update({entry: grid})))
+        device = SimpleNamespace(launch=lambda entry, grid, to=launches, **_: to.update({entry: grid}))
+        device.reports = {"too_long": 0}
+        plan.bind(piece, gpu, device)
         tiles = piece.batch * -(-piece.rows // (32 if gpu is H100 else 16))
         assert math.prod(launches["attend"]) == tiles * min(32, -(-kv_len // run)), at
         assert plan.scratch_bytes(piece, gpu) <= 64 << 20

@@ -21,6 +21,7 @@ from autotune.ops import operation
 from autotune.ops.problem import problem
 from autotune.runtime.arguments import DTYPES
 from autotune.runtime.plans import load_plan
+from autotune.runtime.promises import Reports
 from autotune.spaces.space import load_space
 from tests.samples import A100, OP
 
@@ -42,24 +43,35 @@ def without_idle_work():
         yield
 
 
+class Words:
+    """Reports, in a tensor."""
+
+    def __init__(self):
+        self.memory = torch.empty(Reports.SIZE // 4, dtype=torch.int32)
+        self.reports = Reports(self.memory.data_ptr())
+
+
 class Interpreter:
     """Takes the place of the launcher's Device, and turns addresses back into tensors.
 
     Needs a process that has not imported Triton yet, and a `folder` of its own.
     """
 
-    def __init__(self, space, candidate, form, folder):
+    def __init__(self, space, candidate, form, folder, words=None):
         os.environ["TRITON_INTERPRET"] = "1"
         recipe = recipe_for(space, candidate, form, A100.arch)
         (folder / "plan.py").write_text(string.Template(recipe.plan).substitute(defaultdict(int)))
         (folder / "source.py").write_text(recipe.source)
         self.plan, self.kernels, self.tensors = load_plan(folder), runpy.run_path(str(folder / "source.py")), {}
         self.pointers = {entry.name: entry.pointers for entry in recipe.entries}
+        self.words = words or Words()
+        self.reports = {promise.name: self.words.reports.address(promise) for promise in space.op.signature.promises}
 
     def run(self, call, *arguments):
         """`arguments` are the plan's: its tensors, then its scalars."""
         assert not self.plan.broken_constraint(call, A100)
         self.tensors = {value.data_ptr(): value for value in arguments if isinstance(value, torch.Tensor)}
+        self.tensors |= {word.data_ptr(): word for word in self.words.memory.split(1)}
         self.plan.bind(call, A100, self)(*arguments)
 
     def scratch(self, shape, dtype):
@@ -85,6 +97,8 @@ class Interpreted:
 
     def __init__(self, folder, candidate=None):
         self.folder, self.candidate, self.space = folder, candidate, None
+        self.words = Words()
+        self.check_promises = self.words.reports.raise_any
 
     def __getattr__(self, op):
         def run(*arguments, **keywords):
@@ -99,7 +113,7 @@ class Interpreted:
         space, form = self.space, self.space.op.form(call._asdict())
         portable = (c for c in space.fallbacks if space.variants[c.variant].backend == "triton")
         for candidate in [self.candidate] if self.candidate else portable:
-            interpreter = Interpreter(space, candidate, form, Path(tempfile.mkdtemp(dir=self.folder)))
+            interpreter = Interpreter(space, candidate, form, Path(tempfile.mkdtemp(dir=self.folder)), self.words)
             if not interpreter.plan.broken_constraint(call, A100):
                 return functools.partial(interpreter.run, call)
         raise gate.Wrong(f"no kernel takes {call}")

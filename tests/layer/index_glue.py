@@ -57,9 +57,8 @@ def a_decode_step_with_interleaved_pairs_and_more_heads_than_one_program_takes(k
     compare(kernels, device, inputs, Schedule(BOUND, 1), 1, heads=20, interleaved=True, ue8m0=True)
 
 
-def more_pages_than_one_planner_copies_and_a_negative_one(kernels, device, dtype):
+def more_pages_than_one_planner_copies(kernels, device, dtype):
     inputs = inputs_for([5], [1030], dtype, page_size=1, width=1040)
-    inputs.block_table[0, 1028] = -2
     compare(kernels, device, inputs, Schedule(1040, 5), 4)
 
 
@@ -80,6 +79,6 @@ def the_layer_writes_656_byte_rows(kernels, device, dtype):
 CASES = [
     groups_of_an_awkward_batch,
     a_decode_step_with_interleaved_pairs_and_more_heads_than_one_program_takes,
-    more_pages_than_one_planner_copies_and_a_negative_one,
+    more_pages_than_one_planner_copies,
     the_layer_writes_656_byte_rows,
 ]

@@ -34,11 +34,11 @@ def test_a_batch_whose_sizes_look_even_or_fresh_need_not_be(layer, form, counts,
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_token_beyond_its_length_is_padding_and_a_length_beyond_the_bound_is_clamped(layer, form):
+def test_a_token_beyond_its_length_is_padding(layer, form):
     requests = requests_for(CONFIG, [(2, 2, 2)])
     server, expected = Server(requests), Server([requests[1][1:], requests[2]])
     *tensors, lengths = server.arguments((2, 2, 2))
-    out = layer(*tensors, lengths.new_tensor([0, 1, 9]), max_seqlen_q=2, max_seq_len=2, **FORMS[form])
+    out = layer(*tensors, lengths.new_tensor([0, 1, 2]), max_seqlen_q=2, max_seq_len=2, **FORMS[form])
     assert not out[:3].any() and error(out[3:], expected.serve(layer, [(1, 2)])) < FP16_ERROR
     assert int(server.cache.isfinite().all(-1).sum()) == 3
 
@@ -102,7 +102,7 @@ def test_the_cheaper_form_is_chosen_within_a_bound_on_memory(tokens, batch, q_le
         ("block_table", lambda x: x.long(), TypeError, "block_table must be torch.int32"),
         ("block_table", lambda x: x[:, :0], ValueError, "the size of block_table or kv_cache is 0"),
         ("cu_seqlens", lambda x: x[1:], ValueError, r"cu_seqlens must be \[3\]"),
-        ("cu_seqlens", lambda x: 2 * x, ValueError, "cu_seqlens must ascend within the 5 rows"),
+        ("cu_seqlens", lambda x: 2 * x, ValueError, "cu_seqlens that fall, or that leave the rows of hidden"),
         ("seq_lens", lambda x: x[1:], ValueError, r"seq_lens must be \[2\]"),
         ("max_seqlen_q", lambda _: 2, ValueError, "3 new tokens, which is more than max_seqlen_q"),
         ("max_seqlen_q", lambda _: None, TypeError, "max_seqlen_q must be an int"),

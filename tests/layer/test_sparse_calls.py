@@ -53,11 +53,11 @@ def test_a_token_picks_the_same_keys_in_any_batch(layer, counts, padding, option
     assert shared_share(server.picks, at_once.picks, TOP_K) == 1
 
 
-def test_a_token_beyond_its_length_is_padding_and_a_length_beyond_the_bound_is_clamped(layer):
+def test_a_token_beyond_its_length_is_padding(layer):
     requests = requests_for(CONFIG, [(9, 9, 9)])
     server, expected = Server(requests), Server([requests[1][8:], requests[2]])
     *tensors, lengths = server.arguments((9, 9, 9))
-    out = layer(*tensors, lengths.new_tensor([0, 1, 99]), max_seqlen_q=9, max_seq_len=9, index_cache=server.index_cache)
+    out = layer(*tensors, lengths.new_tensor([0, 1, 9]), max_seqlen_q=9, max_seq_len=9, index_cache=server.index_cache)
     assert not out[:17].any() and error(out[17:], expected.serve(layer, [(1, 9)])) < FP16_ERROR
     assert int(server.index_cache[:, 16 * 128 :].view(torch.float32).count_nonzero()) == 10
 

@@ -84,7 +84,9 @@ def test_no_rows_give_empty_results(mla_decode, rows):
     "change", [{"max_seq_len": 0}, {"block_table": zeros(2, 0, dtype=torch.int32)}, {"kv_cache": zeros(0, 64, 576)}]
 )
 def test_no_room_for_a_key_gives_zero_and_minus_infinity(mla_decode, change):
-    out, lse = mla_decode(**small().inputs | change, out=zeros(2, 3, 4, 512) + 1)
+    out, lse = mla_decode(
+        **small().inputs | change | {"seq_lens": zeros(2, dtype=torch.int32)}, out=zeros(2, 3, 4, 512) + 1
+    )
     assert not out.any() and (lse == -torch.inf).all()
 
 

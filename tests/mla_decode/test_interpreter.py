@@ -20,7 +20,7 @@ def error(process, folder, candidate, lengths, causal=True, **sizes):
 @pytest.mark.parametrize(("candidate", "kv_dtype"), CANDIDATES, ids=str)
 def test_partial_tiles_pass_the_gate(process, tmp_path, candidate, kv_dtype):
     sizes = {"heads": 11, "q_len": 3, "kv_len": 63, "page_size": 48, "kv_dtype": kv_dtype}
-    assert error(process, tmp_path, candidate, [2, 70], **sizes) < 2**-10
+    assert error(process, tmp_path, candidate, [2, 63], **sizes) < 2**-10
 
 
 @pytest.mark.parametrize(

@@ -87,9 +87,9 @@ def lowering_a_length_undoes_speculative_tokens(kernels, device, dtype):
 
 
 @case
-def a_request_that_does_not_fit_writes_and_selects_nothing(kernels, device, dtype):
-    """Only the last one fits: its 11 tokens finish both blocks. Then 11 tokens lack an angle."""
-    for lengths, positions in (([12, JUNK, 3, -JUNK, 0, 11], 16), ([12, 11, 11, 11, 11, 10], 10)):
+def a_request_shorter_than_its_new_tokens_writes_and_selects_nothing(kernels, device, dtype):
+    """Only the last one fits: its 11 tokens finish both blocks. Then its 10 take every angle."""
+    for lengths, positions in (([1, 2, 3, -JUNK, 0, 11], 16), ([0, 0, 3, 3, 3, 10], 10)):
         state = State(device, dtype, 6, 2, width=16, pairs=8)
         state.lengths, state.ring[:], state.block_keys[:] = lengths, 1, 1
         options = state.options | {name: state.options[name][:positions] for name in ("cos", "sin")}
@@ -129,18 +129,18 @@ def rows_of_no_request_and_requests_of_no_row_select_nothing(kernels, device, dt
 
     assert select(kernels, keys, [3, 3, 4, 4], [6, 7, 6], 40) == [*[none] * 3, [2, 3, 4, 5, 6], *[none] * 36]
     assert select(kernels, keys, [0, 0, 0, 0], [6, 7, 6], 2) == [none] * 2
-    assert select(kernels, keys, [-1, 1, 2, JUNK], [6, 1, 6], 3) == [none, [0, -1, -1, -1, -1], none]
+    assert select(kernels, keys, [1, 1, 2, 2], [JUNK, 1, 6], 3) == [none, [0, -1, -1, -1, -1], none]
     assert select(kernels, keys, [0, 0, 0, 0], [6, 7, 6], 0) == []
     assert select(kernels, keys[:0], [0], [], 2) == [none] * 2
     assert select(kernels, keys[:1, :0], [0, 1], [1], 1) == [[0, -1, -1, -1, -1]]
 
 
 @case
-def a_length_is_clamped_to_max_seq_len(kernels, device, dtype):
+def a_length_may_equal_max_seq_len(kernels, device, dtype):
     keys = scoring(device, dtype, [1, 2, 3, 4])
 
-    assert select(kernels, keys, [0, 1], [9], 1, max_seq_len=7) == [[2, 3, 4, 5, 6]]
-    assert select(kernels, keys, [0, 2], [9], 2, max_seq_len=1) == [[-1] * 5, [0, -1, -1, -1, -1]]
+    assert select(kernels, keys, [0, 1], [7], 1, max_seq_len=7) == [[2, 3, 4, 5, 6]]
+    assert select(kernels, keys, [1, 2], [1], 2, max_seq_len=1) == [[-1] * 5, [0, -1, -1, -1, -1]]
     assert select(kernels, keys, [0, 1], [9], 1, max_seq_len=JUNK) == [[4, 5, 6, 7, 8]]
 
 

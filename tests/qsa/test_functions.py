@@ -28,7 +28,7 @@ SHARED = [
     ({"block_keys": bf16(2, 5, 8)}, ValueError, r"block_keys must be \[batch, blocks, 16\]"),
     ({"block_keys": bf16(16)}, ValueError, "block_keys must have 3 dimensions"),
     ({"cu_seqlens": ints("cpu", 0, 3)}, ValueError, r"cu_seqlens must be \[3\]"),
-    ({"cu_seqlens": ints("cpu", 0, 3, 2)}, ValueError, "cu_seqlens falls from 3 to 2"),
+    ({"cu_seqlens": ints("cpu", 0, 3, 2)}, ValueError, "got cu_seqlens that fall"),
     ({"seq_lens": torch.tensor([4, 9])}, TypeError, "seq_lens must be torch.int32"),
     ({"norm_weight": bf16(16).half()}, TypeError, "norm_weight must be torch.bfloat16 or torch.float32"),
     ({"norm_weight": bf16(16).to("meta")}, ValueError, "norm_weight must be on the CPU or a CUDA device"),

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from autotune.emit.cached import import_package
-from autotune.ops import operation
+from autotune.ops import operation, operation_names
 from autotune.spaces.space import load_space
 from tests.qsa.sample import CANDIDATES, FOR_DECODE, INDEXERS, SPACE, small_shape, usual_shapes
 from tests.samples import A100, H100, L4
@@ -62,7 +62,7 @@ def test_an_operation_is_emitted_with_what_it_calls_and_its_scratch_is_bounded(c
 
     kernels = import_package(tmp_path / "out" / f"only_{op}")
 
-    assert set(kernels.__all__) == {op, *brought, "NotTunedError", "UntunedWarning", "preload", "scratch_bytes"}
+    assert set(kernels.__all__) & set(operation_names()) == {op, *brought}
     if brought:
         assert 100 * MIB < kernels.scratch_bytes(op, tokens=8192, kv_len=131072) <= 256 * MIB
         assert kernels.scratch_bytes(op, tokens=8192, kv_len=1 << 20, heads=16, head_dim=256, batch=4) <= 256 * MIB

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import torch
 from cuda.bindings import driver as cu
 
-from autotune.runtime import driver, launcher, tensor_map
+from autotune.runtime import dispatch, driver, launcher, tensor_map
 
 OK = cu.CUresult.CUDA_SUCCESS
 PRIMARY = [100, 101]  # by GPU
@@ -20,6 +20,7 @@ class FakeDriver:
 
     def __init__(self, gpu):
         self.gpu, self.version, self.stack, self.stream, self.index = gpu, 13000, [], 0, 0
+        self.pinned = []
         self.loads, self.launches, self.failures, self.questions, self.maps = [], [], [], 0, []
 
     @contextlib.contextmanager
@@ -34,6 +35,7 @@ class FakeDriver:
         callback = kind(self.encode)
         untyped = ctypes.CDLL(None)._FuncPtr(ctypes.cast(callback, pointer).value)  # as a library's functions are
         monkeypatch.setattr(tensor_map, "_encoder", lambda: untyped)
+        monkeypatch.setattr(dispatch, "REPORTS", {})
         monkeypatch.setattr(launcher, "describe_gpu", lambda _: self.gpu)
         monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: self.stream, raising=False)
         answers = {"is_available": lambda: True, "device_count": lambda: 1, "current_device": lambda: self.index}
@@ -83,6 +85,13 @@ class FakeDriver:
 
     def cuStreamGetCtx(self, stream):
         return OK, cu.CUcontext(self.context_of(stream))
+
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        return OK, mode
+
+    def cuMemHostAlloc(self, size, flags):
+        self.pinned.append(ctypes.create_string_buffer(size))
+        return OK, ctypes.addressof(self.pinned[-1])
 
     def cuModuleLoadData(self, image):
         self.loads.append((image, self.stack[-1]))

@@ -173,7 +173,7 @@ def each_new_token_sees_its_own_prefix(score, device, form):
     pages = torch.cat([k.view(torch.uint8).view(10, -1), scales.view(torch.uint8).view(10, -1)], 1).flip(0)
     table = ints(device, list(range(9, -1, -1)), [9] + [JUNK] * 9, [-JUNK] * 10)
 
-    out = score(q, pages, weights, table, ints(device, 99, 2, -1))
+    out = score(q, pages, weights, table, ints(device, 80, 2, -1))
 
     assert out.shape == (9, 80)
     for row, end in zip(out.tolist(), [78, 79, 80, 0, 1, 2], strict=False):

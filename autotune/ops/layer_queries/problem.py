@@ -45,7 +45,7 @@ def inputs(shape: Shape, device: str) -> Tensors:
     if shape["weights"] == "fp8":
         sizes = {"m": 1, "n": rows + random.choice([0, GROUP // 2]), "k": k}
         product = fp8_product.inputs({**sizes, "dtype": shape["dtype"], "x_dtype": shape["dtype"]}, device)
-    lengths = [random.choice([0, 1, 49, KV_LEN + 1, *[random.randint(1, KV_LEN)] * 4]) for _ in range(batch)]
+    lengths = [random.choice([0, 1, 49, KV_LEN, *[random.randint(1, KV_LEN)] * 4]) for _ in range(batch)]
     pages = torch.randperm(batch, dtype=torch.int32, device=device)
     return {
         **product,

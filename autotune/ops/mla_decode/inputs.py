@@ -60,7 +60,7 @@ def inputs(shape: Shape, device: str) -> Tensors:
 
 def inputs_with(shape: Shape, device: str, seq_lens: Sequence[int]) -> Tensors:
     lengths = torch.tensor(seq_lens, device=device)
-    table, left = shuffled_pages(lengths.clamp(0, shape["kv_len"]), shape["page_size"], shape["kv_len"])
+    table, left = shuffled_pages(lengths.clamp(min=0), shape["page_size"], shape["kv_len"])
     keys = _normal(shape, device, *left.shape)
     keys[..., -1] += MARK * (left <= shape["q_len"] + 1)
     keys.masked_fill_(left[..., None] <= 0, torch.nan)
@@ -73,15 +73,11 @@ def inputs_with(shape: Shape, device: str, seq_lens: Sequence[int]) -> Tensors:
 
 
 def gate_lengths(shape: Shape) -> list[int]:
-    """One sequence is as long as is affordable, or claims to be beyond the bound. The rest are awkward or random."""
+    """One sequence is about as long as is affordable, or just fits the bound. The rest are awkward or random."""
     batch, q_len, bound, page_size = shape["batch"], shape["q_len"], shape["kv_len"], shape["page_size"]
     affordable = MAX_PAIRS // (shape["heads"] * q_len)
     longest = min(bound, MAX_LENGTH, max(affordable, q_len + 130))
-    first = (
-        longest + 3
-        if longest == bound and random.random() < 0.25
-        else longest - random.randint(0, min(longest // 4, 70))
-    )
+    first = longest - (0 if longest == bound and random.random() < 0.25 else random.randint(0, min(longest // 4, 70)))
     awkward = {0, 1, q_len - 1, q_len, 63, 64, 65, 128, page_size, page_size + 1}
     chosen = random.sample(sorted(awkward), min(len(awkward), batch - 1 - batch // 8))
     mean = max(1, min(MAX_OTHER_KEYS, affordable) // batch)

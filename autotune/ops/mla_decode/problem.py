@@ -5,7 +5,6 @@ from torch import Tensor
 
 from ...runtime.arguments import DTYPES
 from ...runtime.cache.layout import LATENT
-from ...runtime.mla_decode.checks import length_bound
 from ...runtime.mla_decode.reference import pieces
 from ...runtime.mla_decode.signature import SIGNATURE
 from ...runtime.signature import Shape
@@ -25,7 +24,7 @@ def outputs(shape: Shape, device: str) -> Tensors:
 
 def expected(inputs: Tensors) -> dict[str, Expected]:
     q, kv_cache, table = inputs["q"], inputs["kv_cache"], inputs["block_table"]
-    lengths = inputs["seq_lens"].clamp(0, length_bound(kv_cache, table, inputs.get("max_seq_len")))
+    lengths = inputs["seq_lens"].clamp(min=0)
     scales = inputs["softmax_scale"], float(inputs.get("kv_scale", 1))
     return answer(q, pieces(q, kv_cache, table, lengths, *scales, inputs.get("causal", True)))
 

@@ -20,7 +20,7 @@ __all__ = ["TURNS", "as_served", "expected", "inputs", "outputs", "streamed", "t
 def inputs_with(shape: Shape, device: str, seq_lens: Sequence[int], least_keys: int = 0) -> Tensors:
     """Unused slots hold NaN, and unused entries of the table junk."""
     lengths, page_size, bound = torch.tensor(seq_lens, device=device), shape["page_size"], shape["kv_len"]
-    table, left = shuffled_pages(lengths.clamp(0, bound), page_size, bound, -(-least_keys // page_size))
+    table, left = shuffled_pages(lengths.clamp(min=0), page_size, bound, -(-least_keys // page_size))
     parts = codes(device, *left.shape).view(torch.uint8), scales(device, *left.shape, 1).view(torch.uint8)
     cache = torch.cat([part.masked_fill_(left[..., None] <= 0, 0xFF).flatten(1) for part in parts], 1)
     paging = {"k_cache": cache, "block_table": table, "seq_lens": lengths.int(), "max_seq_len": bound}
@@ -45,7 +45,7 @@ def outputs(shape: Shape, device: str) -> Tensors:
 def expected(inputs: Tensors) -> dict[str, Expected]:
     q, k_cache, weights, table = (inputs[name] for name in ("q", "k_cache", "weights", "block_table"))
     (batch, q_len), bound = q.shape[:2], inputs["max_seq_len"]
-    lengths, (value, allowed) = inputs["seq_lens"].clamp(0, bound), weights.new_zeros(2, batch, q_len, bound)
+    lengths, (value, allowed) = inputs["seq_lens"].clamp(min=0), weights.new_zeros(2, batch, q_len, bound)
     reference(bound, q, k_cache, weights, table, lengths, value.flatten(0, 1))
     for b, (keys, key_scales) in enumerate(sequences(k_cache, table, lengths)):
         allowed[b, :, : len(keys)] = tolerance(q[b], weights[b], keys, key_scales)

@@ -43,12 +43,14 @@ def timing_inputs(shape: Shape, device: str, turn: int) -> Tensors:
 
 
 def inputs(shape: Shape, device: str) -> Tensors:
-    """The first request is long. The others may be empty, short or too long, and unused blocks hold NaN."""
+    """The first request is long. The others may be empty, short or as long as fits, and unused blocks hold NaN."""
     batch, q_len, bound = shape["batch"], shape["q_len"], shape["kv_len"]
     cuts = sorted(random.randint(q_len, batch * q_len) for _ in range(batch - 1))
     counts = [last - first for first, last in itertools.pairwise([0, q_len, *cuts])]
     lengths = [bound - random.randint(0, bound // 8)] + [
-        random.choice([0, n, n + RATIO, bound, bound + RATIO]) if random.random() < 0.25 else random.randint(0, bound)
+        random.choice([0, min(n, bound), min(n + RATIO, bound), bound])
+        if random.random() < 0.25
+        else random.randint(0, bound)
         for n in counts[1:]
     ]
     made = inputs_with(shape, device, counts, lengths, batch if batch <= 8 and random.random() < 0.5 else 0)
@@ -69,7 +71,7 @@ def expected(inputs: Tensors) -> dict[str, Expected]:
     (tokens, _, width), columns = given.x.shape, columns_for(given.block_keys, ratio, bound)
     (value, allowed), (ends, lengths) = given.cos.new_zeros(2, tokens, columns), given.seq_lens.new_empty(2, tokens)
     score(given, 0, ratio, bound, eps, value, ends, lengths)
-    for rows, _, q, keys in queries(given, range(tokens), ratio, bound, eps):
+    for rows, _, q, keys in queries(given, range(tokens), ratio, eps):
         allowed[rows, : len(keys)] = torch.outer(q.norm(dim=2).sum(1) * (TERM_NOISE / width), keys.norm(dim=1))
     junk, exact = torch.arange(columns, device=ends.device) >= ends[:, None], value.new_zeros(())
     counts = {"ends": Expected(ends.double(), exact), "lengths": Expected(lengths.double(), exact)}

@@ -60,7 +60,7 @@ def timing_inputs(shape: Shape, device: str, turn: int) -> Tensors:
     """The tokens end the context, and each lists distinct positions up to its own."""
     context, count = dense_call(**shape).capacity, picks(shape["k"])
     seq_lens = torch.full((shape["batch"],), context, dtype=torch.int32, device=device)
-    positions = _drawn(torch.arange(context, device=device) < seen_by(seq_lens, shape["q_len"], context), count)
+    positions = _drawn(torch.arange(context, device=device) < seen_by(seq_lens, shape["q_len"]), count)
     return {
         "q": _queries(shape, device).mul_(QUERY_SIGMA).to(DTYPES[shape["dtype"]]),
         **_caches(shape, context, device),
@@ -76,11 +76,11 @@ def inputs(shape: Shape, device: str) -> Tensors:
     """
     batch, q_len, span = shape["batch"], shape["q_len"], shape["k"] * 3 // 2
     capacity = max(q_len, span) + 11
-    lengths = [capacity - 3, 2**31 - 1, q_len - 1, capacity // 2, capacity, 0, capacity - 70, -(2**31), 65]
+    lengths = [capacity - 3, capacity, q_len - 1, capacity // 2, capacity - 1, 0, capacity - 70, -(2**31), 65]
     seq_lens = torch.tensor([lengths[i % len(lengths)] for i in range(batch)], dtype=torch.int32, device=device)
     token, sequence = torch.arange(q_len, device=device), torch.arange(batch, device=device)[:, None]
     kinds = ((sequence * q_len + token) % len(KINDS)).where(token // CALM_RUN % 3 != 1, KINDS.index(Kind()))
-    seen, caches = seen_by(seq_lens, q_len, capacity), _caches(shape, capacity, device)
+    seen, caches = seen_by(seq_lens, q_len), _caches(shape, capacity, device)
     indices = _lists(kinds, seen, shape["k"], span, capacity)
     if shape["kv_dtype"] != "int8":
         unlisted = occurrences(visible(indices, seq_lens, capacity).flatten(1), capacity) == 0

@@ -3,7 +3,10 @@
 from typing import NamedTuple
 
 from ..cache.layout import INDEX_BYTES, INDEX_WIDTH, PAGE_SIZE
+from ..promises import slots_exist
 from ..signature import Signature
+
+SLOTS = slots_exist("append_indexer_k", "k_cache")
 
 
 class Call(NamedTuple):
@@ -31,4 +34,5 @@ SIGNATURE = Signature(
     variables=Call._fields,
     dense_call=dense_call,
     tuned=False,
+    promises=(SLOTS,),
 )

@@ -12,7 +12,7 @@ from ..library import register
 from ..plans import Run
 from ..signature import MAX_POSITIONS
 from ..tensors import layouts, only_if_apart, require_no_self_overlap, require_tensor, rows_are_aligned, strides
-from .signature import SIGNATURE, Call
+from .signature import LENGTHS, SIGNATURE, Call
 
 __all__ = ["SIGNATURE", "define", "launcher"]
 
@@ -23,8 +23,9 @@ def reference(
     k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, seq_lens: Tensor, k_scale: Tensor, v_scale: Tensor
 ) -> None:
     require_positive(k_scale=k_scale, v_scale=v_scale)
+    LENGTHS.require_at_most(seq_lens, k_cache.shape[2])
     positions = seq_lens.long()[:, None] + torch.arange(-k.shape[1], 0, device=k.device)
-    sequence, token = ((positions >= 0) & (positions < k_cache.shape[2])).nonzero(as_tuple=True)
+    sequence, token = (positions >= 0).nonzero(as_tuple=True)
     for new, cache, scale in ((k, k_cache, k_scale), (v, v_cache, v_scale)):
         codes = (new.detach()[sequence, token].float() / scale.detach()).clamp_(-128, 127).nan_to_num_(0).round_()
         cache[sequence, :, positions[sequence, token]] = codes.to(torch.int8)
@@ -57,7 +58,7 @@ def launcher(dispatcher: Dispatcher) -> Callable[..., None]:
     def bind(*tensors: Tensor) -> Run:
         check_arguments(*tensors)
         k, v, k_cache, v_cache, _, k_scale, v_scale = tensors
-        if not (k.numel() and k_cache.numel()):
+        if not k.numel():
             return lambda *_: None
         call = describe_call(k, v, k_cache, v_cache, k_scale, v_scale)
         run = dispatcher.bind(call, k.get_device()) if k.is_cuda else reference
@@ -82,7 +83,7 @@ def define(dispatcher: Dispatcher) -> Callable[..., None]:
     ) -> None:
         """Stores k and v [B, S, KVH, D] in int8 caches [B, KVH, capacity, D], whose scales are float32 [KVH, D].
 
-        Token s goes to position seq_lens[b] - S + s, or nowhere if that is outside the cache. A code is x / scale in
+        Token s goes to position seq_lens[b] - S + s, or nowhere if that is negative. A code is x / scale in
         float32, rounded half to even and clamped to [-128, 127], as in ONNX Runtime. NaN gives 0.
         """
         require_tensors(k=k, v=v, k_cache=k_cache, v_cache=v_cache, seq_lens=seq_lens, k_scale=k_scale, v_scale=v_scale)

@@ -2,7 +2,10 @@
 
 from typing import NamedTuple
 
+from ..promises import lengths_fit
 from ..signature import Signature
+
+LENGTHS = lengths_fit("append_kv_int8", "the caches hold")
 
 
 class Call(NamedTuple):
@@ -52,4 +55,5 @@ SIGNATURE = Signature(
     variables=Call._fields,
     dense_call=dense_call,
     tuned=False,
+    promises=(LENGTHS,),
 )

@@ -14,11 +14,18 @@ from ..dispatch import Dispatcher, Memo
 from ..library import register
 from ..plans import Run
 from ..tensors import layout, only_if_apart, require_no_self_overlap, require_tensor, rows_are_aligned, strides
-from .signature import SIGNATURE, Call
+from .signature import SIGNATURE, SLOTS, Call
 
 __all__ = ["SIGNATURE", "define", "launcher"]
 
 SCHEMA = "(Tensor latent, Tensor k_rope, Tensor(a!) kv_cache, Tensor slots, Tensor? device_scale, float? host_scale)"
+
+
+def reference(
+    latent: Tensor, k_rope: Tensor, kv_cache: Tensor, slots: Tensor, kv_scale: Tensor | None, kv_factor: float
+) -> None:
+    SLOTS.require_at_most(slots.long() + 1, kv_cache.shape[:2].numel())
+    store_rows(latent, k_rope, kv_cache, slots, kv_scale, kv_factor)
 
 
 def check_arguments(latent: Tensor, k_rope: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
@@ -33,7 +40,8 @@ def describe_call(latent: Tensor, k_rope: Tensor, kv_cache: Tensor, kv_scale: Te
     (pages, page_size, _), aligned = kv_cache.shape, all(map(rows_are_aligned, (latent, k_rope, kv_cache)))
     page_stride, slot_stride, _ = strides(kv_cache)
     return Call(
-        len(latent), page_size, pages, DTYPE_NAMES[latent.dtype], DTYPE_NAMES[kv_cache.dtype], kv_cache.itemsize,
+        len(latent), max(page_size, 1), pages if page_size else 0,
+        DTYPE_NAMES[latent.dtype], DTYPE_NAMES[kv_cache.dtype], kv_cache.itemsize,
         aligned, kv_scale is not None, strides(latent)[0], strides(k_rope)[0], page_stride, slot_stride,
         holds_scales(kv_cache),
     )  # fmt: skip
@@ -46,12 +54,12 @@ def launcher(dispatcher: Dispatcher) -> Callable[..., None]:
     def bind(latent: Tensor, k_rope: Tensor, kv_cache: Tensor, slots: Tensor, kv_scale: float | Tensor | None) -> Run:
         check_arguments(latent, k_rope, kv_cache, slots)
         check_kv_scale(kv_cache, kv_scale)
-        if not (latent.numel() and kv_cache.numel()):
+        if not latent.numel():
             return lambda *_: None
         scale, _ = scale_parts(kv_scale)
         tensors = dict(zip(SIGNATURE.tensors, (latent, k_rope, kv_cache, slots, scale), strict=True))
         call = describe_call(latent, k_rope, kv_cache, scale)
-        run = dispatcher.bind(call, latent.get_device()) if latent.is_cuda else store_rows
+        run = dispatcher.bind(call, latent.get_device()) if latent.is_cuda else reference
         return only_if_apart(run, tensors, ["kv_cache"])
 
     def launch(
@@ -80,8 +88,8 @@ def define(dispatcher: Dispatcher) -> Callable[..., None]:
     ) -> None:
         """Stores latent [T, 512] and k_rope [T, 64] as rows of kv_cache [pages, page_size, 576].
 
-        Token t goes to slot `slots[t]`, which is page * page_size + offset. One whose slot is -1, or otherwise outside
-        the cache, is skipped, and no two others may share a slot. An e4m3 cache needs `kv_scale`, and stores
+        Token t goes to slot `slots[t]`, which is page * page_size + offset. One whose slot is negative is skipped,
+        and each other needs a slot of its own in the cache. An e4m3 cache needs `kv_scale`, and stores
         clamp(x / kv_scale, -448, 448) rounded to nearest even. A uint8 cache that is 656 wide holds its own scales.
         """
         require_tensors(latent=latent, k_rope=k_rope, kv_cache=kv_cache, slots=slots)

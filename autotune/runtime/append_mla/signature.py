@@ -3,7 +3,10 @@
 from typing import NamedTuple
 
 from ..cache.layout import LATENT, PAGE_SIZE, ROPE, WIDTH, form_facts
+from ..promises import slots_exist
 from ..signature import Signature
+
+SLOTS = slots_exist("append_mla", "kv_cache")
 
 
 class Call(NamedTuple):
@@ -41,4 +44,5 @@ SIGNATURE = Signature(
     optional=("kv_scale",),
     tuned=False,
     form_facts=form_facts,
+    promises=(SLOTS,),
 )

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..cache.layout import LATENT
+from ..promises import Promise
 
 MAX_SCORES = 1 << 26  # in one piece
 
@@ -43,3 +44,15 @@ def attended(
     total = weights.sum(-1, keepdim=True)
     weights /= total.clamp(min=1)  # the top key alone gives 1, and a row with no key gives 0
     return Piece(place, queries, keys, weights, weights @ values, (top + total.log())[..., 0], values, counts)
+
+
+def see_no_key(promise: Promise, seq_lens: Tensor | None, bound: int, out: Tensor, lse: Tensor) -> None:
+    """For a call too empty for a kernel. It never waits for a GPU, where a length over the bound gives NaN."""
+    if seq_lens is not None and not out.is_cuda:
+        promise.require_at_most(seq_lens, bound)
+    out.zero_()
+    lse.fill_(-torch.inf)
+    if seq_lens is not None:
+        is_over = (seq_lens > bound)[:, None, None]
+        out.masked_fill_(is_over[..., None], torch.nan)
+        lse.masked_fill_(is_over, torch.nan)

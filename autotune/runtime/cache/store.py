@@ -10,8 +10,7 @@ from .scaled import E4M3_MAX, packed_rows
 def store_rows(
     latent: Tensor, k_rope: Tensor, kv_cache: Tensor, slots: Tensor, kv_scale: Tensor | None, kv_factor: float
 ) -> None:
-    pages, page_size, _ = kv_cache.shape
-    kept = (slots >= 0) & (slots.long() < pages * page_size)
+    page_size, kept = kv_cache.shape[1], slots >= 0
     if not kept.any():
         return
     latent, k_rope, slots, cache = latent.detach()[kept], k_rope.detach()[kept], slots[kept], kv_cache.detach()

@@ -14,7 +14,7 @@ from ..dispatch import Dispatcher, Memo
 from ..library import register
 from ..plans import Run
 from ..tensors import layout, only_if_apart, require_no_self_overlap, require_tensor, rows_are_aligned, strides
-from .signature import SIGNATURE, Call
+from .signature import OFFSETS, POSITIONS, SIGNATURE, Call
 
 __all__ = ["SIGNATURE", "define", "launcher"]
 
@@ -29,23 +29,23 @@ def reference(
     out: Tensor, kv_factor: float,
 ) -> None:  # fmt: skip
     (pages, page_size, _), bounds, out = kv_cache.shape, cu_seqlens.long(), out.detach()
-    row = torch.arange(len(out), device=out.device)
-    row = row[(row >= bounds[0]) & (row < bounds[-1])]
-    out[row] = 0
+    OFFSETS.require_ascending(bounds, len(out))
+    row = torch.arange(int(bounds[0]), int(bounds[-1]), device=out.device)
     sequence = torch.searchsorted(bounds[1:-1].contiguous(), row, right=True)
     position = row - bounds[sequence] + (0 if starts is None else starts[sequence])
-    listed = (position >= 0) & (position < block_table.shape[1] * page_size)
-    row, position = row[listed], position[listed]
-    page = block_table[sequence[listed], position // page_size]
-    cached = (page >= 0) & (page < pages)
-    index = page[cached], position[cached] % page_size
+    if ((position < 0) | (position >= block_table.shape[1] * page_size)).any():
+        raise POSITIONS.broken()
+    page = block_table[sequence, position // page_size]
+    if ((page < 0) | (page >= pages)).any():
+        raise POSITIONS.broken()
+    index = page, position % page_size
     if holds_scales(kv_cache):
-        out[row[cached]] = unpacked_rows(kv_cache.view(torch.uint8)[index], out.dtype)
+        out[row] = unpacked_rows(kv_cache.view(torch.uint8)[index], out.dtype)
     elif kv_cache.dtype in FP8_CACHES:
         stored = kv_cache.view(torch.uint8)[index].view(torch.float8_e4m3fn)
-        out[row[cached]] = (stored.float() * cpu_scale(kv_scale, kv_factor)).to(out.dtype)
+        out[row] = (stored.float() * cpu_scale(kv_scale, kv_factor)).to(out.dtype)
     else:
-        out[row[cached]] = kv_cache.detach()[index]
+        out[row] = kv_cache.detach()[index]
 
 
 def check_arguments(
@@ -129,8 +129,7 @@ def define(dispatcher: Dispatcher) -> Callable[..., Tensor]:
         """Copies cached rows into out [T, 576], and returns it. An e4m3 cache needs `kv_scale`, and is scaled by it.
 
         Rows `cu_seqlens[b]` up to `cu_seqlens[b + 1]` get sequence b from position `starts[b]` on, by default 0.
-        Other rows are left as they are. A position that the table or the cache does not hold reads as zeros.
-        A uint8 cache that is 656 wide holds its own scales.
+        Other rows are left as they are. A uint8 cache that is 656 wide holds its own scales.
         """
         require_tensors(kv_cache=kv_cache, block_table=block_table, cu_seqlens=cu_seqlens, out=out)
         require_optional_tensors(starts=starts)

@@ -3,7 +3,14 @@
 from typing import NamedTuple
 
 from ..cache.layout import PAGE_SIZE, WIDTH, form_facts
+from ..promises import Promise, offsets_ascend
 from ..signature import Signature
+
+OFFSETS = offsets_ascend("gather_mla", "cu_seqlens", "out")
+POSITIONS = Promise(
+    "bad_position",
+    "gather_mla got a position outside block_table, or a page outside kv_cache. Correct starts or the table.",
+)
 
 
 class Call(NamedTuple):
@@ -53,4 +60,5 @@ SIGNATURE = Signature(
     optional=("starts", "kv_scale"),
     tuned=False,
     form_facts=form_facts,
+    promises=(OFFSETS, POSITIONS),
 )

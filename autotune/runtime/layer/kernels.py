@@ -7,11 +7,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..dispatch import Dispatcher
-from ..layer_prepare import function as layer_prepare
-from ..layer_rows import function as layer_rows
-from ..qkv_a_gemm import function as qkv_a_gemm
+from . import OPERATIONS
 from .rows import LayerCatalog
-from .table import LayerTable
+from .table import LayerTable, step_function
 
 Pair = tuple[Tensor, Tensor]
 
@@ -37,12 +35,8 @@ class Kernels(NamedTuple):
         return self._replace(**changed)
 
 
-def kernels_of(dispatchers: Mapping[str, Dispatcher], catalog: LayerCatalog, **public: Callable[..., Any]) -> Kernels:
+def kernels_of(dispatchers: Mapping[str, Dispatcher], catalog: LayerCatalog) -> Kernels:
     products = dispatchers["qkv_a_gemm"]
-    return Kernels(
-        **public,
-        layer_prepare=layer_prepare.launcher(dispatchers["layer_prepare"]),
-        layer_rows=layer_rows.launcher(dispatchers["layer_rows"]),
-        gemm=qkv_a_gemm.launcher(Dispatcher(products.signature, products.catalog, products.kernels, warns=False)),
-        table=LayerTable(catalog, dispatchers),
-    )
+    others = Dispatcher(products.signature, products.catalog, products.kernels, warns=False)
+    steps = {name: step_function(dispatchers[name]) for name in OPERATIONS}
+    return Kernels(**steps, gemm=step_function(others), table=LayerTable(catalog, dispatchers))

@@ -143,7 +143,7 @@ class SparseStep(Step):
                 groups.group_lengths[part], max_seq_len=kv_len, out=logits[: len(rows)],
             )  # fmt: skip
             sparse.topk_indices(
-                scores, groups.ends[part].flatten(), topk, block_table=self.batch.block_table,
+                scores, groups.ends[part].flatten(), topk, block_table=groups.group_table,
                 page_size=self.batch.kv_cache.shape[1], seq_ids=groups.seq_ids[part].flatten(), out=rows,
             )  # fmt: skip
         if span > 1:

@@ -13,6 +13,7 @@ from ..cache.layout import LATENT, ROPE, WIDTH
 from ..layer_prepare.signature import Schedule
 from ..layer_prepare.tensors import Inputs
 from ..mla_decode.checks import length_bound
+from ..signature import MAX_POSITIONS
 from ..tensors import require_no_self_overlap, require_tensor
 from .kernels import Kernels
 from .schedule import Options, Shape
@@ -67,7 +68,7 @@ class Step:
         hidden, kv_cache, block_table, _, seq_lens, _ = self.batch
         if not (hidden.shape[0] and seq_lens.shape[0]):
             return 0
-        kv_len = length_bound(kv_cache, block_table, options.max_seq_len)
+        kv_len = min(length_bound(kv_cache, block_table, options.max_seq_len), MAX_POSITIONS - 1)  # 1 more is poison
         if not (kv_len and options.max_seqlen_q) or options.max_total_len == 0:
             raise ValueError(
                 f"hidden has {len(hidden)} rows, but max_seqlen_q, max_seq_len, max_total_len or the size of "

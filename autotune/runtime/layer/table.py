@@ -8,11 +8,20 @@ from typing import Any
 from ..dispatch import Dispatcher
 from ..plans import load_plan
 from ..selection import Gpu
+from .promises import PROMISES
 from .rows import LayerCatalog, LayerRows, rows_on
 from .signature import SIGNATURE, operation_of
 
 Key = tuple[int | str, ...]  # the values of SIGNATURE.keys
 Chosen = Mapping[str, Callable[..., Any]]  # by step
+
+
+def step_function(dispatcher: Dispatcher) -> Callable[..., Any]:
+    """An operation as the layer calls it."""
+    name, promises = dispatcher.signature.name, dispatcher.signature.promises
+    launcher = importlib.import_module(f"..{name}.function", __package__).launcher
+    function: Callable[..., Any] = launcher(dispatcher if promises == PROMISES else dispatcher.quiet())
+    return function
 
 
 class _Preferring(Dispatcher):
@@ -46,5 +55,4 @@ class LayerTable:
 
     def _open(self, rows: LayerRows, step: str, kernel: str) -> Callable[..., Any]:
         op = operation_of(step, rows.key["weights"])
-        launcher = importlib.import_module(f"..{op}.function", __package__).launcher
-        return self._functions.setdefault(kernel, launcher(_Preferring(self.dispatchers[op], kernel)))
+        return self._functions.setdefault(kernel, step_function(_Preferring(self.dispatchers[op], kernel)))

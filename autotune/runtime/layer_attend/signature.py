@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ..cache.layout import PAGE_SIZE, form_facts
+from ..layer.promises import LENGTHS
 from ..signature import Signature
 
 
@@ -44,4 +45,5 @@ SIGNATURE = Signature(
     optional=("kv_scale",),
     tuned=False,
     form_facts=form_facts,
+    promises=(LENGTHS,),
 )

@@ -21,7 +21,7 @@ def describe_call(inputs: Inputs, q_len: int, kv_len: int, page_size: int, inter
     groups, span = groups_for(tokens, batch, q_len)
     return Call(
         tokens, width - INDEX_WIDTH, DTYPE_NAMES[inputs.q.dtype], batch, page_size, q_len, span, groups,
-        -(-kv_len // page_size), strides(inputs.block_table)[0], interleaved, ue8m0,
+        -(-kv_len // page_size), strides(inputs.block_table)[0], interleaved, ue8m0, kv_len,
     )  # fmt: skip
 
 

@@ -50,13 +50,13 @@ def _plan_groups(call: Call, inputs: Inputs, outputs: Outputs) -> Tensor:
     """Gives each sequence's first group."""
     span, counts = call.span, inputs.cu_seqlens.diff().tolist()
     first_groups = (inputs.cu_seqlens[:-1] + torch.arange(call.batch, device="cpu") * (span - 1)) // span
-    for tensor in (outputs.group_lengths, outputs.ends, outputs.seq_ids):
-        tensor.zero_()
+    outputs.group_lengths.zero_()
+    outputs.ends.zero_()
+    outputs.seq_ids.copy_(torch.arange(call.groups, device="cpu")[:, None])
     for sequence, (first, length) in enumerate(zip(first_groups.tolist(), inputs.lengths.tolist(), strict=True)):
         count, groups = counts[sequence], -(-counts[sequence] // span)
         own, to_end = slice(first, first + groups), torch.arange(groups * span, 0, -1, device="cpu").view(-1, span)
         outputs.ends[own] = (length - to_end + 1).clamp(min=0) * (to_end <= count)
         outputs.group_lengths[own] = outputs.ends[own, -1]
-        outputs.seq_ids[own] = sequence
         outputs.group_table[own] = inputs.block_table[sequence, : call.table_width]
     return first_groups

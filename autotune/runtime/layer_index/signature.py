@@ -19,6 +19,7 @@ class Call(NamedTuple):
     table_stride: int = 0  # of block_table
     interleaved: bool = False
     ue8m0: bool = False
+    kv_len: int = 1  # the bound on a length
 
 
 def dense_call(*, tokens: int, heads: int, dtype: str = "bf16") -> Call:

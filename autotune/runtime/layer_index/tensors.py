@@ -34,7 +34,7 @@ class Outputs(NamedTuple):
     group_table: Tensor  # [groups, pages], as far as each length needs it
     group_lengths: Tensor  # [groups]
     ends: Tensor  # [groups, span]: the keys that each row sees, which for a row with no token are none
-    seq_ids: Tensor  # [groups, span]: its row of block_table
+    seq_ids: Tensor  # [groups, span]: its row of group_table
 
 
 def groups_for(tokens: int, batch: int, q_len: int) -> tuple[int, int]:

@@ -8,6 +8,7 @@ from torch import Tensor
 from ..attention.rotary import turned
 from ..cache.layout import LATENT, ROPE, WIDTH
 from ..cache.store import store_rows
+from ..layer.promises import LENGTHS, NEW_TOKENS, OFFSETS, PAGES, TOTAL
 from .signature import Schedule
 from .tensors import Absorbed, Expanded, Inputs
 
@@ -18,12 +19,19 @@ def prepare(
 ) -> None:  # fmt: skip
     qkv, bounds, page_size = inputs.qkv, inputs.cu_seqlens.long(), inputs.kv_cache.shape[1]
     counts, token = bounds.diff(), torch.arange(len(qkv), device="cpu")
-    lengths = inputs.seq_lens.long().clamp(0, schedule.kv_len) * (counts > 0)
-    _check_bounds(bounds, lengths, len(qkv), schedule)
+    lengths = inputs.seq_lens.long().clamp(min=0) * (counts > 0)
+    OFFSETS.require_ascending(bounds, len(qkv))
+    NEW_TOKENS.require_at_most(counts, schedule.q_len)
+    LENGTHS.require_at_most(lengths, schedule.kv_len)
+    if schedule.passes:
+        TOTAL.require_at_most(lengths.sum(), schedule.total)
     sequence = torch.searchsorted(bounds[1:-1].contiguous(), token, right=True)
     owned, to_end = (token >= bounds[0]) & (token < bounds[-1]), bounds[sequence + 1] - token
     placed = owned & (to_end <= lengths[sequence])
     position = (lengths[sequence] - to_end) * placed
+    page = inputs.block_table[sequence, position // page_size].long()
+    if (outside := page[placed & ((page < 0) | (page >= len(inputs.kv_cache)))]).numel():
+        raise PAGES.broken(int(outside[0]))
 
     coarse, fine = inputs.frequencies.double().chunk(2)
     angles = position[:, None] * (coarse + fine / 2**32) * (math.tau / 2**32)
@@ -32,7 +40,7 @@ def prepare(
         q_a = qkv[:, : len(inputs.q_norm)]
         q_a.copy_(_normed(q_a, inputs.q_norm, eps))
     latent, k_rope = qkv[:, -WIDTH:].split([LATENT, ROPE], 1)
-    slots = inputs.block_table[sequence, position // page_size].long() * page_size + position % page_size
+    slots = page * page_size + position % page_size
     key = _normed(latent, inputs.kv_norm, eps), turned(k_rope, outputs.turns, interleaved)
     store_rows(*key, inputs.kv_cache, slots.where(placed, -1), kv_scale, kv_factor)
 
@@ -43,17 +51,6 @@ def prepare(
         outputs.lengths.copy_(lengths)
         outputs.places.copy_(((sequence + 1) * schedule.q_len - to_end).where(owned, -1))
         outputs.sources.fill_(-1)[outputs.places[owned]] = token[owned].int()
-
-
-def _check_bounds(bounds: Tensor, lengths: Tensor, tokens: int, schedule: Schedule) -> None:
-    """A kernel has to take the host's word for these."""
-    counts = bounds.diff()
-    if bounds[0] < 0 or bounds[-1] > tokens or counts.min() < 0:
-        raise ValueError(f"cu_seqlens must ascend within the {tokens} rows of hidden, but it is {bounds.tolist()}")
-    if (most := int(counts.max())) > schedule.q_len:
-        raise ValueError(f"a sequence has {most} new tokens, which is more than max_seqlen_q. Pass {most} or more.")
-    if schedule.passes and (total := int(lengths.sum())) > schedule.total:
-        raise ValueError(f"seq_lens add up to {total}, which is more than max_total_len. Pass {total} or more.")
 
 
 def _normed(x: Tensor, weight: Tensor, eps: float) -> Tensor:

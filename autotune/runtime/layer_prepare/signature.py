@@ -3,13 +3,14 @@
 from typing import NamedTuple
 
 from ..cache.layout import PAGE_SIZE, form_facts
+from ..layer.promises import PROMISES
 from ..signature import Signature
 
 
 class Schedule(NamedTuple):
     """How the host has decided to attend. The absorbed form has no passes."""
 
-    kv_len: int  # lengths are clamped to it. It is at least 1, and the table addresses as many positions.
+    kv_len: int  # the bound on a length. It is at least 1, and the table addresses as many positions.
     q_len: int  # the bound on a sequence's new tokens
     total: int = 0  # the bound on the sum of the lengths
     chunk: int = 0  # rows of context in each pass but the first
@@ -77,4 +78,5 @@ SIGNATURE = Signature(
     optional=("q_norm", "kv_scale", "spans", "heads", "sources", "lengths", "places"),
     tuned=False,
     form_facts=form_facts,
+    promises=PROMISES,
 )

@@ -28,7 +28,7 @@ class Expanded(NamedTuple):
 class Absorbed(NamedTuple):
     turns: Tensor
     sources: Tensor  # [B * q_len]: the token in each row of the even layout, or -1
-    lengths: Tensor  # [B]: clamped, and 0 for a sequence with no new token
+    lengths: Tensor  # [B]: 0 for a sequence with no new token, and kv_len + 1 for one that broke a promise
     places: Tensor  # [T]: each token's row of the even layout, or -1
 
 

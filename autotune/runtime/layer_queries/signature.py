@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ..cache import layout
 from ..cache.layout import PAGE_SIZE
+from ..layer.promises import PROMISES
 from ..signature import Shape, Signature
 
 
@@ -16,7 +17,7 @@ class Call(NamedTuple):
     weights: str
     dtype: str
     kv_dtype: str
-    kv_len: int = 1  # lengths are clamped to it
+    kv_len: int = 1  # the bound on a length
     page_size: int = PAGE_SIZE
     pages: int = 0
     interleaved: bool = True
@@ -59,4 +60,5 @@ SIGNATURE = Signature(
     optional=("weight_scale", "q_norm", "kv_scale"),
     tuned=False,
     form_facts=form_facts,
+    promises=PROMISES,
 )

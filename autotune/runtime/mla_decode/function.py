@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..arguments import checked_size
 from ..attention.rows import Query, check_outputs, outputs_for, query_parts
+from ..attention.softmax import see_no_key
 from ..cache.checks import check_kv_scale, checked_scale, cpu_scale, operator_scale, scale_parts
 from ..cache.layout import LATENT, ROPE
 from ..dispatch import Dispatcher, Memo
@@ -18,7 +19,7 @@ from ..tensors import layout, only_if_apart
 from . import checks
 from .invariant import bind_invariant
 from .reference import lone_pieces, pieces
-from .signature import SIGNATURE
+from .signature import LENGTHS, SIGNATURE
 
 __all__ = ["SIGNATURE", "define", "launcher"]
 
@@ -38,11 +39,13 @@ def reference(
 ) -> None:  # fmt: skip
     """With no row or no key it only fills the outputs, which is as good on a GPU."""
     with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
+        if not (kv_len and out.numel()):
+            see_no_key(LENGTHS, seq_lens, kv_len, out, lse)
+            return
+        LENGTHS.require_at_most(seq_lens, kv_len)
         out.zero_()
         lse.fill_(-torch.inf)
-        if not (kv_len and out.numel()):
-            return
-        joined, lengths = torch.cat([q[..., :LATENT], q_rope[..., -ROPE:]], -1), seq_lens.clamp(0, kv_len)
+        joined, lengths = torch.cat([q[..., :LATENT], q_rope[..., -ROPE:]], -1), seq_lens.clamp(min=0)
         scale = float(cpu_scale(kv_scale, kv_factor))
         attend = lone_pieces if batch_invariant else pieces
         for piece in attend(joined, kv_cache, block_table, lengths, softmax_scale, scale, causal):
@@ -127,7 +130,7 @@ def define(dispatcher: Dispatcher) -> Attend:
     ) -> tuple[Tensor, Tensor]:
         """Attends q [B, S, H, 576] to kv_cache [pages, page_size, 576]. Gives out [B, S, H, 512] and lse [B, S, H].
 
-        `q` may be the pair of its 512 and 64 channels. `seq_lens` counts the S new tokens too, and is clamped to
+        `q` may be the pair of its 512 and 64 channels. `seq_lens` counts the S new tokens too, and may not pass
         `max_seq_len`. An e4m3 cache needs `kv_scale`. A row that sees no key gives 0 and -inf. No gradient is recorded.
         With `batch_invariant=True`, a row's bits do not depend on the other sequences, on S or on `max_seq_len`.
         """

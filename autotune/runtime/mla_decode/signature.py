@@ -3,7 +3,10 @@
 from typing import NamedTuple
 
 from ..cache.layout import LATENT, PAGE_SIZE, WIDTH, form_facts
+from ..promises import lengths_fit
 from ..signature import Signature
+
+LENGTHS = lengths_fit("mla_decode")
 
 
 class Call(NamedTuple):
@@ -11,7 +14,7 @@ class Call(NamedTuple):
     q_len: int
     rows: int  # heads * q_len: the query rows that share one sequence's keys
     batch: int
-    kv_len: int  # the host's bound, at least 1. Kernels clamp each length to 0..kv_len
+    kv_len: int  # the host's bound on a length, at least 1
     page_size: int
     pages: int
     dtype: str
@@ -92,4 +95,5 @@ SIGNATURE = Signature(
     lenders={"page_size": PAGE_SIZE},
     form_facts=form_facts,
     halved=halved,
+    promises=(LENGTHS,),
 )

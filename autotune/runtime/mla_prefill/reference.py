@@ -10,13 +10,12 @@ from ..attention.softmax import MAX_SCORES, Piece, attended
 from ..cache.checks import checked_scale
 from ..cache.layout import ROPE
 from ..cache.scaled import E4M3
+from ..promises import offsets_ascend
 
 
-def spans(name: str, cu_seqlens: Tensor, rows: int) -> list[tuple[int, int]]:
-    offsets = cu_seqlens.tolist()
-    if any(later < earlier for earlier, later in itertools.pairwise([0, *offsets, rows])):
-        raise ValueError(f"{name} must hold offsets that never fall, from 0 to the {rows} rows that they divide")
-    return list(itertools.pairwise(offsets))
+def spans(of: str, cu_seqlens: Tensor, rows: int) -> list[tuple[int, int]]:
+    offsets_ascend("mla_prefill", f"cu_seqlens_{of}", of).require_ascending(cu_seqlens, rows)
+    return list(itertools.pairwise(cu_seqlens.tolist()))
 
 
 def by_head(rows: Tensor) -> Tensor:
@@ -33,9 +32,7 @@ def pieces(
     score_scale: float, value_scale: float, causal: bool,
 ) -> Iterator[Piece]:  # fmt: skip
     """The attention of every row that sees a key. `k_rope` is [keys, 1, 64], or None where `k` holds it."""
-    sequences = zip(
-        spans("cu_seqlens_q", cu_seqlens_q, len(q)), spans("cu_seqlens_k", cu_seqlens_k, len(v)), strict=True
-    )
+    sequences = zip(spans("q", cu_seqlens_q, len(q)), spans("k", cu_seqlens_k, len(v)), strict=True)
     for (q_start, q_end), (k_start, k_end) in sequences:
         if q_start == q_end or k_start == k_end:
             continue
@@ -62,8 +59,8 @@ def reference(
     of_q, of_k, of_v = (1.0 if scale is None else checked_scale(name, scale.item()) for name, scale in given.items())
     rope = None if k.shape[2] == q.shape[2] else k_rope.view(len(k), 1, ROPE)
     with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
-        spans("cu_seqlens_k", cu_seqlens_k, len(v))  # both are checked before anything is written
-        for start, end in spans("cu_seqlens_q", cu_seqlens_q, len(q)):
+        spans("k", cu_seqlens_k, len(v))  # both are checked before anything is written
+        for start, end in spans("q", cu_seqlens_q, len(q)):
             out[start:end], lse[start:end] = 0, -torch.inf
         scales = softmax_scale * of_q * of_k, v_factor * of_v
         for piece in pieces(q, k, rope, v, cu_seqlens_q, cu_seqlens_k, *scales, causal):
@@ -75,8 +72,12 @@ def without_keys(
     q: Tensor, k: Tensor, k_rope: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor,
     q_scale: Tensor | None, k_scale: Tensor | None, v_scale: Tensor | None, out: Tensor, lse: Tensor, *_: float,
 ) -> None:  # fmt: skip
-    """For a GPU call that has nothing to attend to. It never waits for the device."""
+    """For a GPU call that has nothing to attend to. It never waits for the device, so bad offsets only give NaN."""
     row = torch.arange(len(q), device=q.device)[:, None]
     inside = (cu_seqlens_q[0] <= row) & (row < cu_seqlens_q[-1])
     out.detach().masked_fill_(inside[..., None], 0)
     lse.detach().masked_fill_(inside, -torch.inf)
+    offsets = torch.cat([cu_seqlens_q.new_zeros(1), cu_seqlens_q, cu_seqlens_q.new_full((1,), len(q))])
+    is_broken = (offsets[1:] < offsets[:-1]).any() | (cu_seqlens_k < 0).any() | (cu_seqlens_k > len(k)).any()
+    for result in (out, lse):
+        result.detach().masked_fill_(is_broken, torch.nan)

@@ -3,9 +3,12 @@
 from typing import NamedTuple
 
 from ..cache.layout import ROPE
+from ..promises import offsets_ascend
 from ..signature import Shape, Signature
 
 VALUE_WIDTHS = {192: 128, 256: 256}  # for each width of the queries and keys that has kernels
+
+OFFSETS = offsets_ascend("mla_prefill", "cu_seqlens_q or cu_seqlens_k", "q or k")
 
 
 class Call(NamedTuple):
@@ -91,4 +94,5 @@ SIGNATURE = Signature(
     scalars=("softmax_scale", "v_factor"),  # the first includes the scales of q and k that the host knows
     optional=("q_scale", "k_scale", "v_scale"),
     form_facts=form_facts,
+    promises=(OFFSETS,),
 )

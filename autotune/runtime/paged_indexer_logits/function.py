@@ -16,7 +16,7 @@ from ..indexer.scores import check_columns, check_output, check_queries, logits_
 from ..library import register
 from ..plans import Run
 from ..tensors import layouts, only_if_apart, require_tensor, rows_are_aligned, strides
-from .signature import SIGNATURE, Call
+from .signature import LENGTHS, SIGNATURE, Call
 
 __all__ = ["SIGNATURE", "define", "launcher"]
 
@@ -36,11 +36,19 @@ def reference(
     kv_len: int, q: Tensor, k_cache: Tensor, weights: Tensor, block_table: Tensor, seq_lens: Tensor, out: Tensor
 ) -> None:
     """It leaves NaN outside a row's range, so that code which reads there fails on the CPU too."""
+    LENGTHS.require_at_most(seq_lens, kv_len)
     rows, weights = out.detach().fill_(torch.nan).unflatten(0, q.shape[:2]), weights.reshape(q.shape[:3])
-    for b, (keys, scales) in enumerate(sequences(k_cache, block_table, seq_lens.clamp(0, kv_len))):
+    for b, (keys, scales) in enumerate(sequences(k_cache, block_table, seq_lens.clamp(min=0))):
         logits = logits_of(q[b], weights[b], keys, scales)
         later = torch.ones_like(logits, dtype=torch.bool).triu_(len(keys) - q.shape[1] + 1)
         rows[b, :, : len(keys)] = logits.masked_fill_(later, torch.nan)
+
+
+def without_room(q: Tensor, k_cache: Tensor, weights: Tensor, table: Tensor, seq_lens: Tensor, out: Tensor) -> None:
+    """For a call too empty for a kernel."""
+    if q.numel() and not q.is_cuda:
+        LENGTHS.require_at_most(seq_lens, 0)
+    out.detach().fill_(torch.nan)
 
 
 def check_inputs(q: Tensor, k_cache: Tensor, weights: Tensor, block_table: Tensor, seq_lens: Tensor) -> int:
@@ -74,7 +82,7 @@ def launcher(dispatcher: Dispatcher) -> Callable[..., Tensor]:
         check_columns("block_table" if bound is None else "max_seq_len", columns)
         check_output(out := output_for(q, columns, given), q, columns)
         if not (out.numel() and k_cache.numel() and table.numel()):
-            return lambda *_: None
+            return without_room
         kv_len = min(columns, addressed(k_cache, table))
         run: Run = functools.partial(reference, kv_len)
         if q.is_cuda:

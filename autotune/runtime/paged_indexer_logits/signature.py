@@ -3,14 +3,17 @@
 from typing import NamedTuple
 
 from ..cache.layout import INDEX_BYTES, INDEX_WIDTH, PAGE_SIZE
+from ..promises import lengths_fit
 from ..signature import Signature
+
+LENGTHS = lengths_fit("paged_indexer_logits")
 
 
 class Call(NamedTuple):
     heads: int
     q_len: int
     batch: int
-    kv_len: int  # the host's bound, at least 1. Kernels clamp each length to 0..kv_len
+    kv_len: int  # the host's bound on a length, at least 1
     page_size: int
     aligned: bool  # every row of q and every page starts on 16 bytes
     q_batch_stride: int  # strides are in elements
@@ -48,4 +51,5 @@ SIGNATURE = Signature(
     variables=Call._fields,
     dense_call=dense_call,
     lenders={"page_size": PAGE_SIZE},
+    promises=(LENGTHS,),
 )

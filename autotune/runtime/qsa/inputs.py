@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..arguments import ACTIVATIONS, checked_size, require_real
 from ..tensors import require_tensor, strides
+from .promises import Promises
 from .sizes import MAX_HEAD_DIM, MAX_SIZE
 
 
@@ -60,13 +61,16 @@ class Inputs(NamedTuple):
         cos, sin = ((0, *strides(table))[-3:] for table in (self.cos, self.sin))
         return self.norm_weight.dtype == torch.float32, self.cos.shape[-1], cos[0], cos[1], sin[0], sin[1]
 
-    def requests(self, ratio: int) -> Iterator[Request]:
-        """Those that bring a token and fit. This reads the lengths on the host, so only references use it."""
+    def require(self, promises: Promises, longest: int) -> None:
+        """This reads the lengths on the host, so only references use it, like `requests`."""
+        promises.offsets.require_ascending(self.cu_seqlens, len(self.x))
+        promises.lengths.require_at_most(self.seq_lens[self.cu_seqlens.diff() > 0], longest)
+
+    def requests(self) -> Iterator[Request]:
+        """Those that bring a token. One that is shorter than its new tokens is padding."""
         spans = pairwise(self.cu_seqlens.tolist())
         for number, ((first, last), length) in enumerate(zip(spans, self.seq_lens.tolist(), strict=True)):
-            if last < first:
-                raise ValueError(f"cu_seqlens falls from {first} to {last}. Pass the running total of the new tokens.")
-            if 0 <= first < last <= len(self.x) and last - first <= length <= self.longest(ratio):
+            if 0 < last - first <= length:
                 yield Request(number, range(first, last), length)
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..indexer.scores import float_logits
 from .inputs import Inputs
+from .promises import COMPRESSING, SCORING
 
 
 def prepared(x: Tensor, inputs: Inputs, request: int, positions: Tensor, eps: float) -> Tensor:
@@ -21,8 +22,9 @@ def prepared(x: Tensor, inputs: Inputs, request: int, positions: Tensor, eps: fl
 
 @torch.no_grad()
 def compress(inputs: Inputs, recent_keys: Tensor, ratio: int, eps: float) -> None:
+    inputs.require(COMPRESSING, inputs.longest(ratio))
     raw_k, slots = inputs.x, recent_keys.shape[1]
-    for b, rows, length in list(inputs.requests(ratio)):
+    for b, rows, length in inputs.requests():
         past = length - len(rows)
         first, last = past // ratio, length // ratio
         positions = torch.arange(first * ratio, length, device=raw_k.device)
@@ -35,13 +37,11 @@ def compress(inputs: Inputs, recent_keys: Tensor, ratio: int, eps: float) -> Non
             recent_keys[b, positions[-kept:] % slots] = keys[-kept:]
 
 
-def queries(
-    inputs: Inputs, window: range, ratio: int, bound: int, eps: float
-) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+def queries(inputs: Inputs, window: range, ratio: int, eps: float) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
     """For each request in a window of rows: its place there, the tokens that each row sees, its queries, its keys."""
-    for b, rows, length in inputs.requests(ratio):
-        origin = rows.stop - min(length, bound)  # the row that position 0 would have
-        first, last = max(rows.start, window.start, origin), min(rows.stop, window.stop)
+    for b, rows, length in inputs.requests():
+        origin = rows.stop - length  # the row that position 0 would have
+        first, last = max(rows.start, window.start), min(rows.stop, window.stop)
         if first < last:
             positions = torch.arange(first - origin, last - origin, device=inputs.x.device)
             q = prepared(inputs.x[first:last], inputs, b, positions, eps)
@@ -54,9 +54,10 @@ def score(
     inputs: Inputs, first_row: int, ratio: int, bound: int, eps: float, out: Tensor, ends: Tensor, lengths: Tensor
 ) -> None:
     """It leaves NaN outside a row's range, so that code which reads there fails on the CPU too."""
+    inputs.require(SCORING, min(bound, inputs.longest(ratio)))
     out.fill_(torch.nan)
     lengths.zero_()
-    for rows, seen, q, keys in queries(inputs, range(first_row, first_row + len(out)), ratio, bound, eps):
+    for rows, seen, q, keys in queries(inputs, range(first_row, first_row + len(out)), ratio, eps):
         scores = float_logits(q, q.new_full(q.shape[:2], q.shape[2] ** -0.5), keys)
         later = torch.arange(len(keys), device=q.device) >= seen[:, None] // ratio
         out[rows, : len(keys)], lengths[rows] = scores.masked_fill_(later, torch.nan), seen

@@ -91,8 +91,7 @@ def define(dispatcher: Dispatcher) -> Callable[..., None]:
         """Pools the packed raw_k [T, D] into block_keys [B, blocks, D]: the mean of `ratio` keys, normed and turned.
 
         `seq_lens` counts the new tokens too. recent_keys [B, R, D] keeps raw keys at position % R for the next call.
-        With R >= S + ratio - 1, lowering a length by up to S undoes those tokens. A request that overflows `block_keys`
-        or `cos` writes nothing.
+        With R >= S + ratio - 1, lowering a length by up to S undoes those tokens.
         """
         require_tensors(raw_k=raw_k, block_keys=block_keys, recent_keys=recent_keys, cu_seqlens=cu_seqlens)
         require_tensors(seq_lens=seq_lens, norm_weight=norm_weight, cos=cos, sin=sin)

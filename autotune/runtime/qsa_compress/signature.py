@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ..qsa.promises import COMPRESSING
 from ..qsa.sizes import HEAD_DIM, MAX_SIZE, RATIO
 from ..signature import Signature
 
@@ -12,7 +13,7 @@ class Call(NamedTuple):
     head_dim: int
     dtype: str
     ratio: int
-    longest: int  # a longer request is skipped
+    longest: int  # the bound on a length
     slots: int  # of the ring
     raw_stride: int = 0  # strides are in elements
     keys_batch_stride: int = 0
@@ -50,4 +51,5 @@ SIGNATURE = Signature(
     dense_call=dense_call,
     scalars=("eps",),
     tuned=False,
+    promises=COMPRESSING,
 )

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ..qsa.promises import SCORING
 from ..qsa.sizes import HEAD_DIM, HEADS, RATIO, ROTARY_PAIRS
 from ..signature import Signature
 
@@ -9,12 +10,12 @@ from ..signature import Signature
 class Call(NamedTuple):
     q_len: int  # the mean tokens of a request, rounded up
     batch: int
-    kv_len: int  # the host's bound, in tokens. Kernels clamp each length to it
+    kv_len: int  # the host's bound on a length, in tokens
     heads: int
     head_dim: int
     dtype: str
     ratio: int
-    longest: int  # a longer request is skipped
+    longest: int  # that block_keys and cos hold, which is at least kv_len
     tokens: int  # all of q's
     first_row: int  # the outputs are for `rows` tokens from this one on
     rows: int
@@ -61,4 +62,5 @@ SIGNATURE = Signature(
     variables=Call._fields,
     dense_call=dense_call,
     scalars=("eps",),
+    promises=SCORING,
 )

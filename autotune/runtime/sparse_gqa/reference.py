@@ -6,22 +6,23 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..attention.softmax import MAX_SCORES, Piece, attended
+from ..attention.softmax import MAX_SCORES, Piece, attended, see_no_key
 from ..gqa.caches import require_positive
 from ..signature import MAX_POSITIONS
+from .signature import LENGTHS
 
 SHARED_SPREAD = 8  # tokens multiply the whole cache together where it is at most this many lists long
 
 
-def seen_by(seq_lens: Tensor, q_len: int, capacity: int) -> Tensor:
+def seen_by(seq_lens: Tensor, q_len: int) -> Tensor:
     """[batch, q_len, 1]: one more than each token's own position."""
     later_tokens = torch.arange(q_len - 1, -1, -1, device=seq_lens.device)
-    return (seq_lens.long().clamp(0, capacity)[:, None] - later_tokens)[..., None]
+    return (seq_lens.long().clamp(min=0)[:, None] - later_tokens)[..., None]
 
 
 def visible(indices: Tensor, seq_lens: Tensor | None, capacity: int) -> Tensor:
     """The indices, with -1 for each that is skipped."""
-    seen = min(capacity, MAX_POSITIONS) if seq_lens is None else seen_by(seq_lens, indices.shape[1], capacity)
+    seen = min(capacity, MAX_POSITIONS) if seq_lens is None else seen_by(seq_lens, indices.shape[1])
     return indices.long().masked_fill((indices < 0) | (indices >= seen), -1)
 
 
@@ -92,9 +93,10 @@ def reference(
     """With no row or no key it only fills the outputs, which is as good on a GPU."""
     with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
         if not (q.numel() and k_cache.numel() and indices.numel()):
-            out.zero_()
-            lse.fill_(-torch.inf)
+            see_no_key(LENGTHS, seq_lens, min(k_cache.shape[2], MAX_POSITIONS), out, lse)
             return
+        if seq_lens is not None:
+            LENGTHS.require_at_most(seq_lens, k_cache.shape[2])
         require_positive(k_scale=k_scale, v_scale=v_scale)
         for piece in pieces(q, k_cache, v_cache, indices, softmax_scale, k_scale, v_scale, seq_lens):
             piece.put(out, piece.out)

@@ -2,11 +2,14 @@
 
 from typing import NamedTuple
 
+from ..promises import lengths_fit
 from ..signature import MAX_POSITIONS, Shape, Signature
 
 HEAD_DIMS = (256, 128, 64)
 LISTED = 2051  # Qwen's 512 blocks of four tokens, and a tail of up to three
 CONTEXT = 8192
+
+LENGTHS = lengths_fit("sparse_gqa", "the caches hold")
 
 
 class Call(NamedTuple):
@@ -17,7 +20,7 @@ class Call(NamedTuple):
     group: int  # heads // kv_heads. Head h reads KV head h // group
     pairs: int  # batch * kv_heads
     k: int  # entries in a row of indices, at least 1
-    capacity: int  # at least 1. Kernels clamp each length to 0..capacity
+    capacity: int  # at least 1, and the bound on a length
     head_dim: int
     dtype: str
     kv_dtype: str
@@ -103,4 +106,5 @@ SIGNATURE = Signature(
     form_facts=form_facts,
     narrow_cache="int8",
     open_sizes={"capacity": MAX_POSITIONS},
+    promises=(LENGTHS,),
 )

@@ -35,7 +35,7 @@ struct PartList {
   __device__ PartList(Projection& shared, const Call& call) {
     const int sequence = threadIdx.x;
     if (sequence < call.batch) {
-      shared.sharings[sequence] = kBalanced ? Sharing{sequence, 0, 1} : dealt_sharing(call, sequence);
+      shared.sharings[sequence] = kBalanced ? Sharing{sequence, 0, 1} : dealt_sharing<kL2>(call, sequence);
     }
     if constexpr (kBalanced) {
       const Sharing begun = threadIdx.x < call.workers ? Scratch{call}.sharing(2 * threadIdx.x + 1) : Sharing{};
@@ -120,9 +120,10 @@ project(DECODE_PARAMETERS, const Element* w_uv, i64 w_uv_stride, const int* cu_s
   const int warp = warp_index(), lane = lane_index(), slice = blockIdx.x, head = blockIdx.y;
   let_next_kernel_start();
   const PartList list(shared, call);
-  const int first = load_word(cu_seqlens + lane, lane < call.batch);
-  const int end = load_word(cu_seqlens + lane + 1, lane < call.batch);
-  const float scale = call.score_scale();
+  const int sequence = min(lane, call.batch - 1);
+  const int first = read<kL2>(cu_seqlens + sequence), end = read<kL2>(cu_seqlens + sequence + 1);
+  const int stated_length = read<kL2>(call.lengths + sequence);
+  const float scale = call.score_scale<kL2>();
   Words<4> weights[2 * kOwnTiles][2];  // of each 32 channels, a lane has the 8 from 8 * (lane % 4) on
   w_uv += head * w_uv_stride + (16 * warp + lane / 4) * 8 * kRowVectors + 64 * slice + lane % 4 * 8;
 #pragma unroll
@@ -131,7 +132,9 @@ project(DECODE_PARAMETERS, const Element* w_uv, i64 w_uv_stride, const int* cu_s
     for (int step = 0; step < 2; ++step) weights[r][step].load(reinterpret_cast<const char*>(row + 32 * step));
   }
   const Tally* tally = list.locate(shared, call, head, slice);
-  const int listed = list.size(), newest = held(end > first && end <= tokens ? end - 1 : -1);
+  const int listed = list.size(), newest = held(lane < call.batch && end > first && end <= tokens ? end - 1 : -1);
+  // After a broken promise, a row that looks like padding may be a token.
+  const u32 padding = held(__any_sync(kAllLanes, stated_length > call.kv_len) ? kNaNBits : 0);
   const HeadOutput output = {held(result + head * kValue / 2), int(call.heads * kValue / 2), newest};
   shared.sum.open();
   __syncthreads();
@@ -146,7 +149,7 @@ project(DECODE_PARAMETERS, const Element* w_uv, i64 w_uv_stride, const int* cu_s
 #pragma unroll 1
   for (int token = slice; token < tokens; token += kSlices) {
     const bool is_padding = !__any_sync(kAllLanes, newest == token);
-    if (is_padding && threadIdx.x < kValue / 2) output.words[token * output.stride + threadIdx.x] = 0;
+    if (is_padding && threadIdx.x < kValue / 2) output.words[token * output.stride + threadIdx.x] = padding;
   }
   if (threadIdx.x < listed) shared.tallies[threadIdx.x] = own;
   wait_for_copies<0>();

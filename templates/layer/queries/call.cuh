@@ -1,6 +1,7 @@
 // The arguments of layer/queries, where a token belongs, and RoPE. It follows that template's constants.
 #pragma once
 #include "common/arguments.cuh"
+#include "common/promises.cuh"
 
 constexpr int kLatent = 512, kRope = 64, kPairs = kRope / 2, kWidth = kLatent + kRope;
 
@@ -13,7 +14,8 @@ constexpr int kLatent = 512, kRope = 64, kPairs = kRope / 2, kWidth = kLatent + 
   X(u32, page_size) X(u32, pages) X(int, interleaved) X(int, ue8m0) X(float, eps)                              \
   X(const int*, table) X(i64, table_stride) X(char*, cache) X(i64, page_stride) X(i64, slot_stride)            \
   X(Element*, q) X(int*, lengths) X(int*, places) X(const Element*, key) X(i64, key_stride)                    \
-  X(const float*, kv_norm) X(const float*, kv_scale) X(float, rope_factor)
+  X(const float*, kv_norm) X(const float*, kv_scale) X(float, rope_factor)                                     \
+  X(int*, bad_offsets) X(int*, too_many_tokens) X(int*, too_long) X(int*, bad_page)
 
 struct Call {
   QUERY_ARGUMENTS(AS_FIELD)
@@ -54,7 +56,17 @@ struct Sequences {
         stated_length(load_word(call.seq_lens + lane_index(), lane_index() < call.batch)), bound(call.kv_len) {}
 
   // One with no new token has no use for its keys.
-  __device__ int length() const { return end > first ? min(max(stated_length, 0), bound) : 0; }
+  __device__ int length() const { return end > first ? length_within(stated_length, bound) : 0; }
+
+  // From the whole warp. Whether an offset or a bound is wrong, which voids the whole call.
+  __device__ bool break_a_promise(const Call& call, bool reports) const {
+    const bool falls = lane_index() < call.batch && are_bad_offsets(first, end, call.tokens);
+    const bool has_many = !falls && end - first > 1, is_long = end > first && stated_length > bound;
+    if (reports && falls) *call.bad_offsets = 1;
+    if (reports && has_many) *call.too_many_tokens = end - first;
+    if (reports && is_long) *call.too_long = stated_length;
+    return __any_sync(kAllLanes, falls || has_many || is_long);
+  }
 
   // From the whole warp, each lane for a token of its own.
   __device__ Place find(int token, int tokens) const {

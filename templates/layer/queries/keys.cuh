@@ -34,7 +34,8 @@ __device__ inline void cache_key(const Call& call, const Sequences& sequences, i
 
   const Place place = sequences.find(token, call.tokens);
   const u32 page = call.page(place.sequence, place.position(), place.sequence >= 0 && place.length > 0);
-  if (lane == 0) call.places[token] = place.sequence;
+  const bool is_void = sequences.break_a_promise(call, false);
+  if (lane == 0) call.places[token] = is_void ? 0 : place.sequence;
   float squares = 0.f;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
@@ -42,7 +43,7 @@ __device__ inline void cache_key(const Call& call, const Sequences& sequences, i
     squares += values[i].x * values[i].x + values[i].y * values[i].y;
   }
   const float factor = rsqrtf(sum_of_lanes<1, 32>(squares) / kLatent + call.eps);
-  if (page >= call.pages) return;
+  if (page >= call.pages || is_void) return;
 
   char* row = call.cache_row(page, place.position());
   Words<2 * kCacheBytes> stored[2] = {};
@@ -57,6 +58,15 @@ __device__ inline void cache_key(const Call& call, const Sequences& sequences, i
   store_channel(row, first + apart, turned >> 8 * kCacheBytes);
 }
 
+// From one warp. A length over the bound makes attention give NaN, and read nothing.
+__device__ inline void store_lengths(const Call& call, const Sequences& sequences) {
+  const int length = sequences.length();
+  const u32 page = call.page(lane_index(), max(length - 1, 0), length > 0);
+  const bool is_void = sequences.break_a_promise(call, true), is_outside = length > 0 && page >= call.pages;
+  if (is_outside && !is_void) *call.bad_page = page;
+  if (lane_index() < call.batch) call.lengths[lane_index()] = is_void || is_outside ? call.kv_len + 1 : length;
+}
+
 // From each of the `warps` of the keys' cluster. While it waits, it sends to L2 what the next loads depend on.
 __device__ inline void cache_keys(const Call& call, int warp, int warps) {
   const u32 thread = 32 * warp + lane_index(), entry = thread / call.batch * 32;
@@ -69,7 +79,7 @@ __device__ inline void cache_keys(const Call& call, int warp, int warps) {
   let_next_kernel_start();
   const Sequences sequences(call);
   for (int token = warp; token < call.tokens; token += warps) cache_key(call, sequences, token);
-  if (warp == warps - 1 && lane_index() < call.batch) call.lengths[lane_index()] = sequences.length();
+  if (warp == warps - 1) store_lengths(call, sequences);
 }
 
 // Each warp of the grid has 8 keys. Where a sequence has more than its share, they are spread over its length.

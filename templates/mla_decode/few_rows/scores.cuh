@@ -31,10 +31,10 @@ __device__ constexpr int first_sum(int r) { return r / 2 * 4 + r % 2; }
 
 // One segment's running softmax.
 struct Softmax {
-  float top[kOwnRows], sum[kOwnRows] = {};
+  float top[kOwnRows], sum[kOwnRows];
 
-  __device__ Softmax() {
-    for (float& value : top) value = kMinusInfinity;
+  __device__ explicit Softmax(float empty_sum) {
+    for (int r = 0; r < kOwnRows; ++r) top[r] = kMinusInfinity, sum[r] = empty_sum;
   }
 
   // Turns a step's scores into its P and its rescales.
@@ -113,12 +113,13 @@ __device__ inline void score(Shared& shared, const Schedule& schedule, int warp)
   do {
     const int sequence = schedule.sequence(job), first_row = schedule.first_row(job);
     start_queries(shared, call, sequence, first_row);
-    const int length = call.length(sequence), end = schedule.end_step(job, length);
+    const int stated = call.stated_length(sequence), length = kSparse ? stated : call.usable(stated);
+    const int end = schedule.end_step(job, length);
     const float scale = call.score_scale(), value_scale = call.value_scale();
     const Destination to(schedule, job);
     finish_queries(shared);
     if (kEarlyMerge && job == schedule.last_job()) let_next_kernel_start();
-    Softmax softmax;
+    Softmax softmax(call.empty_sum(stated));
 #pragma unroll 1
     for (int step = schedule.first_step(job); step < end; step += schedule.stride(), at.advance<kStages>()) {
       float s[kRows / 2];

@@ -28,8 +28,8 @@ __device__ inline void mask_unheld(u64 held_keys, float (&s)[32]) {
 
 // The running softmax of a thread's two rows. Either way of weighing turns a step's scores into P, in its last tile.
 struct Softmax {
-  float scales[2];
-  float top[2] = {kMinusInfinity, kMinusInfinity}, sum[2] = {};
+  float scales[2], sum[2];
+  float top[2] = {kMinusInfinity, kMinusInfinity};
   bool has_tops = false;  // every row of this warp has seen a key, and top * scale is small enough to round
 
   // Against the tops so far. Gives false if its weights are then too large, and the step must be weighed again.
@@ -145,7 +145,7 @@ __device__ inline void score(Shared& shared, const Schedule& schedule) {
 #pragma unroll 1
   for (int job = schedule.first_job();; ++job) {
     const bool more = job <= schedule.last_job();
-    const int length = more ? call.length(schedule.sequence(job)) : 0;
+    const int stated = more ? call.stated_length(schedule.sequence(job)) : 0;
     const float scale = call.score_scale();
     for (Barrier& part : shared.filled[at.stage]) part.wait(at.parity);
     if (lane_index() % 4 == 0) shared.factors[at.stage][threadIdx.x / 4] = {inverse[0], inverse[1]};
@@ -154,8 +154,9 @@ __device__ inline void score(Shared& shared, const Schedule& schedule) {
     const float2 q_scales = take_queries(shared, at.stage, q);
     shared.scored[at.stage].arrive();
 
-    Softmax softmax = {scale * q_scales.x, scale * q_scales.y};
-    const int end = schedule.end_step(job, length);
+    const float empty_sum = call.empty_sum(stated);
+    Softmax softmax = {{scale * q_scales.x, scale * q_scales.y}, {empty_sum, empty_sum}};
+    const int length = kSparse ? stated : call.usable(stated), end = schedule.end_step(job, length);
     bool holds_weights = false, has_landed = false;
 #pragma unroll 1
     for (int step = schedule.first_step(job); step < end; step += schedule.stride(), holds_weights = true) {

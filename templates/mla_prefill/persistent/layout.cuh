@@ -10,7 +10,8 @@
   X(u32, heads) X(int, batch) X(int, tokens) X(int, keys) X(int, rope_offset)                                      \
   X(i64, q_token_stride) X(i64, q_head_stride) X(i64, k_token_stride) X(i64, k_head_stride)                        \
   X(i64, rope_token_stride) X(i64, rope_head_stride) X(i64, v_token_stride) X(i64, v_head_stride)                  \
-  X(i64, out_token_stride) X(i64, out_head_stride) X(i64, lse_token_stride) X(i64, lse_head_stride)
+  X(i64, out_token_stride) X(i64, out_head_stride) X(i64, lse_token_stride) X(i64, lse_head_stride)                \
+  X(int*, bad_offsets)
 
 struct Call {
   CALL_ARGUMENTS(AS_FIELD)

@@ -9,7 +9,7 @@ constexpr int kMostSlack = 8, kCyclesOfSlack = 400;
 struct Span {
   int start, length;
 
-  // Offsets outside the tensor are clamped. Empty unless `inside`.
+  // Bad offsets are clamped, so that no job leaves the tensor. Empty unless `inside`.
   static __device__ Span of(const int* cu_seqlens, int sequence, int rows, bool inside) {
     const int first = load_word(cu_seqlens + sequence, inside), last = load_word(cu_seqlens + sequence + 1, inside);
     const int start = min(max(first, 0), rows);

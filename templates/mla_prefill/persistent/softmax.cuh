@@ -33,7 +33,12 @@ struct Shift {
 
 struct Softmax {
   float scale;
-  Tally tallies[2] = {{kMinusInfinity}, {kMinusInfinity}};  // each lane sums its own columns
+  Tally tallies[2];  // each lane sums its own columns
+
+  // A scale of NaN reaches the rows with no key too.
+  __device__ explicit Softmax(float scale) : scale(scale) {
+    for (Tally& tally : tallies) tally = {kMinusInfinity, 0.f * scale};
+  }
 
   __device__ bool rises(int half, float score) const { return (score - tallies[half].top) * scale > kMostLag; }
   __device__ float offset(int half) const { return finite_top(tallies[half].top) * scale; }

@@ -73,7 +73,8 @@ __device__ inline void attend_to_list(Shared& shared, const Call& call, const Jo
   const float2 units = {sizes[0].unit, sizes[1].unit};
   const bool is_any_too_large = kCodes && __any_sync(kAllLanes, sizes[0].is_too_large || sizes[1].is_too_large);
 
-  Tally tallies[2] = {{kMinusInfinity}, {kMinusInfinity}};
+  const float empty_sum = poison_if_over(loader.stated_length, call.capacity, call.too_long);
+  Tally tallies[2] = {{kMinusInfinity, empty_sum}, {kMinusInfinity, empty_sum}};
   float4 o[kWarpSlices][2] = {};
   int stage = kStages - 1;
 #pragma unroll 1

@@ -8,6 +8,7 @@ struct Loader {
   const Call& call;
   const int* list;
   const char *keys, *values;
+  int stated_length;
   u32 visible;
   int place, unfilled;  // this lane's place in the list at the next fill, and the block's steps from that one on
   u32 entries[kStages];
@@ -18,7 +19,8 @@ struct Loader {
     list = call.list(job.first.pair.sequence, job.first.token);
     place = block_rank() * kKeys + threadIdx.x / 32 * 16 + threadIdx.x % 16;
     for (int stage = 0; stage < kStages; ++stage) entries[stage] = look_up(stage);
-    visible = call.visible(job.first.pair.sequence, job.first.token);
+    stated_length = call.stated_length(job.first.pair.sequence);
+    visible = call.visible(stated_length, job.first.token);
     keys = held(call.keys(job.first.pair) + 16 * (threadIdx.x % kLanes));
     values = held(call.values(job.first.pair) + 16 * (threadIdx.x % kLanes));
   }

@@ -19,7 +19,7 @@ __device__ inline void mark_list(const Call& call) {
   let_next_kernel_start();
 
   const int* list = call.list(sequence, token);
-  const u32 visible = call.visible(sequence, token);
+  const u32 visible = call.visible(call.stated_length(sequence), token);
   u32 span = 0, keys = 0;
   bool is_unfit = false;
   for (int first = threadIdx.x; first < call.k; first += kAtOnce * kMarkThreads) {

@@ -1,0 +1,67 @@
+"""The layer's promises: on the CPU, in the interpreter, and on a GPU with and without its fused kernels."""
+
+import functools
+from pathlib import Path
+
+import pytest
+import torch
+
+from autotune.measure.layer_rig import arranged
+from autotune.runtime import layer as names
+from autotune.runtime.launcher import describe_gpu
+from tests.company.test_gpu_layer import kernel_for, shape_of
+from tests.layer.models import checkpoint, config_of
+from tests.packages import untuned_package
+from tests.promises.cases import Trial
+from tests.promises.interpreted import FP16, run_layer_case
+from tests.promises.layer_cases import CASES, Scene
+
+DENSE = config_of("deepseek-v3", num_attention_heads=2)
+SPARSE = config_of("deepseek-v3.2", num_attention_heads=2, index_n_heads=2, index_topk=4, model_type="deepseek_v32")
+SCENES = {
+    "decode": (DENSE, 1, {}),
+    "absorbed": (DENSE, 2, {"form": "absorbed"}),
+    "whole": (DENSE, 2, {"form": "expanded"}),
+    "chunks": (DENSE, 2, {"form": "expanded", "chunk_size": 6, "max_total_len": 12}),
+    "sparse decode": (SPARSE, 1, {}),
+    "sparse prefill": (SPARSE, 2, {}),
+}
+
+
+@pytest.fixture(scope="module")
+def kernels(builder):
+    return untuned_package(builder, (*names.OPERATIONS, *names.SPARSE_OPERATIONS, *names.FUSED))
+
+
+@pytest.mark.filterwarnings("ignore:.* fallback")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("scene", SCENES)
+def test_in_a_package(kernels, scene, device):
+    config, new_tokens, options = SCENES[scene]
+    layer = kernels.MLALayer.from_state_dict(config, checkpoint(config, device=device))
+    for case in CASES:
+        case(Scene(Trial(kernels, device, FP16, is_reference=device == "cpu"), layer, new_tokens, **options))
+
+
+@pytest.mark.parametrize(("turn", "scene"), list(enumerate(SCENES)))
+def test_in_the_interpreter(kernels, process, tmp_path, turn, scene):
+    """It is slow, so each scene has the bad page, and they take turns at what voids a whole call."""
+    for case in (CASES[4], CASES[[3, 0, 5, 1, 2, 0][turn]]):
+        process.call(120, run_layer_case, case, Path(kernels.__file__).parent, *SCENES[scene], tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:.* fallback")
+@pytest.mark.parametrize("steps", [["queries"], ["attend"], ["queries", "attend"]], ids="+".join)
+@pytest.mark.parametrize("kv_dtype", [None, torch.float8_e4m3fn])
+def test_with_fused_kernels(builder, kernels, steps, kv_dtype):
+    if describe_gpu(0).arch != 90:
+        pytest.skip("only Hopper has the fused kernels")
+    config = config_of("deepseek-v3", q_lora_rank=1536, num_attention_heads=32)
+    layer = kernels.MLALayer.from_state_dict(config, checkpoint(config, device="cuda"), tp=2)
+    shape = shape_of(config, False, kv_dtype)
+    folders = {step: kernel_for(builder, shape, step, describe_gpu(0)).result().folder for step in steps}
+    for case in CASES:
+        scene = Scene(Trial(kernels, "cuda", shape), layer, 1)
+        scene.layer = functools.partial(arranged(kernels, shape, folders), layer)
+        case(scene)
