@@ -12,7 +12,7 @@ from .pages import Kind, Pages
 class LatentLayer(CacheLayerMixin):  # type: ignore[misc]
     """A cache passes each request on to all its layers. These share their pages, so only the first acts."""
 
-    is_sliding, is_croppable, supports_early_init = False, True, False
+    is_sliding, is_croppable = False, True
 
     def __init__(self, pages: Pages, is_first: bool) -> None:
         super().__init__()

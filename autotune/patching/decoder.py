@@ -13,6 +13,7 @@ from .cache import pages_of
 from .graphs import Replayed, is_capturing
 from .pages import Kind, Pages
 from .steps import Step, begin_step
+from .tying import refresh
 
 CACHE_NAMES = ("past_key_values", "cache")  # transformers renames it between 5.17 and 5.27
 
@@ -38,11 +39,13 @@ def forward(
     if cache is None and (config.use_cache if use_cache is None else use_cache):
         cache = DynamicCache()
     pages = Pages(kind, is_kept=False) if cache is None else pages_of(cache, kind)
+    layers = [block.self_attn.current(kind.dtype) for block in decoder.layers]
+    refresh(layers, is_decode=embeds.shape[1] == 1 and pages.columns > 0)
     step = begin_step(pages, embeds.shape[0], embeds.shape[1], attention_mask, position_ids)
 
     if _can_replay(decoder, pages, step, options):
-        if pages.graph is None or pages.graph[0] is not decoder:
-            pages.graph = decoder, Replayed(functools.partial(_run_without_waits, decoder, step, options))
+        if pages.graph is None or pages.graph[0] != (decoder, layers):
+            pages.graph = (decoder, layers), Replayed(functools.partial(_run_without_waits, decoder, step, options))
         output = pages.graph[1](embeds)
         changes = {"last_hidden_state": output.last_hidden_state.clone()}
     else:
@@ -82,6 +85,11 @@ def _run(decoder: Any, step: Step, options: dict[str, Any], embeds: Tensor) -> A
         decoder, inputs_embeds=embeds, attention_mask=unread, position_ids=unread, use_cache=False, return_dict=True,
         latent_step=step, **options,
     )  # fmt: skip
+
+
+def angles(rotary: Any, hidden: Tensor, position_ids: Tensor) -> Any:
+    """The layer works out its own, but a draft layer has stock attention and shares this module."""
+    return type(rotary).forward(rotary, hidden, position_ids) if position_ids.numel() else None
 
 
 def _run_without_waits(decoder: Any, step: Step, options: dict[str, Any], embeds: Tensor) -> Any:

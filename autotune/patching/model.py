@@ -3,14 +3,13 @@
 import functools
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NoReturn
-
-import torch
+from typing import Any
 
 from . import decoder as patched
-from .attention import LatentAttention, NoRotation
+from .attention import LatentAttention
 from .cache import pages_of
 from .support import check_same_numbers, check_stock, decoder_of, layer_config
+from .tying import Tied
 
 
 def patch(model: Any, kernels: ModuleType | None, load: Callable[[], ModuleType]) -> None:
@@ -23,26 +22,24 @@ def patch(model: Any, kernels: ModuleType | None, load: Callable[[], ModuleType]
     if not isinstance(first := decoder.layers[0].self_attn, LatentAttention):
         check_stock(decoder)
         _swap_attention(decoder, (kernels or load()).MLALayer)
-    elif kernels is not None and not isinstance(first.layer, kernels.MLALayer):
+    elif kernels is not None and first.layer_class is not kernels.MLALayer:
         raise ValueError("the model is already patched with another package. Load it again to change the kernels.")
+    else:
+        for block in decoder.layers:
+            block.self_attn.take_over()
     # Unlike a closure, a partial follows its model into a copy.
     model._prepare_cache_for_generation = functools.partial(_prepare_cache, model)
-    model.save_pretrained = decoder.save_pretrained = _refuse_to_save
 
 
 def _swap_attention(decoder: Any, layer_class: Any) -> None:
-    config, stock = layer_config(decoder), [block.self_attn for block in decoder.layers]
+    config, dtype = layer_config(decoder), patched.kind_of(decoder).dtype
     check_same_numbers(decoder, config)
-    dtype = patched.kind_of(decoder).dtype
-    layers = [
-        layer_class.from_state_dict(config, one.state_dict(), eps=one.kv_a_layernorm.variance_epsilon, dtype=dtype)
-        for one in stock
-    ]
-    if decoder.device.type == "cuda":
-        torch.cuda.synchronize(decoder.device)  # the layer's kernels read their weights early
-    for index, (block, layer) in enumerate(zip(decoder.layers, layers, strict=True)):
-        block.self_attn = LatentAttention(layer, index).train(decoder.training)
-    decoder.rotary_emb = NoRotation().train(decoder.training)
+    ours = [LatentAttention(block.self_attn, index, layer_class, config) for index, block in enumerate(decoder.layers)]
+    layers = [attention.new_layer(dtype) for attention in ours]
+    for block, attention, layer in zip(decoder.layers, ours, layers, strict=True):
+        attention.tied = Tied(attention, layer, takes_over=True)
+        block.self_attn = attention.train(decoder.training)
+    decoder.rotary_emb.forward = functools.partial(patched.angles, decoder.rotary_emb)
     decoder.forward = functools.partial(patched.forward, decoder)
 
 
@@ -55,7 +52,3 @@ def _prepare_cache(model: Any, generation_config: Any, model_kwargs: dict[str, A
         if (cache := model_kwargs.get(name)) is not None:
             pages = pages_of(cache, patched.kind_of(model.base_model))
             pages.wants_graph &= not generation_config.disable_compile
-
-
-def _refuse_to_save(*_: Any, **__: Any) -> NoReturn:
-    raise ValueError("a patched model no longer has a checkpoint's attention tensors. Save it before it is patched.")

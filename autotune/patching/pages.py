@@ -45,7 +45,7 @@ class Pages:
         self.kind, self.reserved, self.is_kept = kind, reserved, is_kept
         self.wants_graph = reserved > 0
         self.is_captured = False  # by the caller, whose graph may run at any time
-        self.graph: tuple[object, Replayed] | None = None  # our own, after the decoder that it belongs to
+        self.graph: tuple[object, Replayed] | None = None  # our own, after the modules that it runs
         self.columns = 0
         self.buffers = self._allocate(0, 0)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import autotune
-from tests.layer.models import checkpoint, config_of
+from tests.layer.models import FP8, checkpoint, config_of, quantized
 from tests.layer.serving import FP16_ERROR, error
 
 transformers = pytest.importorskip("transformers")
@@ -37,6 +37,21 @@ def stock_model(name="deepseek-v3", **changes):
         block.self_attn.load_state_dict(checkpoint(given), strict=False)
     for parameter in model.parameters():
         parameter.data = parameter.data.half().float()
+    return model
+
+
+def fp8_model(stock, names=None):
+    """Its copy in fp16, with those weights of attention in block fp8, or with all."""
+    from transformers.integrations.finegrained_fp8 import FP8Linear
+
+    model = copy.deepcopy(stock).half()
+    model.config.quantization_config = transformers.FineGrainedFP8Config(weight_block_size=FP8["weight_block_size"])
+    for block in model.model.layers:
+        stored = quantized(block.self_attn.state_dict(), names)[0]
+        for name, linear in list(block.self_attn.named_children()):
+            if f"{name}.weight_scale_inv" in stored:
+                setattr(block.self_attn, name, FP8Linear(linear.in_features, linear.out_features, (128, 128)))
+        block.self_attn.load_state_dict(stored)
     return model
 
 

@@ -1,11 +1,14 @@
 """Loops that call a patched model by hand: each call is right, or is refused and leaves the cache as it was."""
 
+import copy
+
 import pytest
 import torch
 
+import autotune
 from autotune.patching import pages, steps
 from tests.layer.serving import FP16_ERROR, error
-from tests.patching.models import CACHE, assert_logits, extended, positions_of, prompts, transformers
+from tests.patching.models import CACHE, assert_logits, extended, positions_of, prompts, stock_model, transformers
 
 MASKS = {
     "left": [[0, 0, 0, 0, 0, 1, 1, 1], [0, 0, 1, 1, 1, 1, 1, 1]],
@@ -83,6 +86,13 @@ def test_holes_need_position_ids_and_packed_rows_are_refused(pair):
     for arguments in ((torch.tensor(MASKS["holes"]),), (None, torch.arange(8)[None] % 4)):
         with pytest.raises(ValueError, match="must rise by 1"):
             pair[0](ids, *arguments)
+
+
+@torch.no_grad()
+def test_a_null_flag_is_false_as_in_the_stock_model(kernels):
+    stock, (ids, mask) = stock_model(), prompts(24)
+    stock.config.rope_interleave = None
+    assert_logits(autotune.patch_transformers(copy.deepcopy(stock).half(), kernels)(ids).logits, stock, ids, mask)
 
 
 def test_a_backward_pass_is_refused(pair):

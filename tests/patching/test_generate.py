@@ -5,6 +5,8 @@ import copy
 import pytest
 import torch
 
+import autotune
+from tests.layer.serving import FP16_ERROR, error
 from tests.patching.models import (
     ALL_OUTPUTS,
     CACHE,
@@ -13,6 +15,7 @@ from tests.patching.models import (
     extended,
     pair_of,
     prompts,
+    stock_model,
     transformers,
 )
 
@@ -63,6 +66,35 @@ def test_rejected_guesses_leave_the_cache(pair):
     (ours, stock), ids = pair, torch.arange(1, 96).repeat(1, 2)[:, :100]  # so that every token has a guess
     output = ours.generate(ids, max_new_tokens=5, prompt_lookup_num_tokens=3, **ALL_OUTPUTS)
     assert_generated(output, stock, torch.ones_like(ids))
+
+
+@torch.no_grad()
+def test_a_draft_layer_guesses_as_it_does_for_the_stock_model(kernels, tmp_path, monkeypatch):
+    model = stock_model(num_hidden_layers=3)
+    model.config.num_hidden_layers, draft = 2, model.model.layers[2]
+    draft.enorm, draft.hnorm, norm = (copy.deepcopy(draft.input_layernorm) for _ in range(3))
+    draft.shared_head, draft.eh_proj = torch.nn.ModuleDict({"norm": norm}), torch.nn.Linear(384, 192, bias=False)
+    model.save_pretrained(tmp_path)
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    stock, ours = load(tmp_path), autotune.patch_transformers(load(tmp_path, dtype=torch.float16), kernels)
+    (ids, mask), drafts, forward = prompts(9), [], transformers.modeling_layers.MtpModel.forward
+
+    def recorded(*arguments, **keywords):
+        drafts.append((out := forward(*arguments, **keywords))[1][0])
+        return out
+
+    monkeypatch.setattr(transformers.modeling_layers.MtpModel, "forward", recorded)
+    for one in (stock, ours):
+        one._keys_to_ignore_on_load_unexpected = {r"model\.layers\.2.*"}  # how transformers finds a draft layer
+        output = one.generate(ids, use_mtp=True, max_new_tokens=4, **ALL_OUTPUTS)
+    assert_generated(output, stock, mask)
+    theirs, own = torch.cat(drafts).chunk(2)
+    assert error(own, theirs) < FP16_ERROR
+
+
+def test_a_cache_counts_as_initialized_once_it_is_filled(pair):
+    ids = prompts(3)[0]
+    assert [model(ids)[CACHE].is_initialized for model in pair] == [True, True]
 
 
 def test_what_generate_cannot_do_is_refused(pair):

@@ -1,5 +1,7 @@
 """A patched model on a GPU: eagerly, in its own graph and in the caller's."""
 
+import copy
+
 import pytest
 import torch
 
@@ -13,6 +15,7 @@ from tests.patching.models import (
     pair_of,
     positions_of,
     prompts,
+    stock_model,
     transformers,
 )
 
@@ -39,6 +42,20 @@ def test_generate_matches_eagerly_and_in_graphs(pair, replays):
         output = ours.generate(ids, attention_mask=mask, max_new_tokens=8, **options, **ALL_OUTPUTS)
         assert_generated(output, stock, mask)
         assert len(replays) == total  # one token comes from the prefill, and one from the warm-up
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@torch.no_grad()
+def test_a_moved_models_graph_follows_new_weights(kernels, replays, assign):  # noqa: F811
+    sizes, (ids, mask) = {"num_attention_heads": 16, "num_key_value_heads": 16}, prompts(12, 12, device="cuda")
+    (ours, old), new = pair_of(kernels, **sizes), stock_model(**sizes).cuda()
+    cache = transformers.StaticCache(ours.cuda().config, max_cache_len=64)
+    for stock in (old.cuda(), new):
+        ours.load_state_dict(copy.deepcopy(stock).half().state_dict(), assign=assign and stock is new)
+        steps = [ours(part, **{CACHE: cache}).logits for part in ids.split([8, 1, 1, 1, 1], 1)]
+        assert_logits(torch.cat(steps, 1), stock, ids, mask)
+        cache.reset()
+    assert len(replays) == (6 if assign else 7)  # other memory needs another warm-up
 
 
 def test_a_graph_follows_beams(pair, replays):

@@ -12,9 +12,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import autotune
-from tests.layer.models import FP8, quantized
 from tests.layer.serving import E4M3_ERROR, error
-from tests.patching.models import CACHE, assert_logits, prompts, stock_model, transformers
+from tests.patching.models import CACHE, assert_logits, fp8_model, prompts, stock_model, transformers
 
 
 def test_importing_autotune_needs_neither_torch_nor_transformers():
@@ -24,10 +23,14 @@ def test_importing_autotune_needs_neither_torch_nor_transformers():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-def test_the_old_weights_are_freed_and_a_second_patch_changes_nothing(kernels, monkeypatch, tmp_path):
+def test_the_old_weights_are_freed_and_a_second_patch_changes_nothing(kernels, monkeypatch):
     stock, (ids, mask) = stock_model(), prompts(6, 2)
     model = copy.deepcopy(stock).half()
-    old = [weakref.ref(weight.untyped_storage()) for name, weight in model.named_parameters() if "self_attn" in name]
+    old = [
+        weakref.ref(weight.untyped_storage())
+        for name, weight in model.named_parameters()
+        if "proj" in name and "self_attn" in name
+    ]
     monkeypatch.setattr(autotune, "load", lambda: kernels)
     assert autotune.patch_transformers(model) is model
     assert old and not any(storage() is not None for storage in old)
@@ -35,8 +38,6 @@ def test_the_old_weights_are_freed_and_a_second_patch_changes_nothing(kernels, m
     assert list(autotune.patch_transformers(autotune.patch_transformers(model), kernels).modules()) == modules
     with pytest.raises(ValueError, match="another package"):
         autotune.patch_transformers(model, types.SimpleNamespace(MLALayer=int))
-    with pytest.raises(ValueError, match="Save it before"):
-        model.save_pretrained(tmp_path)
 
     twin = copy.deepcopy(model)
     torch.nn.init.zeros_(model.model.norm.weight)
@@ -73,19 +74,9 @@ def test_no_tensor_has_a_row_and_a_column_for_each_token(pair, monkeypatch, kern
 
 
 def test_block_fp8_attention_keeps_its_codes(kernels):
-    from transformers.integrations.finegrained_fp8 import FP8Linear
-
     stock, (ids, _) = stock_model(), prompts(6)
-    model = copy.deepcopy(stock).half()
-    model.config.quantization_config = transformers.FineGrainedFP8Config(weight_block_size=FP8["weight_block_size"])
-    for block in model.model.layers:
-        stored = quantized(block.self_attn.state_dict())[0]
-        for name, linear in list(block.self_attn.named_children()):
-            if isinstance(linear, torch.nn.Linear):
-                setattr(block.self_attn, name, FP8Linear(linear.in_features, linear.out_features, (128, 128)))
-        block.self_attn.load_state_dict(stored)
-    autotune.patch_transformers(model, kernels)
-    assert torch.uint8 in {buffer.dtype for buffer in model.buffers()}
+    model = autotune.patch_transformers(fp8_model(stock), kernels).bfloat16().half()
+    assert last(model).tied.layer.o.dtype == torch.uint8
     with torch.no_grad():
         assert error(model(ids).logits[0], stock(ids).logits[0]) < E4M3_ERROR
 
@@ -104,6 +95,7 @@ UNFIT = {
     r"layers\[1\].self_attn.o_proj is a .*Adapter": lambda model: setattr(last(model).o_proj, "__class__", Adapter),
     "o_proj.bias": lambda model: setattr(last(model).o_proj, "bias", torch.nn.Parameter(torch.ones(192))),
     "plain RoPE and YaRN only": lambda model: model.config.rope_parameters.update(rope_type="dynamic"),
+    "sliding_window is 4, which is not supported": lambda model: setattr(model.config, "sliding_window", 4),
     "wrapped the decoder's forward": lambda model: setattr(model.model, "forward", model.model.forward),
     "o_proj has a hook": lambda model: last(model).o_proj.register_forward_hook(lambda _, inputs, out: 2 * out),
     "self_attn has a hook": lambda model: last(model).register_forward_pre_hook(lambda _, inputs: None),

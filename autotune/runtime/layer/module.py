@@ -1,5 +1,6 @@
 """The torch module. A package's MLALayer is a subclass that knows that package's kernels."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
@@ -18,6 +19,7 @@ from .kernels import Kernels
 from .schedule import NUMBERS, Options, Shape
 from .sparse_operator import sparse_operator
 from .sparse_step import Selector, SparseKernels, SparseStep
+from .state import MATRICES, finish_copies, require_fit, values_of, without_cast
 from .step import Batch
 from .weights import Checkpoint, Weights, read_weights
 
@@ -70,6 +72,7 @@ class Layer(torch.nn.Module):
             self.register_buffer(name, tensor)
 
     @classmethod
+    @torch.inference_mode(False)  # or its tensors could not be updated outside that mode
     def from_state_dict(
         cls,
         config: Mapping[str, Any],
@@ -119,6 +122,7 @@ class Layer(torch.nn.Module):
         checkpoint.require_all_taken("sparse" if read.sparse else "dense")
         layer = cls(shape, own, read.sparse, indexer)
         layer.batch_invariant = batch_invariant
+        finish_copies(own.o.device)
         return layer
 
     @classmethod
@@ -197,19 +201,35 @@ class Layer(torch.nn.Module):
         )  # fmt: skip
         return out
 
+    @functools.cached_property
+    def _config_frequencies(self) -> list[int]:
+        """Kept on the host, since to_empty() loses the buffer's."""
+        return values_of(self.get_buffer("frequencies"))
+
+    @torch.inference_mode(False)
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Behind .to() and .half(). Codes, scales, norms and frequencies follow a move, but never a cast."""
-        matrices = "qkv_a", "q_b", "kv_b", "o", "absorb", "index_q", "index_kw"
-        cast = [self._buffers.get(name) for name in matrices if self._buffers.get(f"{name}_scale") is None]
+        before, _ = list(self.buffers()), self._config_frequencies
+        cast = {id(self._buffers.get(name)) for name in MATRICES if self._buffers.get(f"{name}_scale") is None}
 
         def convert(tensor: Tensor) -> Tensor:
-            converted = fn(tensor)
-            if converted.dtype == tensor.dtype or any(tensor is wide for wide in cast):
-                return converted
-            return tensor.to(converted.device)
+            return fn(tensor) if id(tensor) in cast else without_cast(fn, tensor)
 
         super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
+        if any(old is not new for old, new in zip(before, self.buffers(), strict=True)):
+            finish_copies(self.get_buffer("o").device)
         return self
+
+    @torch.inference_mode()  # the one mode that can write to any tensor, even of a copy that was made in it
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *others: Any) -> None:
+        require_fit(state, prefix, dict(self.named_buffers()), self._config_frequencies)
+        super()._load_from_state_dict(state, prefix, *others)
+        finish_copies(self.get_buffer("o").device)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Behind deepcopy and pickle."""
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        finish_copies(self.get_buffer("o").device)
 
     def extra_repr(self) -> str:
         sparse = {"index_topk": self.sparse.topk, "has_indexer": self.has_indexer} if self.sparse else {}

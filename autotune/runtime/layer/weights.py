@@ -81,7 +81,7 @@ class Matrix(NamedTuple):
     def real(self) -> Tensor:
         if self.scale is None:
             return self.weight
-        scales = self.scale.repeat_interleave(GROUP, 0).repeat_interleave(GROUP, 1)
+        scales = self.scale.float().repeat_interleave(GROUP, 0).repeat_interleave(GROUP, 1)
         return self.weight.float() * scales[: self.weight.shape[0], : self.weight.shape[1]]
 
     def kept(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:

@@ -1,0 +1,106 @@
+"""Keeps a layer's tensors equal to the parameters of the attention module that it stands in for.
+
+A parameter becomes a view of the layer's tensor wherever both have one dtype, so any write reaches the kernels. The
+layer has converted copies of the rest: of the norms in float32, and of some e4m3 weights in 16 bits.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from ..runtime.cache.layout import GROUP, WIDTH
+from ..runtime.cache.scaled import E4M3
+from ..runtime.layer.state import without_cast
+from ..runtime.layer.weights import Matrix
+
+BUFFERS = {
+    "q_a_proj": "qkv_a", "kv_a_proj_with_mqa": "qkv_a", "q_b_proj": "q_b", "q_proj": "q_b", "kv_b_proj": "kv_b",
+    "o_proj": "o", "q_a_layernorm": "q_norm", "kv_a_layernorm": "kv_norm",
+}  # fmt: skip
+
+
+class Projection(torch.nn.Module):
+    """Only its parameters. It is no Linear, or an adapter could wrap it and never run."""
+
+    def __init__(self, stock: torch.nn.Module) -> None:
+        super().__init__()
+        for name, parameter in stock.named_parameters():
+            self.register_parameter(name, parameter)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        is_e4m3 = self.get_parameter("weight").dtype == E4M3
+        super()._apply(functools.partial(without_cast, fn) if is_e4m3 else fn, recurse)  # type: ignore[no-untyped-call]
+        return self
+
+
+def views_of(layer: Any, attention: torch.nn.Module) -> dict[str, Tensor]:
+    """Where the layer keeps each of the attention's parameters, by name."""
+    views = {}
+    for name, part in attention.named_children():
+        weight, scale = getattr(layer, BUFFERS[name]), getattr(layer, f"{BUFFERS[name]}_scale", None)
+        first = len(weight) - WIDTH if name == "kv_a_proj_with_mqa" else 0
+        rows = weight[first : first + len(part.get_parameter("weight"))]
+        views[f"{name}.weight"] = rows if scale is None else rows.view(E4M3)
+        if scale is not None:
+            views[f"{name}.weight_scale_inv"] = scale[first // GROUP : -(-(first + len(rows)) // GROUP)]
+    return views
+
+
+def _addresses(attention: torch.nn.Module) -> list[int]:
+    """Every step asks, and parameters() would take five times as long."""
+    parts = filter(None, attention._modules.values())
+    return [one.data_ptr() for part in parts for one in part._parameters.values() if one is not None]
+
+
+def _matrix(part: torch.nn.Module) -> Matrix:
+    return Matrix(part.get_parameter("weight"), part.get_parameter("weight_scale_inv"))
+
+
+class Tied:
+    """A layer that was just made from an attention module. With `takes_over`, the parameters move into its memory.
+
+    Otherwise they stay where their owner put them, and the layer copies them all at each call.
+    """
+
+    def __init__(self, attention: torch.nn.Module, layer: Any, *, takes_over: bool) -> None:
+        self.layer, self.takes_over = layer, takes_over
+        self.dtype = (layer.kv_b if layer.absorb is None else layer.absorb).dtype
+        self.copied: list[tuple[Tensor, Tensor]] = []  # each copy, and its parameter
+        widened = {} if layer.absorb is None else {"kv_b_proj": layer.absorb}
+        for name, view in views_of(layer, attention).items():
+            parameter = attention.get_parameter(name)
+            if parameter.dtype == E4M3 != view.dtype:
+                widened[name.removesuffix(".weight")] = view
+            elif takes_over and parameter.dtype == view.dtype:
+                parameter.data = view
+            else:
+                self.copied.append((view, parameter))
+        self.widened = [(copy, _matrix(attention.get_submodule(name))) for name, copy in widened.items()]
+        self.addresses, self.writes = _addresses(attention), self._count_writes()
+
+    def holds(self, attention: torch.nn.Module) -> bool:
+        return _addresses(attention) == self.addresses
+
+    def _count_writes(self) -> int:
+        tensors = (tensor for _, matrix in self.widened for tensor in matrix if tensor is not None)
+        return sum(tensor._version for tensor in tensors if not tensor.is_inference())
+
+    def widen(self, *, always: bool) -> None:
+        """It is too slow for every step."""
+        if (writes := self._count_writes()) != self.writes or always:
+            for copy, matrix in self.widened:
+                copy.copy_(matrix.real())
+            self.writes = writes
+
+
+@torch.no_grad()
+def refresh(layers: Sequence[Tied], *, is_decode: bool) -> None:
+    """Brings their copies up to date. torch does not count a write through .data, so a prefill trusts no count."""
+    copies, parameters = zip(*(pair for tied in layers for pair in tied.copied), strict=True)
+    torch._foreach_copy_(copies, parameters)
+    for tied in layers:
+        if tied.widened:
+            tied.widen(always=not is_decode)
