@@ -17,9 +17,9 @@ SHARING = {"indexer_types": ["shared"], "num_hidden_layers": 1}
 
 
 @torch.no_grad()
-def oracle(name, config, weights, requests, picks):
+def oracle(config, weights, requests, picks, layer_idx=0):
     """Its outputs when it attends to `picks`, and the picks of its own indexer."""
-    module, rotary = modules(name, config)
+    module, rotary = modules(config, layer_idx)
     module.load_state_dict(weights)
     outputs, own = [], []
     for request, mask in zip(requests, picks, strict=True):
@@ -47,12 +47,12 @@ def test_the_ranks_pick_alike_and_add_up_among_padded_rows(kernels, name, dtype,
     ranks = [kernels.MLALayer.from_state_dict(config, weights, tp=2, rank=rank) for rank in range(2)]
     servers = [SparseServer(requests) for _ in ranks]
     terms = [one.serve(layer, STEPS, before=1, after=2).float() for one, layer in zip(servers, ranks, strict=True)]
-    theirs, picks = oracle(name, config, weights, requests, servers[0].picks)
+    theirs, picks = oracle(config, weights, requests, servers[0].picks)
     assert shared_share(servers[0].picks, servers[1].picks, TOP_K) == 1
     assert shared_share(servers[0].picks, picks, TOP_K) > LEAST_SHARED
     assert error(sum(terms), theirs) < limit
 
-    module, _ = modules(name, config)
+    module, _ = modules(config)
     loaded = kernels.MLALayer.from_state_dict(module.config.to_dict(), module.state_dict(), tp=2)
     assert (loaded.shape, loaded.sparse) == (ranks[0].shape, ranks[0].sparse)
 
@@ -64,7 +64,7 @@ def test_fp8_weights_and_the_656_byte_cache_match(kernels, name, scale_fmt):
     stored, real = quantized(weights, [key for key, x in weights.items() if x.dim() == 2 and "weights_proj" not in key])
     layer = kernels.MLALayer.from_state_dict(config | {"quantization_config": FP8 | {"scale_fmt": scale_fmt}}, stored)
     ours = (server := SparseServer(requests, scaled=True)).serve(layer, STEPS, after=1)
-    theirs, picks = oracle(name, config, real, requests, server.picks)
+    theirs, picks = oracle(config, real, requests, server.picks)
     assert shared_share(server.picks, picks, TOP_K) > 1 - 2 * (1 - LEAST_SHARED)  # its inputs were rounded twice more
     assert error(ours, theirs) < E4M3_ERROR
     scales = server.index_cache[:, 16 * 128 :].view(torch.float32)
@@ -85,4 +85,4 @@ def test_a_shared_layer_attends_to_the_last_selection(kernels):
     ]
     ours = torch.cat([part for parts in zip(*steps, strict=True) for part in parts])
     assert full.has_indexer and not shared.has_indexer
-    assert error(ours, oracle("glm-5", config | SHARING, weights, requests, first.picks)[0]) < FP16_ERROR
+    assert error(ours, oracle(config | SHARING, weights, requests, first.picks)[0]) < FP16_ERROR

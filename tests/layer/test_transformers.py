@@ -14,14 +14,6 @@ from tests.layer.serving import E4M3_ERROR, FORMS, FP16_ERROR, STEPS, Server, er
 
 transformers = pytest.importorskip("transformers")
 
-FAMILIES = {
-    "deepseek-v2-lite": ("DeepseekV2", "deepseek_v2"),
-    "deepseek-v3": ("DeepseekV3", "deepseek_v3"),
-    "kimi-k2": ("DeepseekV3", "deepseek_v3"),
-    "glm-4.7-flash": ("Glm4MoeLite", "glm4_moe_lite"),
-    "deepseek-v3.2": ("DeepseekV32", "deepseek_v32"),
-    "glm-5": ("GlmMoeDsa", "glm_moe_dsa"),
-}
 OTHER_YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
 VARIANTS = [
     {"rope_interleave": False},
@@ -29,21 +21,33 @@ VARIANTS = [
     {"rope_scaling": yarn(40) | {"mscale": 2.0}},
     {"rope_scaling": None, "rope_parameters": OTHER_YARN},
     {"rope_scaling": None, "rope_parameters": OTHER_YARN | {"attention_factor": 0.8, "truncate": False}},
+    {"rope_interleave": None},
+    {"rope_scaling": OTHER_YARN | {"truncate": None, "beta_fast": None, "beta_slow": 0, "attention_factor": None}},
+    {"rope_scaling": OTHER_YARN | {"factor": None}, "max_position_embeddings": 1024},
+    {"original_max_position_embeddings": 64},
+    {"rope_scaling": {"type": "yarn", "factor": 4.0}, "max_position_embeddings": 64},
+    {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}},
 ]
 
 
-def modules(name, config):
-    family, package = FAMILIES[name]
-    modeling = importlib.import_module(f"transformers.models.{package}.modeling_{package}")
-    given = {key: value for key, value in copy.deepcopy(config).items() if value is not None or key == "q_lora_rank"}
-    theirs = getattr(transformers, f"{family}Config")(**given, num_key_value_heads=config["num_attention_heads"])
-    theirs._attn_implementation = "eager"
-    return getattr(modeling, f"{family}Attention")(theirs, 0), getattr(modeling, f"{family}RotaryEmbedding")(theirs)
+def stock_config(config):
+    """Kimi K2's own code is DeepSeek-V3's."""
+    given = {key: value for key, value in copy.deepcopy(config).items() if key != "quantization_config"}
+    kind = transformers.CONFIG_MAPPING[given.pop("model_type").replace("kimi_k2", "deepseek_v3")]
+    return kind(**given | {"num_key_value_heads": given["num_attention_heads"], "attn_implementation": "eager"})
+
+
+def modules(config, layer_idx=0):
+    theirs = stock_config(config)
+    modeling = importlib.import_module(type(theirs).__module__.replace("configuration_", "modeling_"))
+    family = type(theirs).__name__.removesuffix("Config")
+    attention, rotary = (getattr(modeling, family + part) for part in ("Attention", "RotaryEmbedding"))
+    return attention(theirs, layer_idx), rotary(theirs)
 
 
 @torch.no_grad()
-def oracle(name, config, weights, requests):
-    module, rotary = modules(name, config)
+def oracle(config, weights, requests):
+    module, rotary = modules(config)
     module.load_state_dict(weights)
     outputs = []
     for request in requests:
@@ -64,11 +68,11 @@ def test_every_dense_preset_is_compared():
 def test_every_form_matches(kernels, name, changes):
     config = config_of(name, **changes)
     weights, requests = checkpoint(config), requests_for(config)
-    layer, theirs = kernels.MLALayer.from_state_dict(config, weights), oracle(name, config, weights, requests)
+    layer, theirs = kernels.MLALayer.from_state_dict(config, weights), oracle(config, weights, requests)
     for form, options in ({"chosen": {}} | FORMS).items():
         assert error(Server(requests).serve(layer, STEPS, **options), theirs) < FP16_ERROR, form
 
-    module, rotary = modules(name, config)  # short requests hardly turn the slow pairs, which are YaRN's
+    module, rotary = modules(config)  # short requests hardly turn the slow pairs, which are YaRN's
     torch.testing.assert_close(torch.tensor(read_config(config).rope.frequencies), rotary.inv_freq, rtol=1e-6, atol=0)
     assert layer.shape.softmax_scale == pytest.approx(module.scaling)
     assert kernels.MLALayer.from_state_dict(module.config.to_dict(), module.state_dict()).shape == layer.shape
@@ -79,7 +83,7 @@ def test_the_ranks_add_up_in_bf16_among_padded_rows(kernels, name):
     config = config_of(name)
     weights, requests = checkpoint(config, torch.bfloat16), requests_for(config, dtype=torch.bfloat16)
     ranks = [kernels.MLALayer.from_state_dict(config, weights, tp=2, rank=rank) for rank in range(2)]
-    theirs = oracle(name, config, weights, requests)
+    theirs = oracle(config, weights, requests)
     for form, options in FORMS.items():
         ours = sum(Server(requests).serve(layer, STEPS, before=1, after=2, **options).float() for layer in ranks)
         assert error(ours, theirs) < 8 * FP16_ERROR, form
@@ -97,7 +101,7 @@ def test_the_ranks_add_up_in_bf16_among_padded_rows(kernels, name):
 def test_fp8_weights_match_on_each_rank(kernels, monkeypatch, name, changes, names):
     config = config_of(name, **changes)
     (stored, real), requests = quantized(checkpoint(config), names), requests_for(config)
-    theirs, scheme = oracle(name, config, real, requests), FP8 | {"scale_fmt": "ue8m0" if "lite" in name else None}
+    theirs, scheme = oracle(config, real, requests), FP8 | {"scale_fmt": "ue8m0" if "lite" in name else None}
     load = functools.partial(kernels.MLALayer.from_state_dict, config | {"quantization_config": scheme}, stored)
 
     def worst(tp):
@@ -125,5 +129,5 @@ def test_an_e4m3_cache_matches_and_the_forms_agree_on_it(kernels, kv_scale):
         Server(requests, torch.float8_e4m3fn).serve(layer, STEPS, kv_scale=kv_scale, **options)
         for options in FORMS.values()
     )
-    assert error(whole, oracle("deepseek-v3", config, weights, requests)) < E4M3_ERROR
+    assert error(whole, oracle(config, weights, requests)) < E4M3_ERROR
     assert max(error(other, whole) for other in others) < FP16_ERROR

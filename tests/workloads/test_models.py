@@ -103,3 +103,59 @@ def test_the_dtype_is_the_one_asked_for_or_else_the_checkpoints(tmp_path, own, a
 def test_an_unusable_config_is_refused(tmp_path, config, message):
     with pytest.raises(UserError, match=message):
         deploy(write_config(tmp_path, config), tp=8)
+
+
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+INT4 = {"quant_method": "compressed-tensors", "config_groups": {"group_0": {"targets": ["Linear"]}}}
+
+
+@pytest.mark.parametrize(
+    ("scheme", "weights"),
+    [
+        (FP8, "fp8"),
+        (FP8 | {"modules_to_not_convert": ["self_attn"]}, "bf16"),
+        (FP8 | {"ignored_layers": [".*self_attn.*"]}, "bf16"),
+        (FP8 | {"modules_to_not_convert": ["model.layers.0", "self_attn.q_a_layernorm"]}, "fp8"),
+        ({"quant_method": "w4afp8"}, "fp8"),
+        (INT4 | {"ignore": ["re:.*self_attn.*"]}, "bf16"),
+        (INT4 | {"config_groups": {"group_0": {"targets": ["re:.*experts.*"]}}}, "bf16"),
+        ({"quant_method": "modelopt", "quantized_layers": {"model.layers.1.mlp.experts": {}}}, "bf16"),
+        ({"quant_method": "quark", "exclude": ["*self_attn*"]}, "bf16"),
+        ({"quant_method": "gptq", "dynamic": {"-:.*attn.*": {}}}, "bf16"),
+        (INT4 | {"ignore": [f"model.layers.{index}.*" for index in range(10)]}, "quant_method is .* not supported"),
+        (INT4 | {"ignore": ["re:.*self_attn.(q|kv)_.*"]}, "quant_method is .* not supported"),
+        ({"quant_method": "fp8"}, "weight_block_size is missing, which is not supported"),
+        (INT4 | {"ignore": ["re:("]}, "names modules by a broken expression"),
+        (INT4 | {"ignore": "self_attn"}, "ignore is 'self_attn'. Give a list"),
+    ],
+)
+def test_the_weights_are_those_of_attention(tmp_path, scheme, weights):
+    name = write_config(tmp_path, CONFIG | {"num_hidden_layers": 11, "quantization_config": scheme})
+    if weights in ("fp8", "bf16"):
+        assert deploy(name).fp8_weights == (weights == "fp8")
+    else:
+        with pytest.raises(UserError, match=weights):
+            deploy(name)
+    assert [deploy(name, weights=asked).fp8_weights for asked in ("fp8", "bf16")] == [True, False]
+
+
+def test_a_scheme_beside_the_config_counts(tmp_path):
+    name, scheme = write_config(tmp_path, CONFIG), {"quant_algo": "NVFP4", "exclude_modules": ["*self_attn.*q*"]}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": scheme}))
+    with pytest.raises(UserError, match=r"hf_quant_config\.quantization\.quant_method is 'modelopt', which is not sup"):
+        deploy(name)
+
+
+def test_tune_takes_unquantised_attention_as_16_bit(cli, tmp_path):
+    name = write_config(tmp_path, CONFIG | {"quantization_config": FP8 | {"modules_to_not_convert": ["self_attn"]}})
+    rows = cli("tune", "--model", name, "--tp", 8, "--quick", "--dry-run", "--json").json()
+    assert "fp8_block_gemm" not in {row["op"] for row in rows}
+    assert {row["shape"]["weights"] for row in rows if row["op"] == "layer_step"} == {"bf16"}
+
+
+@pytest.mark.parametrize(
+    "changes", [{"model_type": "mistral4"}, {"v_head_dim": 64}, {"quantization_config": {"quant_method": "awq"}}]
+)
+def test_emit_refuses_a_model_that_its_package_could_not_serve(cli, tmp_path, changes):
+    outcome = cli("emit", "--model", write_config(tmp_path, CONFIG | changes), "--out", tmp_path / "package")
+    assert outcome.status == 2 and "not supported" in outcome.stderr and not (tmp_path / "package").exists()

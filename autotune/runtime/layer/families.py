@@ -66,5 +66,5 @@ class ModelConfig:
         """`known` are the keys of `text` that the caller deals with. Beside text_config they can only be repeated."""
         require_understood(self.text, known)
         if self.outer is not self.text:
-            repeated = [key for key, value in self.outer.given.items() if value == self.text.given.get(key)]
+            repeated = [key for key, value in self.outer.given.items() if (key, value) in self.text.given.items()]
             require_understood(self.outer, ["text_config", *repeated])
