@@ -99,8 +99,8 @@ class Tied:
 @torch.no_grad()
 def refresh(layers: Sequence[Tied], *, is_decode: bool) -> None:
     """Brings their copies up to date. torch does not count a write through .data, so a prefill trusts no count."""
-    copies, parameters = zip(*(pair for tied in layers for pair in tied.copied), strict=True)
-    torch._foreach_copy_(copies, parameters)
+    if pairs := [pair for tied in layers for pair in tied.copied]:
+        torch._foreach_copy_([copy for copy, _ in pairs], [parameter for _, parameter in pairs])
     for tied in layers:
         if tied.widened:
             tied.widen(always=not is_decode)

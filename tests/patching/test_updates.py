@@ -89,6 +89,14 @@ def test_assigned_tensors_stay_shared_until_the_model_is_patched_again(pair, new
     assert_serves(model, new)
 
 
+def test_norms_that_are_kept_in_float32_are_updated_too(kernels, pair, new):
+    model = copy.deepcopy(pair[1]).half()
+    for block in model.model.layers:
+        block.self_attn.q_a_layernorm.float(), block.self_attn.kv_a_layernorm.float()
+    through_data(autotune.patch_transformers(model, kernels), state_of(new))
+    assert_serves(model, new)
+
+
 def test_a_model_from_inference_mode_is_updated_there(kernels, pair, new):
     with torch.inference_mode():
         model = copy.deepcopy(pair[1]).half()
