@@ -13,7 +13,7 @@ Model = TypeVar("Model")
 def load(results: str | PathLike[str] | None = None) -> ModuleType:
     """The package that `tilefit emit` would write from `results`, built in the cache folder on first use.
 
-    `results` defaults to ./results, or to the shipped tables where that folder does not exist.
+    The rows of `results`, by default ./results, lie over the shipped tables.
     """
     from .emit.cached import load_package  # so that importing autotune stays cheap
 

@@ -9,6 +9,7 @@ import pytest
 from autotune.child import Child
 from autotune.cli import main
 from autotune.codegen.builder import Builder
+from autotune.tables import store
 from tests.fake_gpu.card import Card
 
 
@@ -75,5 +76,12 @@ def cli(capsys):
 
 
 @pytest.fixture
-def card(tmp_path, monkeypatch, cli):
+def shipped(tmp_path, monkeypatch):
+    """An empty folder in place of the shipped tables, whose kernels would take minutes to compile."""
+    monkeypatch.setattr(store, "SHIPPED_RESULTS", tmp_path / "shipped")
+    return tmp_path / "shipped"
+
+
+@pytest.fixture
+def card(tmp_path, monkeypatch, cli, shipped):
     return Card(tmp_path, monkeypatch, cli)

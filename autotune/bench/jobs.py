@@ -28,17 +28,16 @@ def tabled_shapes(listing: Listing, gpu: Gpu, deployed: Sequence[Shape], setting
     With no deployment, the rows of every key that agrees with `settings`.
     """
     op, catalog = listing.space.op, listing.catalog
-    keys = {
-        describe(group.key): group.key for card in cards_like(catalog.tables, gpu) for group in catalog.tables[card]
-    }
+    layers = (catalog.own, True), (catalog.tables, False)
+    groups = (group for tables, _ in layers for card in cards_like(tables, gpu) for group in tables[card])
+    keys = {describe(group.key): group.key for group in groups}
 
     def rows(fixed: Shape) -> list[Shape]:
-        if not (table := table_for(catalog, op.signature, op.key(fixed), gpu, fixed.get("heads", 0))):
-            return []
-        card, group = table
-        stored = [listing.result(card, group.key, row).shape for row in group.rows]
-        refitted = ((_refitted(op, shape, fixed), shape) for shape in stored)
-        return [new for new, shape in refitted if op.sizes(new) == op.sizes(shape)]
+        key, heads = op.key(fixed), fixed.get("heads", 0)
+        tabled = (one for layer in layers for one in table_for(*layer, op.signature, key, gpu, heads))
+        refitted = ((_refitted(op, listing.result(one).shape, fixed), one) for one in tabled)
+        serving = ((new, one) for new, one in refitted if not one.row.edge or listing.choose(new, gpu).found == one)
+        return op.distinct([new for new, one in serving if op.sizes(new) == one.row.up_to])
 
     if deployed:
         found = [

@@ -7,7 +7,7 @@ from typer import Exit, Option
 
 from ..errors import UserError, choices
 from ..files import require_writable
-from ..ops import operations
+from ..ops import Operation, operations
 from ..runtime import layer
 from ..runtime.signature import describe
 from ..spaces.space import load_space
@@ -54,7 +54,7 @@ def bench(
     from .bench_report import print_report
 
     settings = Settings(dtype, kv_dtype, page_size, q_len, weights)
-    work, results = asked_work(ops, models, tp, shapes, workload, settings), options.readable(folder)
+    work, overlay = asked_work(ops, models, tp, shapes, workload, settings), options.overlaid(folder)
     if export_backend not in BACKENDS:
         raise UserError(f"unknown --export-backend {export_backend!r}. {choices(export_backend, BACKENDS)}")
     if export:
@@ -63,20 +63,26 @@ def bench(
         raise UserError(f"{layer.TABLE} is a table, and no function. Run `tilefit bench {LAYER} --model NAME` instead.")
     work = work._replace(ops=[op for op in work.ops if op.name != layer.TABLE])
     steps = operations([*layer.OPERATIONS, *layer.FUSED, layer.TABLE]) if work.layers else []
-    parts = {op.name: (load_space(op, spaces or ()), results.tables(op)) for op in (*work.ops, *steps)}
+    parts = {op.name: (load_space(op, spaces or ()), overlay.layers(op)) for op in (*work.ops, *steps)}
     with Builder() as builder, Worker(builder, admit=options.admission(allow_busy)) as worker:
         gpu, session = worker.host.gpu, Session(builder, worker, say)
         destination, findings = export and Export(export, export_backend, gpu), session.findings
+
+        def listing_of(op: Operation) -> Listing:
+            space, layers = parts[op.name]
+            shipped, own = layers.for_chip(gpu)
+            return Listing(space, shipped, [gpu.arch], own, builder)
+
         try:
             for op in work.ops:
-                listing = Listing(*parts[op.name], [gpu.arch])
+                listing = listing_of(op)
                 deployed = [key for deployment in work.deployments for key in op.keys_for(deployment)]
                 at_rows = deployed or not (models or shapes or workload)
                 tabled = tabled_shapes(listing, gpu, deployed, settings.of(op)) if at_rows else []
                 if wanted := {describe(shape): shape for shape in (*work.shapes[op.name], *tabled)}:
                     session.time_operation(listing, list(wanted.values()), peers)
             if work.layers:
-                session.time_layers([Listing(*parts[op.name], [gpu.arch]) for op in steps], work.layers)
+                session.time_layers(list(map(listing_of, steps)), work.layers)
         finally:  # an interrupted run keeps what it has measured
             exported = {"export": destination.write(findings.rows, say)} if destination else {}
     if findings.skipped and not (findings.rows or findings.failed):

@@ -23,7 +23,7 @@ def diff(
     json: options.Json = False,
 ) -> None:
     """List the rows that got faster, slower, came or went, and fail if one got slower or went. Needs no GPU."""
-    folders = _results(old), _results(new)
+    folders = Results.named(old), Results.named(new)
     rows = [change for op in options.tuned_operations(None) for change in changes(op, *folders, tolerance / 100)]
     if not rows:
         raise UserError(f"neither {old} nor {new} holds a row. Name the folders that hold <gpu>/<op>.json.")
@@ -39,15 +39,6 @@ def diff(
         print(f"{'Passed' if passed else 'Failed'}: {tally}.")
     if not passed:
         raise Exit(1)
-
-
-def _results(folder: Path) -> Results:
-    """An empty one is fine, as before the first `tune`."""
-    if not folder.is_dir():
-        raise UserError(f"{folder} is not a folder. Name one that `tilefit tune` wrote.")
-    if any((folder / f"{op.name}.json").exists() for op in options.tuned_operations(None)):
-        raise UserError(f"{folder} is one card's folder. Name the folder above it.")
-    return Results(folder)
 
 
 def _entry(change: Change) -> dict[str, Any]:

@@ -13,7 +13,8 @@ from ..measure.occupancy import require_idle
 from ..ops import Operation, operations
 from ..ops.definition import MAX_SIZE
 from ..runtime.signature import Shape
-from ..tables.store import Results
+from ..tables.overlay import Overlay
+from ..tables.store import DEFAULT, Results
 from ..workloads.models import Deployment, deploy, dtype_name, kv_dtype_name, weights_name, x_dtype_name
 from .output import say
 
@@ -41,7 +42,9 @@ QLen = Annotated[int | None, Option("--q-len", min=1, max=MAX_SIZE, help="Query 
 Workload = Annotated[
     Path | None, Option("--workload", metavar="FILE", help="A CSV or parquet table: ours, or aiconfigurator's.")
 ]
-Folder = Annotated[Path | None, Option("--results", metavar="DIR", help="The tables' folder. Default: ./results.")]
+Folder = Annotated[
+    Path | None, Option("--results", metavar="DIR", help="The folder of your tables. Default: ./results.")
+]
 Spaces = Annotated[list[Path] | None, Option("--space", metavar="FILE.yaml", help="Your own variants. Repeatable.")]
 Slugs = Annotated[list[str] | None, Option("--gpu", metavar="SLUG", help="Only this card's tables. Repeatable.")]
 Shapes = Annotated[list[str] | None, Option("--shape", help="Sizes, such as m=8,n=2112,k=7168. Repeatable.")]
@@ -59,10 +62,22 @@ def deployments(models: Sequence[str] | None, tp: int, dtype: str | None = None)
 
 
 def readable(folder: Path | None) -> Results:
+    """One folder, without the shipped tables beneath it."""
     results = Results.to_read(folder)
     if results.shipped:
-        say("There is no ./results, so these are the tables that ship with tilefit.")
+        _say_only_shipped(DEFAULT)
     return results
+
+
+def overlaid(folder: Path | None) -> Overlay:
+    overlay = Overlay.to_read(folder)
+    if not overlay.own.cards():
+        _say_only_shipped(overlay.own.folder)
+    return overlay
+
+
+def _say_only_shipped(folder: Path) -> None:
+    say(f"There is no table in {folder}/, so these are the ones that ship with tilefit.")
 
 
 def admission(allow_busy: bool) -> Callable[[str], None] | None:

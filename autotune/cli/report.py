@@ -7,6 +7,7 @@ from typer import Option
 
 from ..errors import UserError
 from ..tables.narrowing import narrowed
+from ..tables.overlay import merged
 from . import options
 from .output import print_json, require_output, write_output
 
@@ -27,11 +28,8 @@ def report(
     """Write one page of plots, which needs no network. Needs no GPU."""
     from ..report.races import read_run
 
-    chosen, deployments, results = (
-        options.tuned_operations(ops),
-        options.deployments(models, tp),
-        options.readable(folder),
-    )
+    chosen, deployments = options.tuned_operations(ops), options.deployments(models, tp)
+    overlay = options.overlaid(folder)
     if out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out {out} is not a page's name. Give one that ends in .html.")
     require_output(out)
@@ -39,11 +37,11 @@ def report(
     tables = [
         (slug, op, table)
         for op in chosen
-        for slug, whole in results.tables(op, slugs).items()
+        for slug, whole, _ in merged(op, overlay.layers(op, slugs))
         if (table := narrowed(op, whole, deployments)).rows
     ]
     if not (tables or runs):
-        raise UserError(f"{results.folder} has no row to report. Run `tilefit tune`, or give --results.")
+        raise UserError("there is no row to report. Run `tilefit tune`, or give --results.")
 
     from ..report.page import Part, page
 

@@ -11,8 +11,8 @@ from ..runtime.selection import Gpu, NotTunedError
 from ..runtime.signature import Shape, describe
 from ..spaces.space import Candidate, Space, load_space
 from ..tables.catalog import Listing
-from ..tables.format import Table, as_json
-from ..tables.store import Results
+from ..tables.format import as_json
+from ..tables.overlay import Merged, Overlay, merged
 from . import options
 from .output import print_columns, print_json
 from .shapes import Settings, asked_shapes
@@ -31,19 +31,24 @@ def show(
     if source and shape is None:
         raise UserError("--source prints one kernel. Say which, as in --shape m=8,n=2112,k=7168.")
     ops = options.tuned_operations(None if name is None else [name], with_shape=shape is not None)
-    results = options.readable(folder)
+    overlay = options.overlaid(folder)
     asked = asked_shapes(ops, [] if shape is None else [shape], None, Settings())
     ops = [op for op in ops if asked[op.name]] or ops
     subject = f" of {' or '.join(op.name for op in ops)}" if name or shape else ""
     subject += f" for {' or '.join(slugs)}" if slugs else ""
-    no_table = UserError(f"{results.folder} holds no table{subject}. Run `tilefit tune`, or give --results.")
+    no_table = UserError(f"there is no table{subject}. Run `tilefit tune`, or give --results.")
     if shape is None:
-        if not (tables := [(op, slug, table) for op in ops for slug, table in results.tables(op, slugs).items()]):
+        if not (tables := [(op, card) for op in ops for card in merged(op, overlay.layers(op, slugs))]):
             raise no_table
         if json:
-            return print_json([{**as_json(row), "gpu": slug, "op": t.op} for _, slug, t in tables for row in t.rows])
-        for op, slug, table in tables:
-            _print_table(slug, table, op.baseline)
+            rows = [
+                {**as_json(row), "gpu": card.slug, "op": op.name, "origin": _origin(overlay, row in card.own)}
+                for op, card in tables
+                for row in card.table.rows
+            ]
+            return print_json(rows)
+        for op, card in tables:
+            _print_table(overlay, card, op.baseline)
         return None
 
     if ops[0].use is Use.LAYER:
@@ -53,7 +58,7 @@ def show(
     answers = [
         answer
         for op in ops
-        for answer in _explain_on_cards(load_space(op, spaces or ()), results, slugs, asked[op.name][0], source)
+        for answer in _explain_on_cards(load_space(op, spaces or ()), overlay, slugs, asked[op.name][0], source)
     ]
     if not answers:
         raise no_table
@@ -67,41 +72,45 @@ def show(
     return None
 
 
-def _print_table(slug: str, table: Table, baseline: str) -> None:
+def _origin(overlay: Overlay, is_own: bool) -> str:
+    return f"{overlay.own.folder}/" if is_own else "shipped"
+
+
+def _print_table(overlay: Overlay, card: Merged, baseline: str) -> None:
+    slug, table, own = card
     print(f"{slug}/{table.op}: {table.gpu.name}, serial microseconds on a cold cache")
     lines = [
         [
             describe(row.shape), *map(float, (row.time_us, row.baseline_us)), row.baseline_us / row.time_us,
             float(row.floor_us), f"{Candidate(row.variant, tuple(row.config.items()))}{' (edge)' if row.edge else ''}",
+            _origin(overlay, row in own),
         ]
         for row in table.rows
     ]  # fmt: skip
-    print_columns(["up to", "us", baseline, "speed-up", "floor", "kernel"], lines)
+    print_columns(["up to", "us", baseline, "speed-up", "floor", "kernel", "from"], lines)
 
 
 def _explain_on_cards(
-    space: Space, results: Results, slugs: list[str] | None, shape: Shape, with_source: bool
+    space: Space, overlay: Overlay, slugs: list[str] | None, shape: Shape, with_source: bool
 ) -> Iterator[dict[str, Any]]:
     """For the named cards, or those with a table. Each may borrow from the tables of cards with the same chip."""
-    tables = results.tables(space.op)
-    for slug in dict.fromkeys(slugs or tables):
-        if gpu := tables[slug].gpu.as_gpu() if slug in tables else _card_named(results, slug):
-            lenders = {other: t for other, t in tables.items() if other == slug or _lends(t.gpu.as_gpu(), gpu)}
-            if lenders:
-                yield _explain(Listing(space, lenders), slug, gpu, shape, with_source)
+    layers = overlay.layers(space.op)
+    cards = {slug: table.gpu.as_gpu() for _, slug, table in layers.each()}
+    for slug in dict.fromkeys(slugs or sorted(cards)):
+        if (gpu := cards.get(slug) or _card_named(overlay, slug)) and any(like := layers.for_chip(gpu)):
+            own = {other: table for other, table in like.own.items() if other == slug or table.gpu.as_gpu() != gpu}
+            yield _explain(Listing(space, like.shipped, own=own), overlay, slug, gpu, shape, with_source)
 
 
-def _card_named(results: Results, slug: str) -> Gpu | None:
+def _card_named(overlay: Overlay, slug: str) -> Gpu | None:
     """Any of its tables describes it."""
-    tables = (table for op in options.tuned_operations(None) for table in results.tables(op, [slug]).values())
+    tables = (table for op in options.tuned_operations(None) for *_, table in overlay.layers(op, [slug]).each())
     return next((table.gpu.as_gpu() for table in tables), None)
 
 
-def _lends(other: Gpu, gpu: Gpu) -> bool:
-    return other != gpu and other.chip == gpu.chip
-
-
-def _explain(listing: Listing, slug: str, gpu: Gpu, shape: Shape, with_source: bool) -> dict[str, Any]:
+def _explain(
+    listing: Listing, overlay: Overlay, slug: str, gpu: Gpu, shape: Shape, with_source: bool
+) -> dict[str, Any]:
     space = listing.space
     try:
         choice = listing.choose(shape, gpu)
@@ -109,10 +118,12 @@ def _explain(listing: Listing, slug: str, gpu: Gpu, shape: Shape, with_source: b
         raise UserError(str(error)) from None
     order, why = listing.orders[choice.kernel], choice.steps
     answer: dict[str, Any] = {"gpu": slug, "op": space.op.name, "shape": shape, "kernel": str(order.candidate)}
-    answer |= {"variant": order.candidate.variant, "config": order.candidate.config, "why": why, "row": None}
-    if choice.row and choice.card:
-        result = listing.result(choice.card, space.op.key(shape), choice.row)
-        answer["row"] = as_json(result)
+    answer |= {"variant": order.candidate.variant, "config": order.candidate.config, "why": why}
+    answer |= {"row": None, "origin": None}
+    if found := choice.found:
+        result, origin = listing.result(found), _origin(overlay, found.is_own)
+        answer |= {"row": as_json(result), "origin": origin}
+        why.append(f"that row is yours, from {origin}" if found.is_own else "that row ships with tilefit")
         why.append(
             f"at {describe(result.shape)} it took {result.time_us} us, and {space.op.baseline} {result.baseline_us}"
         )

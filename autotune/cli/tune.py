@@ -3,7 +3,6 @@
 import functools
 import math
 import os
-import shlex
 import statistics
 import time
 from typing import TYPE_CHECKING, Annotated
@@ -33,7 +32,7 @@ if TYPE_CHECKING:
 TRIALS, QUICK_TRIALS = 64, 24
 RESUME = (
     "Finished trials and rows are saved, and the same command carries on. "
-    "Until then, a size with no row of its own runs the next larger row's kernel."
+    "Until then, a size with no row of its own runs a shipped row's kernel, or else the next larger row's."
 )
 
 
@@ -104,7 +103,7 @@ def tune(
             return print_json([{"op": name, "shape": shape} for name, shape in listed])
         return print_columns(["op", "shape"], [(name, describe(shape)) for name, shape in listed])
 
-    results, hides_shipped = Results(folder or DEFAULT), not (folder or DEFAULT.exists())
+    results = Results(folder or DEFAULT)
     require_writable(results.folder, "Give --results a folder that you can write to.")
     by_name = {space.op.name: planned for space, planned in jobs}
     sources = results, Results(SHIPPED_RESULTS)
@@ -126,12 +125,6 @@ def tune(
     except KeyboardInterrupt:
         say(f"Interrupted. {RESUME}")
         raise Exit(130) from None
-    if hides_shipped and summary.rows and (ops or not models):
-        copy = shlex.join(["cp", "-r", str(SHIPPED_RESULTS), str(DEFAULT)])
-        say(
-            f"From now on ./{DEFAULT} is read in place of the shipped tables, and has only these rows. To keep both, "
-            f"delete it, run `{copy}`, and repeat this command. Its trials are saved."
-        )
     return _print_summary(summary, results, json)
 
 

@@ -13,7 +13,7 @@ from ..ops import operations
 from ..paths import cache_folder
 from ..spaces.space import load_space
 from ..tables.catalog import Listing, package_listings
-from ..tables.store import Results
+from ..tables.overlay import Overlay
 from .folder import write_package
 from .package import DEFAULT_NAME, package_files, visible_archs
 
@@ -41,7 +41,9 @@ def import_package(folder: Path) -> ModuleType:
 
 
 def load_package(folder: str | PathLike[str] | None) -> ModuleType:
-    results, archs = Results.to_read(folder), visible_archs()
-    listings = package_listings([(load_space(op), results.tables(op)) for op in operations(None)], archs)
+    overlay = Overlay.to_read(folder)
+    if folder is not None and not overlay.own.cards():
+        warnings.warn(f"{folder} holds no table, so only the shipped ones serve.", stacklevel=3)
+    parts = [(load_space(op), overlay.layers(op)) for op in operations(None)]
     with Builder() as builder:
-        return import_package(cached_package(listings, builder, warnings.warn))
+        return import_package(cached_package(package_listings(parts, visible_archs(), builder), builder, warnings.warn))

@@ -1,11 +1,12 @@
 """Assembles the files of a dispatch package. The same tables and code always give the same bytes."""
 
+import functools
 import keyword
 import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from posixpath import normpath
 
@@ -19,15 +20,17 @@ from ..files import digest
 from ..ops import operation_names
 from ..paths import PACKAGE
 from ..runtime import layer
-from ..tables.arrangements import arrangement_of, build_steps, layer_catalog
+from ..runtime.selection import ARCHS, Found, Gpu
+from ..tables.arrangements import build_steps, buildable_arrangement, layer_catalog
 from ..tables.catalog import Listing
-from ..tables.format import Table
-from ..tables.rows import build_forms, freshness
+from ..tables.format import Result
+from ..tables.overlay import Layers
+from ..tables.rows import build_forms
+from .row_warnings import row_warnings
 
 Files = dict[str, bytes]  # by path within the package
 
 DEFAULT_NAME = "mla_kernels"
-ARCHS = (80, 86, 87, 89, 90, 100, 103, 120, 121)
 _NEEDED_MODULES = {"autotune", "cuda", "numpy", "torch", "triton"}
 
 
@@ -41,7 +44,8 @@ def check_name(name: str) -> None:
 def parse_arch(text: str) -> int:
     found = re.fullmatch(r"(?:sm_?)?([0-9]+)a?", text.lower())
     if not found or int(found[1]) not in ARCHS:
-        raise UserError(f"unknown --arch {text!r}. Choose from: {', '.join(f'sm_{arch}' for arch in ARCHS)}.")
+        problem = f"--arch {text} is not supported" if found else f"unknown --arch {text!r}"
+        raise UserError(f"{problem}. Choose from: {', '.join(f'sm_{arch}' for arch in ARCHS)}.")
     return int(found[1])
 
 
@@ -56,8 +60,8 @@ def visible_archs() -> set[int]:
 def package_files(listings: Sequence[Listing], builder: Builder, say: Callable[[str], None]) -> tuple[Files, str]:
     """The files, and the package's version, which ends in a hash of them so that pip sees each change."""
     by_name = {listing.space.op.name: listing for listing in listings}
-    layer_tables = by_name.pop(layer.TABLE).tables if layer.TABLE in by_name else {}
-    if missing := [name for name in (*layer.OPERATIONS, *layer.FUSED) if layer_tables and name not in by_name]:
+    layer_tables = by_name.pop(layer.TABLE).layers if layer.TABLE in by_name else Layers({}, {})
+    if missing := [name for name in (*layer.OPERATIONS, *layer.FUSED) if any(layer_tables) and name not in by_name]:
         raise UserError(f"the rows of {layer.TABLE} run {', '.join(missing)}. Name those too, or name no operation.")
     listings, layer_rows = list(by_name.values()), layer_catalog(layer_tables, by_name)
     ops = {listing.space.op.name: listing.space.op.signature.calls for listing in listings}
@@ -69,16 +73,10 @@ def package_files(listings: Sequence[Listing], builder: Builder, say: Callable[[
             files[str(path.relative_to(PACKAGE))] = path.read_bytes()
     for listing in listings:
         files |= _kernel_files(listing, builder)
-        space = listing.space
-        for slug, table in listing.tables.items():
-            kernels = ((space.candidate(row.variant, row.config), row.shape) for row in table.rows)
-            _report_unmeasured(slug, table, [build_forms(builder, space, *one, table.gpu.arch) for one in kernels], say)
-    spaces = {name: listing.space for name, listing in by_name.items()}
-    for slug, table in layer_tables.items():
-        gpu = table.gpu.as_gpu()
-        builds = [build_steps(builder, spaces, arrangement_of(r, spaces, gpu), r.shape, gpu.arch) for r in table.rows]
-        _report_unmeasured(slug, table, [own.values() for own in builds], say)
-    files["table.py"] = render("table.py", listings=listings, layer=layer_rows if has_layer else None, python=ascii)
+    for warning in _warnings(by_name, layer_tables, builder):
+        say(warning)
+    rows = {"listings": listings, "layer": layer_rows if has_layer else None}
+    files["table.py"] = render("table.py", **rows, python=ascii, Found=Found)
     contents = {
         "ops": ops,
         "glue": (*layer.GLUE, *layer.SPARSE_GLUE, *layer.FUSED),
@@ -109,14 +107,15 @@ def _kernel_files(listing: Listing, builder: Builder) -> Files:
     return files
 
 
-def _report_unmeasured(
-    slug: str, table: Table, builds: Sequence[Iterable[Future[Kernel]]], say: Callable[[str], None]
-) -> None:
-    """`builds` are those of each row."""
-    states = [freshness(row, [build.result() for build in own]) for row, own in zip(table.rows, builds, strict=True)]
-    for state, cause in (("stale", "their code has changed"), ("unverified", "another compiler built them")):
-        if count := sum(found == state for found in states):
-            say(
-                f"warning: {count} of {len(states)} rows of {slug}/{table.op} are {state}: {cause} since "
-                "they were measured. Run `tilefit check --update` on that card before serving them."
-            )
+def _warnings(listings: Mapping[str, Listing], layer_tables: Layers, builder: Builder) -> Iterator[str]:
+    spaces = {name: listing.space for name, listing in listings.items()}
+
+    def forms(listing: Listing, row: Result, gpu: Gpu) -> Iterable[Future[Kernel]]:
+        return build_forms(builder, listing.space, listing.candidate(row, gpu), row.shape, gpu.arch)
+
+    def steps(row: Result, gpu: Gpu) -> Iterable[Future[Kernel]]:
+        return build_steps(builder, spaces, buildable_arrangement(row, listings, gpu), row.shape, gpu.arch).values()
+
+    for listing in listings.values():
+        yield from row_warnings(listing.layers, functools.partial(forms, listing))
+    yield from row_warnings(layer_tables, steps)

@@ -16,8 +16,9 @@ from ..runtime.signature import Shape, describe
 from ..spaces.space import Candidate, Space
 from ..tables.arrangements import SWITCH, Arrangement, build_steps, timed_shape
 from ..tables.catalog import Listing
-from ..tables.format import Result
+from ..tables.format import Result, Table
 from ..tables.narrowing import narrowed
+from ..tables.overlay import Overlay
 from ..tables.rows import measured
 from ..tables.store import Results
 from .reports import Failure, LayerRace, Probe, TooLarge
@@ -25,11 +26,11 @@ from .worker import Worker
 
 
 class LayerJudge:
-    """`spaces` are those of all the layer's operations. What a row leaves open runs on the rows of `results`."""
+    """`spaces` are those of all the layer's operations. What a row leaves open runs as `results` would serve it."""
 
     def __init__(self, spaces: Mapping[str, Space], results: Results, builder: Builder, worker: Worker) -> None:
         self.spaces, self.builder, self.worker, self.gpu = spaces, builder, worker, worker.host.gpu
-        self._results, self._package = results, functools.cache(self._emit)
+        self._overlay, self._package = Overlay(results), functools.cache(self._emit)
         self._listings = functools.cache(self._list)
 
     def space(self, shape: Shape, step: str) -> Space:
@@ -90,11 +91,12 @@ class LayerJudge:
     def _list(self, *key: tuple[str, int | str]) -> dict[str, Listing]:
         """This card's rows for one model, and none of the layer's own. `check` reports a broken one elsewhere."""
         listings, model = {}, [deployment_of(dict(key))]
+
+        def working(space: Space, whole: Table) -> Table:
+            findings = check_static(space, narrowed(space.op, whole, model), self.builder)
+            return replace(whole, rows=[one.row for one in findings if one.status != "broken"])
+
         for name, space in self.spaces.items():
-            tables = {}
-            for slug, whole in self._results.tables(space.op).items():
-                if whole.gpu.as_gpu().chip == self.gpu.chip:
-                    findings = check_static(space, narrowed(space.op, whole, model), self.builder)
-                    tables[slug] = replace(whole, rows=[one.row for one in findings if one.status != "broken"])
-            listings[name] = Listing(space, tables, [self.gpu.arch])
+            shipped, own = self._overlay.layers(space.op).for_chip(self.gpu).mapped(functools.partial(working, space))
+            listings[name] = Listing(space, shipped, [self.gpu.arch], own)
         return listings

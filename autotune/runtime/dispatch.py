@@ -15,7 +15,7 @@ from .arguments import checked_shape
 from .invariance import BrokenConstraint, largest_piece, select_invariant, series_for
 from .plans import ClusterTooLarge, Run, load_plan
 from .promises import REPORTS, Reports
-from .selection import Catalog, Gpu, UntunedWarning, round_up, rows_for, select
+from .selection import GONE, Catalog, Gpu, UntunedWarning, rows_serving, select
 from .signature import Shape, Signature
 
 MAX_LAYOUTS = 4096
@@ -162,12 +162,11 @@ class Dispatcher:
         call = self.signature.dense_call(**checked_shape(self.signature, shape))
         if batch_invariant and any(self.catalog.invariant.values()):
             return self._invariant_scratch_bytes(call)
-        key = {name: getattr(call, name) for name in self.signature.keys}
-        sizes = {name: getattr(call, name) for name in self.signature.axes}
         uses: list[tuple[str, Gpu]] = []
-        for gpu, groups in self.catalog.tables.items():
-            if group := rows_for(groups, self.signature, key):
-                uses.append((round_up(group.rows, sizes, self.signature.axes).kernel, gpu))
+        cards = {*self.catalog.tables, *self.catalog.own}
+        for gpu in cards | {card._replace(name="one that borrows") for card in cards}:
+            rows = rows_serving(self.catalog, self.signature, call, gpu)
+            uses += [(found.row.kernel, gpu) for found in rows if found.row.kernel != GONE]
         for arch, kernels in self.catalog.fallbacks.items():
             uses += itertools.product(kernels, _any_cards(arch))
         plans = {kernel: load_plan(self.kernels / kernel) for kernel in dict(uses)}

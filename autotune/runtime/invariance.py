@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .selection import Catalog, Gpu, NotTunedError, Series
+from .selection import Catalog, Gpu, NotTunedError, Series, arch_advice
 from .signature import Signature, describe
 
 BrokenConstraint = Callable[[str, Any], str | None]  # names what keeps a kernel from serving a call, if anything does
@@ -31,9 +31,13 @@ def select_invariant(catalog: Catalog, signature: Signature, call: Any, gpu: Gpu
     """A call that outgrows its series is refused, because the next series would give other bits."""
     if not (series := series_for(catalog, signature, call, gpu, broken)):
         key = describe({name: getattr(call, name) for name in signature.keys})
+        fix = (
+            f"Run `tilefit emit --arch sm_{gpu.arch}`. "
+            "A --space file that has its own `fallbacks` must list `invariant` ones too."
+        )
         raise NotTunedError(
-            f"this package holds no batch-invariant kernel for {signature.name} at {key} on {gpu.name}. Run `tilefit "
-            f"emit --arch sm_{gpu.arch}`. A --space file that has its own `fallbacks` must list `invariant` ones too."
+            f"this package holds no batch-invariant kernel for {signature.name} at {key} on {gpu.name}. "
+            + arch_advice(gpu, fix)
         )
     for row in series:
         if all(getattr(call, name) <= most for name, most in row.up_to.items()) and not broken(row.kernel, call):

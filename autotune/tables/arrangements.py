@@ -1,5 +1,6 @@
 """What a row of the whole layer says, and the catalog that follows from such rows."""
 
+import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
@@ -7,7 +8,6 @@ from pathlib import Path
 
 from ..codegen.builder import Builder
 from ..codegen.kernel import Kernel
-from ..errors import UserError
 from ..ops import operations
 from ..ops.layer_step import OPERATION
 from ..ops.layer_step.steps import step_shapes
@@ -16,10 +16,11 @@ from ..runtime import layer
 from ..runtime.layer.rows import DecodeRow, LayerCatalog, LayerRows, SwitchRow
 from ..runtime.layer.signature import FUSES, STEPS, operation_of
 from ..runtime.selection import Gpu
-from ..runtime.signature import MAX_POSITIONS, Shape, describe
+from ..runtime.signature import MAX_POSITIONS, Shape
 from ..spaces.space import Candidate, Space, load_space
 from .catalog import Listing
-from .format import Result, Table
+from .format import Result
+from .overlay import Layers
 
 Arrangement = Mapping[str, Candidate]  # by step. One that is left out runs as it would outside the layer.
 
@@ -74,16 +75,21 @@ def build_steps(
     }
 
 
-def layer_catalog(tables: Mapping[str, Table], listings: Mapping[str, Listing]) -> LayerCatalog:
-    """Orders each kernel that the rows name from the listing of its operation."""
-    spaces = {name: listing.space for name, listing in listings.items()}
+def buildable_arrangement(row: Result, listings: Mapping[str, Listing], gpu: Gpu) -> Arrangement:
+    """Raises LookupError, with the reason, if a kernel of the row is gone."""
+    arrangement = arrangement_of(row, {name: listing.space for name, listing in listings.items()}, gpu)
+    for step, candidate in arrangement.items():
+        listing = listings[operation_of(step, str(row.shape["weights"]))]
+        listing.require_buildable(candidate, step_shapes(row.shape)[step], gpu.arch)
+    return arrangement
 
-    def decode_row(row: Result, slug: str, gpu: Gpu) -> DecodeRow:
-        try:
-            arrangement, shapes, kernels = arrangement_of(row, spaces, gpu), step_shapes(row.shape), {}
-        except LookupError as error:
-            raise UserError(f"{slug}/{OPERATION.name}.json, {describe(row.shape)}: {error}. Tune it again.") from None
-        for step, candidate in arrangement.items():
+
+def layer_catalog(layers: Layers, listings: Mapping[str, Listing]) -> LayerCatalog:
+    """Orders each kernel that the rows name from the listing of its operation. A row that lacks one is left out."""
+
+    def decode_row(row: Result, gpu: Gpu) -> DecodeRow:
+        shapes, kernels = step_shapes(row.shape), {}
+        for step, candidate in buildable_arrangement(row, listings, gpu).items():
             listing = listings[operation_of(step, str(row.shape["weights"]))]
             kernels[step] = listing.order(candidate, listing.space.op.form(shapes[step]), gpu.arch)
         kv_len = int(row.shape["kv_len"])
@@ -91,11 +97,15 @@ def layer_catalog(tables: Mapping[str, Table], listings: Mapping[str, Listing]) 
         return DecodeRow(int(row.shape["batch"]), MAX_POSITIONS if is_unbounded else kv_len, kernels)
 
     catalog: dict[Gpu, list[LayerRows]] = {}
-    for slug, table in tables.items():
-        gpu = table.gpu.as_gpu()
+    for is_own, _, table in layers.each():
+        gpu, models = table.gpu.as_gpu(), []
         for key, group in itertools.groupby(table.rows, lambda row: OPERATION.key(row.shape)):
-            rows = [(row, decode_row(row, slug, gpu)) for row in group]
+            rows = []
+            for row in group:
+                with contextlib.suppress(LookupError):
+                    rows.append((row, decode_row(row, gpu)))
             decode = [own for row, own in rows if row.variant != SWITCH]
             switches = [SwitchRow(own.kv_len, row.config[ABSORB_UP_TO]) for row, own in rows if row.variant == SWITCH]
-            catalog.setdefault(gpu, []).append(LayerRows(key, decode, switches))
+            models.append(LayerRows(key, decode, switches, is_own))
+        catalog[gpu] = [*models, *catalog.get(gpu, ())]
     return catalog

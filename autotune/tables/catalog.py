@@ -1,14 +1,18 @@
-"""Turns tables into what dispatch reads. Nothing is compiled here, so `show` can use it too."""
+"""Turns tables into what dispatch reads. It needs no compiler, so `show` can use it too."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..errors import UserError
-from ..ops import Operation, Use
-from ..runtime.selection import Catalog, Choice, Gpu, Group, Row, Series, select
+from ..ops import Use
+from ..runtime.selection import GONE, Catalog, Choice, Found, Gpu, Group, Row, Series, select
 from ..runtime.signature import Shape, describe
 from ..spaces.space import Candidate, Space
 from .format import Result, Table
+from .overlay import Layers, groups_of
+
+if TYPE_CHECKING:
+    from ..codegen.builder import Builder
 
 
 class Order(NamedTuple):
@@ -19,36 +23,35 @@ class Order(NamedTuple):
     arch: int
 
 
-def _donors(op: Operation, tuned: Sequence[Shape]) -> dict[str, Shape]:
-    """For each key that has rows, the one tuned key that gives them: itself, or else the most similar form."""
-    donors: dict[str, Shape] = {}
-    for key in {describe(key): key for key in tuned}.values():
-        for heir in (key, *op.heirs(key)):
-            rivals = donors.get(describe(heir), key), key
-            donors[describe(heir)] = max(rivals, key=lambda donor: len(donor.items() & heir.items()))
-    return donors
-
-
 class Listing:
     """One operation's catalog, with the kernels that it names and the result behind each of its rows.
 
     The whole layer's rows name several kernels each, so `layer_catalog` reads those, and its listing is empty.
     """
 
-    def __init__(self, space: Space, tables: Mapping[str, Table], archs: Iterable[int] = ()) -> None:
-        self.space, self.tables = space, tables
+    def __init__(
+        self,
+        space: Space,
+        tables: Mapping[str, Table],
+        archs: Iterable[int] = (),
+        own: Mapping[str, Table] | None = None,
+        builder: "Builder | None" = None,
+    ) -> None:
+        """`own` lie over `tables`. With a `builder`, it also finds the kernels that are gone only for the compiler."""
+        self.space, self.layers, self._builder = space, Layers(tables, own or {}), builder
         self.orders: dict[str, Order] = {}
-        self._results: dict[tuple[Gpu, str, str], Result] = {}
-        groups: dict[Gpu, list[Group]] = {}
-        for slug, table in tables.items():
-            if table.gpu.as_gpu() in groups:
+        self._results: dict[tuple[object, ...], Result] = {}
+        groups: tuple[dict[Gpu, list[Group]], ...] = {}, {}
+        for is_own, slug, table in self.layers.each():
+            if (gpu := table.gpu.as_gpu()) in groups[is_own]:
                 raise UserError(f"two folders hold tables for {table.gpu.name}, one being {slug}. Choose with --gpu.")
-            groups[table.gpu.as_gpu()] = [] if space.op.use is Use.LAYER else self._groups(slug, table)
+            groups[is_own][gpu] = [] if space.op.use is Use.LAYER else groups_of(space.op, table, self._kernel_name)
+            self._results |= {(is_own, gpu, *space.op.order(row.shape)): row for row in table.rows}
         fallbacks = {
             arch: [self.order(candidate, form, arch) for form in space.op.forms for candidate in space.fallbacks]
-            for arch in sorted({*archs, *(gpu.arch for gpu in groups)})
+            for arch in sorted({*archs, *(gpu.arch for layer in groups for gpu in layer)})
         }
-        self.catalog = Catalog(groups, fallbacks, {arch: self._invariant(arch) for arch in fallbacks})
+        self.catalog = Catalog(groups[0], fallbacks, {arch: self._invariant(arch) for arch in fallbacks}, groups[1])
 
     def choose(self, shape: Shape, gpu: Gpu) -> Choice:
         """What the package would choose for contiguous tensors."""
@@ -60,31 +63,29 @@ class Listing:
 
         return select(self.catalog, op.signature, op.signature.dense_call(**shape), gpu, broken_constraint)
 
-    def result(self, gpu: Gpu, key: Shape, row: Row) -> Result:
-        """`key` may be one that borrows its rows."""
-        places = (
-            (gpu, describe(serving), describe(row.up_to)) for serving in self.space.op.signature.serving_keys(key)
-        )
-        return next(self._results[place] for place in places if place in self._results)
+    def result(self, found: Found) -> Result:
+        return self._results[found.is_own, found.card, *found.group.tuned_key.values(), *found.row.up_to.values()]
 
-    def _groups(self, slug: str, table: Table) -> list[Group]:
-        op, gpu = self.space.op, table.gpu.as_gpu()
-        groups: dict[str, Group] = {}
-        donors = _donors(op, [op.key(result.shape) for result in table.rows])
-        for result in table.rows:
-            try:
-                candidate = self.space.candidate(result.variant, result.config)
-            except LookupError as error:
-                raise UserError(
-                    f"{slug}/{op.name}.json, {describe(result.shape)}: {error}. Or tune it again."
-                ) from None
-            heirs = [heir for heir in op.heirs(result.shape) if donors[describe(op.key(heir))] == op.key(result.shape)]
-            for shape in (result.shape, *heirs):
-                key, row = op.key(shape), Row(op.sizes(shape), self.order(candidate, op.form(shape), gpu.arch))
-                _, rows, heads = groups.get(describe(key), Group(key, []))
-                groups[describe(key)] = Group(key, [*rows, row], max(heads, shape.get("heads", 0)))
-                self._results[gpu, describe(key), describe(row.up_to)] = result
-        return list(groups.values())
+    def candidate(self, row: Result, gpu: Gpu) -> Candidate:
+        """Raises LookupError, with the reason, if the row's kernel is gone."""
+        candidate = self.space.candidate(row.variant, row.config)
+        if broken := self.space.broken_constraint(candidate, row.shape, gpu):
+            raise LookupError(f"{candidate} breaks its constraint {broken}")
+        self.require_buildable(candidate, row.shape, gpu.arch)
+        return candidate
+
+    def require_buildable(self, candidate: Candidate, shape: Shape, arch: int) -> None:
+        """Raises LookupError if knob values have left the space and no longer compile. Any other failure is a fault."""
+        if self._builder and not self.space.variants[candidate.variant].lists(candidate.config):
+            forms = shape, *self.space.op.heirs(shape)
+            if any(self._builder.build(self.space, candidate, form, arch).exception() for form in forms):
+                raise LookupError(f"{candidate} is outside its search space, and does not compile")
+
+    def _kernel_name(self, row: Result, shape: Shape, gpu: Gpu) -> str:
+        try:
+            return self.order(self.candidate(row, gpu), self.space.op.form(shape), gpu.arch)
+        except LookupError:
+            return GONE
 
     def _invariant(self, arch: int) -> list[Series]:
         return [
@@ -100,7 +101,7 @@ class Listing:
         return name
 
 
-def package_listings(parts: Sequence[tuple[Space, Mapping[str, Table]]], archs: Iterable[int]) -> list[Listing]:
+def package_listings(parts: Sequence[tuple[Space, Layers]], archs: Iterable[int], builder: "Builder") -> list[Listing]:
     """Every operation gets fallbacks for any card that one of them has a table for."""
-    archs = {*archs, *(table.gpu.arch for _, tables in parts for table in tables.values())}
-    return [Listing(space, tables, archs) for space, tables in parts]
+    archs = {*archs, *(table.gpu.arch for _, layers in parts for *_, table in layers.each())}
+    return [Listing(space, layers.shipped, archs, layers.own, builder) for space, layers in parts]

@@ -1,11 +1,11 @@
 """A results folder. Writers take turns and replace a file at once, so no row is lost and no reader sees half a file."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 
-from ..errors import UserError, choices
+from ..errors import UserError
 from ..files import locked, write_atomically
 from ..ops import Operation, operation_names
 from ..paths import SHIPPED_RESULTS
@@ -18,27 +18,40 @@ DEFAULT = Path("results")
 @dataclass(frozen=True)
 class Results:
     folder: Path
-    shipped: bool = False  # standing in for a default folder that does not exist
+    shipped: bool = False
+
+    @classmethod
+    def of_tilefit(cls) -> "Results":
+        return cls(SHIPPED_RESULTS, shipped=True)
+
+    @classmethod
+    def named(cls, name: str | PathLike[str]) -> "Results":
+        """An empty one is fine, as before the first `tune`."""
+        folder = Path(name)
+        if not folder.is_dir():
+            raise UserError(f"{name} is not a folder. Name the one that `tilefit tune` wrote.")
+        if not cls(folder).cards() and any(path.stem in operation_names() for path in folder.glob("*.json")):
+            raise UserError(f"{name} is one card's folder. Name the folder above it.")
+        return cls(folder)
 
     @classmethod
     def to_read(cls, named: str | PathLike[str] | None) -> "Results":
-        if named is None:
-            return cls(DEFAULT) if DEFAULT.exists() else cls(SHIPPED_RESULTS, shipped=True)
-        if not Path(named).is_dir():
-            raise UserError(f"{named} is not a folder. Name the one that `tilefit tune` wrote, or leave it out.")
-        return cls(Path(named))
+        """One folder, to be judged by its own rows. The shipped one stands in for a default that holds no table."""
+        if named is not None:
+            return cls.named(named)
+        return cls(DEFAULT) if cls(DEFAULT).cards() else cls.of_tilefit()
 
     def cards(self) -> set[str]:
-        """The slugs that have a folder."""
-        return {path.parent.name for path in self.folder.glob("*/*.json")}
+        """The slugs that have a table."""
+        return {path.parent.name for path in self.folder.glob("*/*.json") if path.stem in operation_names()}
 
-    def tables(self, op: Operation, slugs: Sequence[str] | None = None) -> dict[str, Table]:
-        """By slug. `slugs` narrows them, and must name cards that have a folder."""
-        cards = self.cards()
-        for name in set(slugs or ()) - cards:
-            raise UserError(f"{self.folder} has no tables for the GPU {name!r}. {choices(name, cards)}")
-        paths = sorted(self.folder.glob(f"*/{op.name}.json"))
-        return {path.parent.name: read_table(path, op) for path in paths if not slugs or path.parent.name in slugs}
+    def paths(self, op: Operation) -> dict[str, Path]:
+        """By slug."""
+        return {path.parent.name: path for path in sorted(self.folder.glob(f"*/{op.name}.json"))}
+
+    def tables(self, op: Operation, slugs: Collection[str] | None = None) -> dict[str, Table]:
+        """By slug. `slugs` narrows them."""
+        return {name: read_table(path, op) for name, path in self.paths(op).items() if slugs is None or name in slugs}
 
     def strays(self) -> list[Path]:
         """Files that lie among the tables, and that no command reads."""

@@ -20,7 +20,8 @@ CASES = [
     ([EMIT, CHECK, SHOW, "bench"], "--space tabs.yaml", ["tabs.yaml:3: not valid YAML"]),
     ([EMIT, CHECK, SHOW, "bench"], "--space empty.yaml", ["the search space is empty", "Add an `op`"]),
     ([EMIT], "--model glm-5", ["has no rows for that model", "tilefit tune"]),
-    ([EMIT], "--arch sm_75", ["unknown --arch 'sm_75'", "sm_80"]),
+    ([EMIT], "--arch sm_110", ["--arch sm_110 is not supported", "sm_80"]),
+    ([EMIT], "--arch hopper", ["unknown --arch 'hopper'", "sm_90"]),
     ([EMIT], "--name ../up", ["--name '../up' cannot be imported"]),
     ([EMIT], "--name torch", ["would hide the module"]),
     (["emit"], "--out cut.json/out", ["cannot write to cut.json/out: Not a directory", "Give --out"]),
@@ -30,7 +31,7 @@ CASES = [
 
 
 @pytest.fixture(autouse=True)
-def workplace(tmp_path, monkeypatch):
+def workplace(tmp_path, monkeypatch, shipped):
     monkeypatch.chdir(tmp_path)
     write_results(tmp_path / "results", [row(8)])
     table_path(write_results(tmp_path / "damaged", [])).write_text('{"format": 1, "op"')

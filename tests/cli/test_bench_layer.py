@@ -15,7 +15,7 @@ TABLE = f"--workload={B200_TABLE}"
 def card(card, monkeypatch):
     """The package is real, but has no cubins, because the layer's fallbacks are many and slow to compile."""
     command = importlib.import_module("autotune.cli.bench")
-    monkeypatch.setattr(command, "Listing", lambda space, tables, archs: Listing(space, tables, []))
+    monkeypatch.setattr(command, "Listing", lambda space, tables, archs, *more: Listing(space, tables, [], *more))
     card.script_bench()
     card.results.mkdir()
     return card

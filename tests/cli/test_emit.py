@@ -1,4 +1,3 @@
-import functools
 import importlib
 import os
 
@@ -25,11 +24,15 @@ def visible_gpu(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def emit(cli, tmp_path):
+def emit(cli, tmp_path, shipped):
     space, results = write_space(tmp_path / "space"), tmp_path / "results"
     write_results(results, fresh([row(8, "tiny", {"tile": 8}), row(64), row(64, n=576, k=2048)], space))
     write_results(results, fresh([row(64)], gpu=A100), A100)
-    return functools.partial(cli, "emit", OP.name, "--space", space, "--results", results, "--out", tmp_path / "out")
+
+    def run(*more, results=results, out=tmp_path / "out"):
+        return cli("emit", OP.name, "--space", space, "--results", results, "--out", out, *more)
+
+    return run
 
 
 def test_emitting_twice_gives_the_same_bytes_from_any_cache(emit, tmp_path, monkeypatch):
@@ -37,7 +40,7 @@ def test_emitting_twice_gives_the_same_bytes_from_any_cache(emit, tmp_path, monk
     first = contents(tmp_path / "out")
     assert emit().status == 0
     monkeypatch.setenv("TILEFIT_CACHE", str(tmp_path / "another cache"))
-    assert emit("--out", tmp_path / "again").status == 0
+    assert emit(out=tmp_path / "again").status == 0
     assert contents(tmp_path / "out") == contents(tmp_path / "again") == first
     assert first["mla_kernels/kernels/sm_90/qkv_a_gemm/tiny.tile8.fp16/fill.cubin"].startswith(b"\x7fELF")
     assert not [path for path, data in first.items() if bytes(tmp_path) in data]
@@ -69,7 +72,7 @@ def test_options_narrow_the_rows_and_add_architectures(emit, options, rows, arch
 )
 def test_leaving_out_a_card_that_would_lend_rows_gets_a_warning(emit, tmp_path, options, warns):
     h200 = H100._replace(name="NVIDIA H200")
-    write_results(tmp_path / "results", fresh([row(64)], gpu=h200), h200)
+    write_results(tmp_path / "results", fresh([row(8), row(64)], gpu=h200), h200)
 
     outcome = emit(*options.split())
 
@@ -100,7 +103,7 @@ def test_the_package_knows_how_many_heads_each_card_was_tuned_for(cli, tmp_path)
     assert [[group.heads for group in groups] for groups in tables.values()] == [[64], [64]]
 
 
-def test_an_operation_with_no_table_gets_fallbacks_for_the_cards_of_the_others(cli, tmp_path):
+def test_an_operation_with_no_table_gets_fallbacks_for_the_cards_of_the_others(cli, tmp_path, shipped):
     results = write_results(tmp_path / "results", fresh([row(64)]))
 
     outcome = cli(
@@ -134,6 +137,6 @@ def test_stale_rows_are_emitted_with_a_warning_and_a_new_version(emit, tmp_path)
 def test_a_cards_name_stays_text_in_generated_code(emit, tmp_path):
     name = "\"\"\"'''\\\nraise SystemExit  # {{ 7 * 7 }} $x \N{MICRO SIGN}"
     results = write_results(tmp_path / "odd", [row(8)], gpu=H100._replace(name=name)._asdict())
-    assert emit("--results", results, "--name", "oddly_named").status == 0
+    assert emit("--name", "oddly_named", results=results).status == 0
     import_package(tmp_path / "out" / "oddly_named")
-    assert [gpu.name for gpu in importlib.import_module("oddly_named.table").QKV_A_GEMM.tables] == [name]
+    assert [gpu.name for gpu in importlib.import_module("oddly_named.table").QKV_A_GEMM.own] == [name]

@@ -11,7 +11,7 @@ from autotune.ops.problem import problem
 from autotune.runtime.launcher import describe_gpu
 from autotune.spaces.space import load_space
 from tests.fake_gpu.card import KEY
-from tests.samples import OP, assert_refused, shape
+from tests.samples import OP, shape
 
 EXAMPLE = Path(__file__).parents[2] / "examples/own_kernel"
 
@@ -26,7 +26,8 @@ def test_it_competes_is_emitted_and_is_checked(card, tmp_path):
     assert (card.rows()[0].shape, card.rows()[0].config) == ({"m": 1, **KEY}, {"warps": 4, "unroll": 8})
     assert emitted.status == 0 and list(tmp_path.glob("package/**/dot.warps4.unroll8.bf16/multiply.cubin"))
     assert card.run("check", "--space", space).status == 0
-    assert_refused(card.run("emit", OP.name, "--out", tmp_path / "other"), "no variant 'dot'", "--space")
+    without = card.run("emit", OP.name, "--out", tmp_path / "other")
+    assert without.status == 0 and "no variant 'dot'; if it is your own, pass its --space" in without.stderr
 
 
 @pytest.mark.gpu

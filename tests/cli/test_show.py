@@ -9,16 +9,16 @@ from tests.samples import A100, assert_refused, row, write_results, write_space
 
 
 @pytest.fixture
-def show(cli, tmp_path):
+def show(cli, tmp_path, shipped):
     write_results(tmp_path, [row(16, "tiny", {"tile": 8}), row(4096, time_us=200, baseline_us=200)])
     write_results(tmp_path, [row(4096)], A100)
     return functools.partial(cli, "show", "--results", tmp_path, "--space", write_space(tmp_path))
 
 
-def test_the_table_has_a_line_for_each_row(show):
+def test_the_table_has_a_line_for_each_row(show, tmp_path):
     assert [line.split() for line in show("--gpu", "h100-sxm").stdout.splitlines()[2:]] == [
-        ["m=16,n=2112,k=7168,dtype=bf16", "10.00", "12.50", "1.25", "9.00", "tiny.tile8"],
-        ["m=4096,n=2112,k=7168,dtype=bf16", "200.00", "200.00", "1.00", "9.00", "cublas"],
+        ["m=16,n=2112,k=7168,dtype=bf16", "10.00", "12.50", "1.25", "9.00", "tiny.tile8", f"{tmp_path}/"],
+        ["m=4096,n=2112,k=7168,dtype=bf16", "200.00", "200.00", "1.00", "9.00", "cublas", f"{tmp_path}/"],
     ]
 
 

@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from autotune.paths import SHIPPED_RESULTS
 from tests.fake_gpu.card import TOP
 
 
@@ -115,17 +114,6 @@ def test_progress_goes_to_stderr_and_the_vendors_rows_count_apart(card):
     assert outcome.stdout.splitlines()[0] == (
         "1 shapes go to generated kernels, 2.00x faster than the baseline (geometric mean), and 1 to the vendor's."
     )
-
-
-def test_the_first_rows_in_the_default_folder_say_that_they_hide_the_shipped_ones(cli, card, tmp_path, monkeypatch):
-    (tmp_path / "empty").mkdir()
-    monkeypatch.chdir(tmp_path / "empty")
-    arguments = [one for one in card.arguments("tune", sizes=[TOP]) if not one.startswith("--results")]
-
-    first, second = cli(*arguments), cli(*arguments)
-
-    assert (first.status, second.status) == (0, 0)
-    assert f"cp -r {SHIPPED_RESULTS} results" in first.stderr and "shipped" not in second.stderr
 
 
 def test_json_gives_the_rows_as_they_are_stored(card):

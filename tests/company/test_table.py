@@ -157,6 +157,23 @@ def test_the_package_holds_each_row_and_the_kernels_that_it_names(company, tmp_p
     assert all((package / "kernels" / kernel / "multiply.cubin").exists() for kernel in rows.decode[0].kernels.values())
 
 
+def test_a_row_whose_kernel_is_gone_leaves_its_calls_to_the_shipped_row(company, tmp_path, shipped, monkeypatch):
+    company.script(gains=GAINS)
+    company.tune("--redo", DECODE, SWITCH)
+    shutil.copytree(company.card.results, shipped)
+    company.table.write_text(company.table.read_text().replace('"toy"', '"retired"'))
+
+    ops = [space.split("/")[-2] for space in company.spaces]
+    outcome = company.run("emit", "layer_step", *ops, f"--out={tmp_path}/out", "--name=with_a_gap")
+
+    assert outcome.status == 0 and "the kernels of 1 of 2 rows of fake-card/layer_step are gone" in outcome.stderr
+    monkeypatch.setitem(sys.modules, "with_a_gap", types.ModuleType("with_a_gap"))
+    sys.modules["with_a_gap"].__path__ = [str(tmp_path / "out" / "with_a_gap")]
+    own, beneath = runpy.run_module("with_a_gap.table")["LAYER_STEP"][GPU]
+    assert (own.is_own, own.decode, beneath.is_own) == (True, (), False)
+    assert rows_on({GPU: [own, beneath]}, own.key, GPU).decode_row(8, 1024).kernels.keys() == {"q_b", "o", "attend"}
+
+
 def test_a_shape_that_does_not_fit_is_named(company):
     company.script(too_large=True)
     outcome = company.run("tune", "layer_step", "--redo", DECODE)

@@ -30,7 +30,7 @@ def test_a_package_with_fewer_imports_and_has_no_layer(builder, names):
     assert not hasattr(kernels, "MLALayer") and not importlib.util.find_spec(f"{kernels.__name__}.runtime.layer")
 
 
-def test_a_model_keeps_the_rows_of_its_other_projections_at_its_own_size(cli, tmp_path):
+def test_a_model_keeps_the_rows_of_its_other_projections_at_its_own_size(cli, tmp_path, shipped):
     rows = [row(64), row(64, n=3072, k=1536), row(64, n=4096, k=512), row(64, n=7168, k=2048), row(64, n=7168, k=4096)]
     results = write_results(tmp_path / "results", fresh(rows))
     options = "--model=deepseek-v3", "--tp=8", "--results", results, "--out", tmp_path / "out", "--json"
@@ -38,7 +38,7 @@ def test_a_model_keeps_the_rows_of_its_other_projections_at_its_own_size(cli, tm
 
 
 @pytest.mark.parametrize(("model", "kept"), [("deepseek-v3", 1), ("deepseek-v3.2", 3)])
-def test_a_sparse_model_keeps_the_rows_of_its_indexer(cli, tmp_path, model, kept):
+def test_a_sparse_model_keeps_the_rows_of_its_indexer(cli, tmp_path, shipped, model, kept):
     results = write_results(tmp_path / "results", fresh([row(64), row(64, n=8192, k=1536), row(64, n=192, k=7168)]))
     options = f"--model={model}", "--results", results, "--out", tmp_path / "out", "--json"
     assert cli("emit", OP.name, *options).json()["rows"] == kept

@@ -11,7 +11,8 @@ import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 import autotune
-from tests.samples import contents, fresh, link_server_environment, row, write_results
+from tests.packages import load_alone
+from tests.samples import H100, contents, fresh, link_server_environment, row, write_results
 
 X = torch.tensor([[1, 2, 3], [4, 5, 6]], dtype=torch.bfloat16)
 WEIGHT = torch.tensor([[1, 0, 0], [0, 1, 1], [1, -1, 2], [0, 0, 0]], dtype=torch.bfloat16)
@@ -36,7 +37,7 @@ def results(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def kernels(results):
-    return autotune.load(results)
+    return load_alone(results)
 
 
 def test_the_built_package_runs_with_only_torch_and_cuda_bindings(kernels, tmp_path):
@@ -143,12 +144,28 @@ def test_one_compiled_graph_serves_every_batch(kernels):
         assert buffer.tolist() == [[0, *product, 0] for product in PRODUCT] * copies
 
 
-def test_load_gives_one_module_for_each_table(kernels, results, tmp_path):
+def test_load_gives_one_module_for_each_table(kernels, results, tmp_path, shipped):
     other = autotune.load(str(write_results(tmp_path, fresh([row(128)]))))
     assert autotune.load(results) is kernels is not other
     assert other.qkv_a_gemm(X, WEIGHT).tolist() == PRODUCT
 
 
-def test_load_warns_of_stale_rows(tmp_path):
-    with pytest.warns(UserWarning, match="1 of 1 rows of h100-sxm/qkv_a_gemm are stale"):
-        autotune.load(write_results(tmp_path, [row(64)]))
+def test_load_ignores_an_unrelated_results_and_lays_a_users_rows_over_the_shipped(tmp_path, monkeypatch, shipped):
+    def sizes(kernels):
+        catalog = kernels.table.QKV_A_GEMM
+        return [[row.up_to["m"] for row in one[H100][0].rows] for one in (catalog.tables, catalog.own) if one]
+
+    monkeypatch.chdir(tmp_path)
+    write_results(shipped, fresh([row(64)]))
+    Path("results").mkdir()
+    Path("results/eval.json").write_text("{}")
+    assert sizes(autotune.load()) == [[64]]
+
+    write_results(Path("results"), [row(8), row(16, "retired")])
+    with pytest.warns(UserWarning) as warned:
+        assert sizes(autotune.load()) == [[64], [8, 16]]
+    gone, stale = (str(warning.message) for warning in warned)
+    assert (
+        "1 of 2 rows of h100-sxm/qkv_a_gemm are gone" in gone
+        and "1 of 2 rows of h100-sxm/qkv_a_gemm are stale" in stale
+    )

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 
-import autotune
 from autotune.measure import gate
 from autotune.ops.problem import problem
 from autotune.runtime.launcher import describe_gpu
 from tests.kernels.test_gpu_kernels import product, whole_numbers
+from tests.packages import load_alone
 from tests.samples import OP, fresh, link_server_environment, row, shape, write_results
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:qkv_a_gemm at")]
@@ -39,7 +39,7 @@ print(set(out.flatten().tolist() + by_cublas.flatten().tolist()))
 def kernels(tmp_path_factory):
     gpu = describe_gpu(0)
     rows = fresh([row(8, "ring", RING, n=N, k=K)], gpu=gpu)
-    return autotune.load(write_results(tmp_path_factory.mktemp("results"), rows, gpu))
+    return load_alone(write_results(tmp_path_factory.mktemp("results"), rows, gpu))
 
 
 def test_a_fresh_process_with_only_torch_and_cuda_bindings_captures_its_first_calls(kernels, tmp_path):

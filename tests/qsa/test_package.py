@@ -54,7 +54,7 @@ def test_tuning_qsa_select_tunes_its_scores_and_a_top_k_of_blocks(cli):
 @pytest.mark.parametrize(
     ("op", "brought"), [("qsa_select", {"qsa_scores", "topk_indices"}), ("qsa_scores", set()), ("qsa_compress", set())]
 )
-def test_an_operation_is_emitted_with_what_it_calls_and_its_scratch_is_bounded(cli, tmp_path, op, brought):
+def test_an_operation_is_emitted_with_what_it_calls_and_its_scratch_is_bounded(cli, tmp_path, shipped, op, brought):
     outcome = cli(
         "emit", op, "--arch", "sm_90", "--results", tmp_path, "--out", tmp_path / "out", "--name", f"only_{op}"
     )

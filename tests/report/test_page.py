@@ -52,7 +52,7 @@ def test_the_shipped_tables_in_a_browser(cli, page):
 
 
 @NEEDS_CHROMIUM
-def test_a_users_text_stays_text(cli, tmp_path, page):
+def test_a_users_text_stays_text(cli, tmp_path, page, shipped):
     card = H100._replace(name=MARKUP)
     results = write_results(tmp_path / "results", [row(8, MARKUP, {MARKUP: 1}, study="../x.trials1")], card)
     run = write_run(tmp_path / "<b>.json", card)
@@ -65,7 +65,7 @@ def test_a_users_text_stays_text(cli, tmp_path, page):
     assert tip.splitlines()[1:] == [f"{MARKUP} {MARKUP}=1", "10.0 µs, cuBLAS 12.5, floor 9.0"]
 
 
-def test_the_same_tables_give_the_same_bytes_and_flags_narrow_them(cli, tmp_path, page):
+def test_the_same_tables_give_the_same_bytes_and_flags_narrow_them(cli, tmp_path, page, shipped):
     results = write_results(tmp_path / "results", [row(8), row(8, n=576, k=2048, floor_us=0)])
     write_results(results, [row(16)], A100)
     before = contents(results)
@@ -94,7 +94,7 @@ def test_the_trials_and_the_peers_come_from_real_runs_of_the_commands(card, cli,
     assert "has no trials of these rows" in texts() and not journal.exists()
 
 
-def test_bad_input(cli, tmp_path, page):
+def test_bad_input(cli, tmp_path, page, shipped):
     results = write_results(tmp_path / "results", [row(8)])
     [table] = results.glob("*/*.json")
     (tmp_path / "empty.json").touch()

@@ -95,3 +95,10 @@ def test_every_operation_reaches_its_fallback_with_only_the_fields_of_its_call(o
 def test_a_card_without_kernels_names_the_command_that_adds_them():
     with pytest.raises(NotTunedError, match="tilefit emit --arch sm_80"):
         choose(shape(8), A100)
+
+
+@pytest.mark.parametrize("arch", [75, 88, 110])
+def test_a_card_that_nothing_compiles_for_is_not_sent_to_a_command_that_fails(arch):
+    with pytest.raises(NotTunedError, match=f"sm_{arch} is not supported. Use a card of sm_80, ") as refusal:
+        choose(shape(8), A100._replace(arch=arch))
+    assert "tilefit" not in str(refusal.value)

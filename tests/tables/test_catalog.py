@@ -22,9 +22,14 @@ def test_fp16_inherits_a_table_until_it_has_its_own(tmp_path):
     ]
 
 
-def test_a_row_of_an_unknown_variant_asks_for_its_space(tmp_path):
-    with pytest.raises(UserError, match=r"h100-sxm/qkv_a_gemm.json, m=8,.*no variant 'theirs'.*--space"):
-        listing(tmp_path, [row(8, "theirs")])
+@pytest.mark.parametrize("gone", [("theirs", {}), ("tiny", {"width": 8}), ("tiny", {"tile": 0}), ("tiny", {"tile": 5})])
+def test_the_calls_of_a_row_whose_kernel_is_gone_get_a_fallback_and_no_other_rows_kernel(tmp_path, gone):
+    rows = [row(8, "tiny", {"tile": 8}), row(64, *gone)]
+
+    small, large = (listing(tmp_path, rows).choose(shape(m), H100) for m in (8, 9))
+
+    assert (small.kernel, large.kernel) == ("sm_90/qkv_a_gemm/tiny.tile8.bf16", "sm_90/qkv_a_gemm/cublas.bf16")
+    assert "the tuned kernel is gone" in large.warning
 
 
 def test_two_tables_for_one_card_are_refused(tmp_path):

@@ -59,10 +59,16 @@ def test_a_slice_of_a_card_does_not_write_into_the_whole_cards_table(tmp_path):
     assert sizes(tmp_path) == [1]
 
 
-def test_the_shipped_tables_stand_in_only_for_a_missing_default(tmp_path, monkeypatch):
+def test_the_shipped_tables_stand_in_only_for_a_default_with_no_table(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert Results.to_read(None) == Results(SHIPPED_RESULTS, shipped=True)
     with pytest.raises(UserError, match="results is not a folder"):
         Results.to_read("results")
-    DEFAULT.mkdir()
+    (DEFAULT / "run1").mkdir(parents=True)
+    (DEFAULT / "run1" / "eval.json").write_text("{}")
+    assert Results.to_read(None) == Results(SHIPPED_RESULTS, shipped=True)
+    assert Results.to_read("results") == Results(DEFAULT)
+    write_results(DEFAULT, [row(1)])
     assert Results.to_read(None) == Results(DEFAULT)
+    with pytest.raises(UserError, match="is one card's folder"):
+        Results.to_read(table_path(DEFAULT).parent)

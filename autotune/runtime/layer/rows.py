@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ..selection import Gpu, cards_like
+from ..selection import Gpu, cards_like, distance
 from ..signature import Shape
 
 
@@ -26,20 +26,30 @@ class LayerRows(NamedTuple):
     key: Shape
     decode: Sequence[DecodeRow] = ()
     switches: Sequence[SwitchRow] = ()
+    is_own: bool = False  # a user's row serves only where it is as near to the call as the one beneath
+    beneath: "LayerRows | None" = None  # what would serve without these
 
     def decode_row(self, batch: int, kv_len: int) -> DecodeRow | None:
         """Nothing is clamped: a kernel that was chosen for short sequences can be slower than no row."""
         least = next((row.batch for row in self.decode if row.batch >= batch), None)
-        return next((row for row in self.decode if row.batch == least and row.kv_len >= kv_len), None)
+        found = next((row for row in self.decode if row.batch == least and row.kv_len >= kv_len), None)
+        if (found and not self.is_own) or not (base := self.beneath and self.beneath.decode_row(batch, kv_len)):
+            return found
+        return next(
+            (r for r in self.decode if batch <= r.batch <= base.batch and kv_len <= r.kv_len <= base.kv_len), base
+        )
 
     def switch_row(self, kv_len: int) -> SwitchRow | None:
-        return next((row for row in self.switches if row.kv_len >= kv_len), (None, *self.switches)[-1])
+        base = self.beneath.switch_row(kv_len) if self.beneath and (self.is_own or not self.switches) else None
+        return min(filter(None, (*self.switches, base)), key=lambda row: distance(row.kv_len, kv_len), default=None)
 
 
-LayerCatalog = Mapping[Gpu, Sequence[LayerRows]]
+LayerCatalog = Mapping[Gpu, Sequence[LayerRows]]  # a card's own rows come before its shipped ones
 
 
 def rows_on(catalog: LayerCatalog, key: Shape, gpu: Gpu) -> LayerRows:
-    """The card's own, or else those of another with the same chip, or none."""
-    cards = cards_like(catalog, gpu)
-    return next((rows for card in cards for rows in catalog[card] if rows.key == key), LayerRows(key))
+    """The card's, over those of any others with the same chip."""
+    top = None
+    for rows in reversed([rows for card in cards_like(catalog, gpu) for rows in catalog[card] if rows.key == key]):
+        top = rows._replace(beneath=top)
+    return top or LayerRows(key)
