@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,7 @@ def read_text(path: Path, most_bytes: int = MAX_FILE_BYTES) -> str:
         raise UserError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
     if len(data) > most_bytes:
         raise UserError(f"{path} is larger than {most_bytes / 2**20:g} MiB. Check that it is the right file.")
-    return str(UnicodeDammit(data, user_encodings=["utf-8", "cp1252"]).unicode_markup)
+    return str(UnicodeDammit(data, user_encodings=["utf-8", "cp1252"]).unicode_markup) if data else ""
 
 
 def _syntax_error(path: Path, text: str, position: int, problem: str) -> UserError:
@@ -42,12 +43,19 @@ def _syntax_error(path: Path, text: str, position: int, problem: str) -> UserErr
     return UserError(f"{path}:{line}: {problem}, {where}. Correct or restore the file.")
 
 
-def read_json(path: Path) -> Any:
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} appears twice")
+    return found
+
+
+def read_json(path: Path, *, keeps_last: bool = True) -> Any:
+    """Of two equal keys, other programs keep the last. In a file that we write back, that would lose the first."""
     text = read_text(path)
     if not text.strip():
         raise UserError(f"{path} is empty. Restore the file.")
     try:
-        return json.loads(text)
+        return json.loads(text, object_pairs_hook=None if keeps_last else _without_repeats)
     except json.JSONDecodeError as error:
         raise _syntax_error(path, text, error.pos, f"not valid JSON: {error.msg}") from None
     except (ValueError, RecursionError) as error:

@@ -75,7 +75,7 @@ def slug(gpu: Gpu) -> str:
 
 
 def read_table(path: Path, op: Operation) -> Table:
-    data = read_json(path)
+    data = read_json(path, keeps_last=False)
     require_format(data, FORMAT, f"{path}:")
     table = parse(Table, data, f"{path}:")
     if table.op != op.name:

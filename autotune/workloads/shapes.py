@@ -1,5 +1,6 @@
 """Reads the shapes of a workload: a table with a column for each size, or one of aiconfigurator's."""
 
+import textwrap
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -9,6 +10,8 @@ from ..errors import UserError, choices
 from .aiconfigurator import READERS, Lacking, read_row
 from .layer import LAYER
 from .sheets import Sheet, cell_value, read_sheet
+
+MOST_LISTED = 400  # characters
 
 
 class Request(NamedTuple):
@@ -30,8 +33,11 @@ def read_workload(path: Path, sizes: Mapping[str, Collection[str]], say: Callabl
 def _ours(path: Path, sheet: Sheet, sizes: Mapping[str, Collection[str]], say: Callable[[str], None]) -> list[Request]:
     known, requests = {name for names in sizes.values() for name in names}, []
     if unused := sorted({name for row in sheet.values() for name in row} - {"op", *known}):
-        say(f"warning: {path}: these columns name no size, and are left out: {', '.join(unused)}.")
+        listed = textwrap.shorten(", ".join(unused), MOST_LISTED, placeholder=" and more")
+        say(f"warning: {path}: these columns name no size, and are left out: {listed}.")
     for place, row in sheet.items():
+        if sheet.columns[0] in known and row.get(sheet.columns[0], "").startswith("#"):
+            continue  # no size starts so, and so the row is a comment
         if (op := row.get("op", "").lower()) not in sizes:
             problem = f"tilefit tunes no operation {row['op']!r}" if op else "the row names no operation"
             raise UserError(f"{place}: {problem}. {choices(op, sizes)}")

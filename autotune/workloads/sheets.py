@@ -2,15 +2,19 @@
 
 import csv
 import io
+import itertools
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from decimal import Decimal
 from pathlib import Path
+from typing import NamedTuple
 
 from ..errors import UserError
 from ..files import read_text
 
 DELIMITERS = ",;\t|"
+LEAST_CELLS = 4  # of a row: an operation and its sizes
 PARQUET_SUFFIXES = (".parquet", ".pq")
 MAX_PARQUET_CELLS = 1 << 23  # a small file can hold any number of them
 
@@ -20,7 +24,7 @@ class Sheet(dict[str, dict[str, str]]):
 
     def __init__(self, place: str, header: Sequence[str], rows: Iterable[tuple[str, list[str]]]) -> None:
         self.place, self.columns = place, _names(header)  # of the header
-        if twice := [name for name in self.columns if name and self.columns.count(name) > 1]:
+        if twice := [name for name, count in Counter(self.columns).items() if name and count > 1]:
             raise UserError(f"{place}: the column {twice[0]} appears twice. Remove one.")
         super().__init__((place, _row(self.columns, cells, place)) for place, cells in rows)
 
@@ -55,23 +59,81 @@ def _read_parquet(path: Path) -> Sheet:
     return Sheet(str(path), table.column_names, ((f"{path}, row {i}", list(row)) for i, row in rows if any(row)))
 
 
+class _Record(NamedTuple):
+    place: str  # of its first line
+    cells: list[str]
+    flaw: str | None  # with the fix
+
+
 def _read_csv(path: Path, landmarks: Collection[str]) -> Sheet | None:
-    text = read_text(path)
-    for delimiter in DELIMITERS:
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-        try:
-            lines = [(f"{path}:{reader.line_num}", [cell.strip() for cell in line]) for line in reader]
-        except csv.Error as error:
-            raise UserError(f"{path}:{reader.line_num}: not valid CSV: {error}. Correct the file.") from None
-        lines = [(place, cells) for place, cells in lines if any(cells) and not cells[0].startswith("#")]
-        for i, (place, cells) in enumerate(lines):
-            if set(_names(cells)) & set(landmarks) and len(cells) > 1:
-                return Sheet(place, cells, (line for line in lines[i + 1 :] if line[1] != cells))
-    return None
+    """A header that starts with # counts only where there is no other."""
+    text, marked = read_text(path), None
+    for delimiter in (one for one in DELIMITERS if one in text):
+        records = _records(path, text, delimiter)
+        for header in records:
+            if len(header.cells) > 1 and not set(landmarks).isdisjoint(_header_names(header.cells)):
+                if not header.cells[0].startswith("#"):
+                    return _sheet(header, records, landmarks)
+                marked = marked or (header, delimiter)
+    if not marked:
+        return None
+    header, delimiter = marked
+    return _sheet(header, itertools.dropwhile(header.__ne__, _records(path, text, delimiter)), landmarks)
+
+
+def _records(path: Path, text: str, delimiter: str) -> Iterator[_Record]:
+    """Those that are not blank. Under the wrong delimiter any may have a flaw, so none is raised here."""
+    lines = io.StringIO(text, newline="").readlines()
+    reader, start = csv.reader([*lines, ""], delimiter=delimiter, skipinitialspace=True), 1
+    try:
+        for cells in reader:
+            is_open = reader.line_num > len(lines) and bool(cells)
+            if is_open or (reader.line_num > start and any(_holds_a_row(cell, delimiter) for cell in cells)):
+                yield _Record(
+                    f"{path}:{start}", cells, 'a quote opens here and is not closed. Close it, or remove the "'
+                )
+            elif any(cells := [cell.strip() for cell in cells]):
+                yield _Record(f"{path}:{start}", cells, None)
+            start = reader.line_num + 1
+    except csv.Error as error:
+        yield _Record(f"{path}:{start}", [], f"not valid CSV: {error}. Look for a quote that is not closed")
+
+
+def _holds_a_row(cell: str, delimiter: str) -> bool:
+    """A note may run over several lines. But so does a stray quote, as far as the next one, and hides the rows."""
+    lines = ([part.strip() for part in line.split(delimiter)] for line in cell.splitlines())
+    rows = (parts for parts in lines if len(parts) >= LEAST_CELLS and any(map(str.isidentifier, parts)))
+    return len(cell.splitlines()) > 1 and any(any(map(str.isdecimal, parts)) for parts in rows)
+
+
+def _sheet(header: _Record, records: Iterable[_Record], landmarks: Collection[str]) -> Sheet:
+    names = _header_names(header.cells)
+    column = next(i for i, name in enumerate(names) if name in landmarks)
+
+    def is_comment(cells: list[str]) -> bool:
+        """A note in the first column may start with # too, as a ticket's number does."""
+        names_one = column < len(cells) and cells[column].isidentifier()
+        return cells[0].startswith("#") and not (
+            names_one and (len(cells) >= len(names) or any(map(str.isdecimal, cells)))
+        )
+
+    def rows() -> Iterator[tuple[str, list[str]]]:
+        for place, cells, flaw in itertools.chain([header], records):
+            if flaw:
+                raise UserError(f"{place}: {flaw}.")
+            if cells != header.cells and not is_comment(cells):
+                yield place, cells
+
+    return Sheet(header.place, names, rows())
+
+
+def _header_names(cells: Sequence[str]) -> list[str]:
+    """numpy writes `# op,m,n,k`."""
+    return _names([cells[0].removeprefix("#") or cells[0], *cells[1:]])
 
 
 def _names(header: Sequence[str]) -> list[str]:
-    return [re.sub(r"[\s-]+", "_", cell.strip().lower()) for cell in header]
+    return ["_".join(cell.lower().replace("-", " ").split()) for cell in header]
 
 
 def _row(header: list[str], cells: list[str], place: str) -> dict[str, str]:

@@ -42,3 +42,10 @@ def test_a_faulty_table_is_refused(tmp_path, changes, message):
 )
 def test_a_cards_folder(name, folder):
     assert slug(H100._replace(name=name)) == folder
+
+
+def test_a_second_list_of_rows_does_not_silently_replace_the_first(tmp_path):
+    path = table_path(write_results(tmp_path, [row(8)], more=[row(16)]))
+    path.write_text(path.read_text().replace('"more"', '"rows"'))
+    with pytest.raises(UserError, match="the key 'rows' appears twice"):
+        read_table(path, OP)
