@@ -1,5 +1,6 @@
 """Writes measurements as aiconfigurator's tables: DIR/data/<system>/<family>/<backend>/<version>/<file>."""
 
+import contextlib
 import csv
 import importlib.util
 import io
@@ -12,7 +13,9 @@ from typing import Any
 from .. import __version__
 from ..errors import UserError
 from ..files import locked, require_writable, write_atomically
+from ..runtime.cache.layout import PAGE_SIZE
 from ..runtime.selection import Gpu
+from ..runtime.signature import Shape
 from ..tables.format import slug
 from ..workloads.aiconfigurator import Row
 from ..workloads.sheets import read_sheet
@@ -22,6 +25,7 @@ VERSION = f"tilefit-{__version__}"
 FIX = "Give --export a folder that you can write to."
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _ORIGIN = ("framework", "version", "device", "op_name", "kernel_source")
+_PAGES = " page_size="  # follows the kernel's name for any but the usual one, since no column of theirs holds it
 # By the start of a card's slug, where their name is not the slug itself.
 _SYSTEMS = {
     "a100-sxm": "a100_sxm", "a100-pcie": "a100_pcie", "a100-80gb-pcie": "a100_pcie", "h200-nvl": "h200_nvl",
@@ -30,7 +34,10 @@ _SYSTEMS = {
 
 
 def system_name(gpu: Gpu) -> str:
-    return next((name for start, name in _SYSTEMS.items() if slug(gpu).startswith(start)), slug(gpu).replace("-", "_"))
+    """A MIG slice is a system of its own."""
+    words = slug(gpu).split("-")
+    whole = (name for start, name in _SYSTEMS.items() if slug(gpu).startswith(start) and "mig" not in words)
+    return next(whole, "_".join(words))
 
 
 class Export:
@@ -41,18 +48,26 @@ class Export:
             require_writable(self._path(kind).parent, FIX)
             self._earlier(kind)
 
+    def require_room(self, planned: Iterable[tuple[str, Shape]]) -> None:
+        """Refuses operations at shapes whose times would take the place of a different measurement."""
+        tables = defaultdict[Kind, list[Cells]](list)
+        for op, shape in planned:
+            with contextlib.suppress(NoPlace):
+                cells = self._cells(op, shape, kernel="", time_us=0)
+                tables[KINDS[str(cells["op_name"])]].append(cells)
+        for kind, new in tables.items():
+            self._joined(kind, new)
+
     def write(self, rows: Iterable[Mapping[str, Any]], say: Callable[[str], None]) -> dict[str, Any]:
         """`rows` are those of `bench --json`. Gives the files that were written, and the rows that have no place."""
         tables, left_out = defaultdict[Kind, list[Cells]](list), []
         for row in rows:
             try:
-                cells = labelled(row["op"], row["shape"])
+                cells = self._cells(row["op"], row["shape"], row["kernel"], row["time_us"])
             except NoPlace as reason:
                 left_out.append({"op": row["op"], "shape": row["shape"], "reason": str(reason)})
                 continue
-            origin = {"framework": "tilefit", "version": VERSION, "device": self._gpu.name}
-            measured = {"kernel_source": row["kernel"], "latency": round(row["time_us"] / 1e3, 6)}
-            tables[KINDS[str(cells["op_name"])]].append(origin | cells | measured)
+            tables[KINDS[str(cells["op_name"])]].append(cells)
         for (op, why), count in Counter((row["op"], row["reason"]) for row in left_out).items():
             say(f"Not exported: {count} rows of {op}, because {why}.")
         files = [file for kind, new in tables.items() for file in self._merge(kind, new)]
@@ -63,6 +78,27 @@ class Export:
             say(f"Exported {count} rows to {self._root}, as {self._system} {self._backend} {VERSION}.")
             self._describe_system(say)
         return {"files": list(map(str, files)), "left_out": left_out}
+
+    def _cells(self, op: str, shape: Shape, kernel: str, time_us: float) -> Cells:
+        """Raises NoPlace."""
+        origin: Cells = {"framework": "tilefit", "version": VERSION, "device": self._gpu.name}
+        pages = "" if (size := shape.get("page_size", PAGE_SIZE)) == PAGE_SIZE else f"{_PAGES}{size}"
+        return origin | labelled(op, shape) | {"kernel_source": kernel + pages, "latency": round(time_us / 1e3, 6)}
+
+    def _joined(self, kind: Kind, new: list[Cells]) -> list[Cells]:
+        """The earlier rows and the new ones, in order. A new one replaces only another time of the same call."""
+        latest: dict[tuple[object, ...], Cells] = {}
+        for row in (*self._earlier(kind), *new):
+            place = tuple(row[column] for column in ("op_name", *kind.labels, *kind.sizes))
+            if row["device"] != self._gpu.name:
+                raise UserError(f"{self._path(kind)} has the times of {row['device']}. Give --export another folder.")
+            if len(sizes := {_page_size(row), _page_size(latest.get(place, row))}) > 1:
+                raise UserError(
+                    f"{self._path(kind)} has no column to tell page sizes {' and '.join(sorted(sizes))} apart. "
+                    "Give one --page-size, and an --export folder of its own."
+                )
+            latest[place] = row
+        return [latest[place] for place in sorted(latest)]
 
     def _path(self, kind: Kind) -> Path:
         return self._root / "data" / self._system / kind.family / self._backend / VERSION / f"{kind.file}.parquet"
@@ -80,15 +116,13 @@ class Export:
         if path == paths[0] and not _has_pyarrow():
             raise UserError(f"cannot add to {path} without pyarrow. Run `pip install pyarrow`, or give a new folder.")
         sheet = read_sheet(path, ["op_name"])
-        return [_cells(kind, Row(sheet, place), place) for place in sheet]
+        return [_stored_cells(kind, Row(sheet, place), place) for place in sheet]
 
     def _merge(self, kind: Kind, new: list[Cells]) -> list[Path]:
         path = self._path(kind)
         path.parent.mkdir(parents=True, exist_ok=True)
-        key = "op_name", *kind.labels, *kind.sizes
         with locked(path.parent):
-            latest = {tuple(row[column] for column in key): row for row in (*self._earlier(kind), *new)}
-            rows = [latest[place] for place in sorted(latest)]
+            rows = self._joined(kind, new)
             types = dict.fromkeys((*_ORIGIN, *kind.labels), "string") | dict.fromkeys(kind.sizes, "int64")
             types["latency"] = "float64"
             files = {path: _as_parquet(rows, types)} if _has_pyarrow() else {}
@@ -107,6 +141,10 @@ class Export:
                 write_atomically(target, source.read_bytes())
         else:
             say(f"aiconfigurator also needs {target}. Copy or adapt one from aiconfigurator_core/systems.")
+
+
+def _page_size(row: Cells) -> str:
+    return str(row["kernel_source"]).partition(_PAGES)[2] or str(PAGE_SIZE)
 
 
 def _has_pyarrow() -> bool:
@@ -132,7 +170,7 @@ def _as_csv(rows: list[Cells], columns: list[str]) -> bytes:
     return text.getvalue().encode()
 
 
-def _cells(kind: Kind, row: Row, place: str) -> Cells:
+def _stored_cells(kind: Kind, row: Row, place: str) -> Cells:
     try:
         latency = float(row.text("latency"))
     except ValueError:

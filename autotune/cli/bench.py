@@ -1,5 +1,6 @@
 """tilefit bench."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -9,14 +10,15 @@ from ..errors import UserError, choices
 from ..files import require_writable
 from ..ops import Operation, operations
 from ..runtime import layer
-from ..runtime.signature import describe
+from ..runtime.selection import Gpu
+from ..runtime.signature import Shape, describe
 from ..spaces.space import load_space
 from ..tables.catalog import Listing
 from ..workloads.layer import LAYER
 from . import options
 from .output import print_json, say
 from .shapes import Settings
-from .work import asked_work
+from .work import Work, asked_work, distinct_calls
 
 BACKENDS = ("vllm", "sglang", "trtllm")  # the only folders that aiconfigurator looks in
 
@@ -24,13 +26,13 @@ BACKENDS = ("vllm", "sglang", "trtllm")  # the only folders that aiconfigurator 
 def bench(
     ops: options.Ops = None,
     models: options.Models = None,
-    tp: options.Tp = 1,
-    dtype: options.Dtype = None,
-    kv_dtype: options.KvDtype = None,
-    page_size: options.PageSize = None,
-    q_len: options.QLen = None,
+    tps: options.Tp = None,
+    dtypes: options.Dtype = None,
+    kv_dtypes: options.KvDtype = None,
+    page_sizes: options.PageSize = None,
+    q_lens: options.QLen = None,
     shapes: options.Shapes = None,
-    workload: options.Workload = None,
+    workloads: options.Workload = None,
     peers: Annotated[bool, Option("--peers", help="Also time FlashMLA and the like, where installed.")] = False,
     spaces: options.Spaces = None,
     folder: options.Folder = None,
@@ -47,23 +49,24 @@ def bench(
     The name `layer` stands for the whole MLA layer.
     """
     from ..bench.export import FIX, Export
-    from ..bench.jobs import tabled_shapes
     from ..bench.session import Session
     from ..codegen.builder import Builder
     from ..measure.worker import Worker
     from .bench_report import print_report
 
-    settings = Settings(dtype, kv_dtype, page_size, q_len, weights)
-    work, overlay = asked_work(ops, models, tp, shapes, workload, settings), options.overlaid(folder)
+    combinations = Settings.combinations(dtypes, kv_dtypes, page_sizes, q_lens, weights)
+    works, overlay = asked_work(ops, models, tps, shapes, workloads, combinations), options.overlaid(folder)
     if export_backend not in BACKENDS:
         raise UserError(f"unknown --export-backend {export_backend!r}. {choices(export_backend, BACKENDS)}")
     if export:
         require_writable(export, FIX)
-    if layer.TABLE in (ops or ()) or work.shapes.get(layer.TABLE):
+    if layer.TABLE in (ops or ()) or any(work.shapes.get(layer.TABLE) for work in works):
         raise UserError(f"{layer.TABLE} is a table, and no function. Run `tilefit bench {LAYER} --model NAME` instead.")
-    work = work._replace(ops=[op for op in work.ops if op.name != layer.TABLE])
-    steps = operations([*layer.OPERATIONS, *layer.FUSED, layer.TABLE]) if work.layers else []
-    parts = {op.name: (load_space(op, spaces or ()), overlay.layers(op)) for op in (*work.ops, *steps)}
+    timed = [op for op in works[0].ops if op.name != layer.TABLE]
+    calls = distinct_calls(call for work in works for call in work.layers)
+    steps = operations([*layer.OPERATIONS, *layer.FUSED, layer.TABLE]) if calls else []
+    parts = {op.name: (load_space(op, spaces or ()), overlay.layers(op)) for op in (*timed, *steps)}
+    options.require_compiling(spaces)
     with Builder() as builder, Worker(builder, admit=options.admission(allow_busy)) as worker:
         gpu, session = worker.host.gpu, Session(builder, worker, say)
         destination, findings = export and Export(export, export_backend, gpu), session.findings
@@ -73,27 +76,46 @@ def bench(
             shipped, own = layers.for_chip(gpu)
             return Listing(space, shipped, [gpu.arch], own, builder)
 
+        plan = [(one, _wanted(one, gpu, works, not (models or shapes or workloads))) for one in map(listing_of, timed)]
+        if destination:
+            planned = [(listing.space.op.name, shape) for listing, wanted in plan for shape in wanted]
+            destination.require_room([*planned, *((LAYER, call.shape) for call in calls)])
+        exported: dict[str, object] = {}
         try:
-            for op in work.ops:
-                listing = listing_of(op)
-                deployed = [key for deployment in work.deployments for key in op.keys_for(deployment)]
-                at_rows = deployed or not (models or shapes or workload)
-                tabled = tabled_shapes(listing, gpu, deployed, settings.of(op)) if at_rows else []
-                if wanted := {describe(shape): shape for shape in (*work.shapes[op.name], *tabled)}:
-                    session.time_operation(listing, list(wanted.values()), peers)
-            if work.layers:
-                session.time_layers(list(map(listing_of, steps)), work.layers)
-        finally:  # an interrupted run keeps what it has measured
-            exported = {"export": destination.write(findings.rows, say)} if destination else {}
+            for listing, wanted in plan:
+                if wanted:
+                    session.time_operation(listing, wanted, peers)
+            if calls:
+                session.time_layers(list(map(listing_of, steps)), calls)
+        except BaseException:
+            if destination:  # an interrupted run keeps what it has measured
+                destination.write(findings.rows, say)
+            raise
     if findings.skipped and not (findings.rows or findings.failed):
         reason = findings.skipped[0]["reason"]
         raise UserError(f"nothing was timed on {gpu.name}: {reason}. Give a smaller shape, or free that memory.")
     if not (findings.rows or findings.failed):
         raise UserError(f"nothing was timed on {gpu.name}. Run `tilefit tune` first, or give --model or --shape.")
 
-    if json:
-        print_json({"gpu": gpu._asdict(), **vars(findings), **exported})
-    else:
-        print_report(gpu.name, findings, peers)
+    try:
+        if destination:
+            exported["export"] = destination.write(findings.rows, say)
+    finally:  # an export that fails does not take the times with it
+        if json:
+            print_json({"gpu": gpu._asdict(), **vars(findings), **exported})
+        else:
+            print_report(gpu.name, findings, peers)
     if findings.failed:
         raise Exit(1)
+
+
+def _wanted(listing: Listing, gpu: Gpu, works: Sequence[Work], at_every_row: bool) -> list[Shape]:
+    from ..bench.jobs import tabled_shapes
+
+    op, shapes = listing.space.op, list[Shape]()
+    for work in works:
+        deployed = [key for deployment in work.deployments for key in op.keys_for(deployment)]
+        shapes += work.shapes[op.name]
+        if deployed or at_every_row:
+            shapes += tabled_shapes(listing, gpu, deployed, work.settings.of(op))
+    return list({describe(shape): shape for shape in shapes}.values())

@@ -7,7 +7,7 @@ from ..bench.session import Findings, Row
 from ..ops import operation
 from ..runtime.signature import describe
 from ..workloads.layer import LAYER
-from .output import print_columns
+from .output import print_columns, tell
 
 COLUMNS = {
     "time_us": "us", "chained_us": "chained", "baseline_us": "baseline", "speedup": "speed-up", "floor_us": "floor",
@@ -31,11 +31,11 @@ def print_report(card: str, findings: Findings, peers: bool) -> None:
             for row in layers
         ]
         print_columns(["op", "shape", "us", "chained", "spread", "error"], lines)
-        print(f"{card}, cold cache: the layer at {len(layers)} shapes.")
+        tell(f"{card}, cold cache: the layer at {len(layers)} shapes.")
     for row in findings.skipped:
-        print(f"Skipped: {row['reason']}.")
+        tell(f"Skipped: {row['reason']}.")
     for row in findings.failed:
-        print(f"Failed: {row['op']} at {describe(row['shape'])}: {row['reason']}")
+        tell(f"Failed: {row['op']} at {describe(row['shape'])}: {row['reason']}")
 
 
 def _print_operations(card: str, rows: Sequence[Row], peers: bool) -> None:
@@ -45,7 +45,7 @@ def _print_operations(card: str, rows: Sequence[Row], peers: bool) -> None:
         own = [row for row in rows if row["op"] == op.name]
         if gains := [row["speedup"] for row in own if row["backend"] != "vendor"]:
             gain = f"{statistics.geometric_mean(gains):.2f}x over the baseline on {len(gains)} shapes"
-            print(f"{card}, cold cache: {gain} of generated kernels ({op.name} against {op.baseline}).")
+            tell(f"{card}, cold cache: {gain} of generated kernels ({op.name} against {op.baseline}).")
         if peers:
             _print_peers(op.name, own)
 
@@ -61,15 +61,15 @@ def _print_peers(op: str, rows: Sequence[Row]) -> None:
         cells = [cell for pair in (ours, *theirs) for cell in pair]
         lines.append([describe(row["shape"]), *cells, row["best_peer"], row["peer_speedup"]])
     if raced:
-        print()
+        tell()
         print_columns([op, *(word for name in ("us", *names) for word in (name, "error")), "best peer", "gain"], lines)
         gains = [row["peer_speedup"] for row in raced]
         mean, least = statistics.geometric_mean(gains), min(gains)
-        print(
+        tell(
             f"{op}: {mean:.2f}x over the best peer on {len(gains)} shapes (geometric mean; the least is {least:.2f}x)."
         )
     else:
-        print(f"{op}: no peer was timed.")
+        tell(f"{op}: no peer was timed.")
     absent = [(peer["name"], peer["detail"]) for row in rows for peer in row["peers"] if not peer["time_us"]]
     for name, detail in dict.fromkeys(absent):
-        print(f"{name} is left out at {absent.count((name, detail))} of {len(rows)} shapes: {detail}.")
+        tell(f"{name} is left out at {absent.count((name, detail))} of {len(rows)} shapes: {detail}.")

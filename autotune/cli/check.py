@@ -13,13 +13,13 @@ from ..runtime.signature import describe
 from ..spaces.space import load_space
 from ..tables.narrowing import narrowed
 from . import options
-from .output import print_json, require_output, say, write_output
+from .output import print_json, require_output, say, tell, write_output
 
 
 def check(
     ops: options.Ops = None,
     models: options.Models = None,
-    tp: options.Tp = 1,
+    tps: options.Tp = None,
     static: Annotated[bool, Option("--static", help="Only what needs no GPU, on every card's tables.")] = False,
     tolerance: options.Tolerance = 5,
     allow_stale: Annotated[bool, Option("--allow-stale", help="Do not fail on stale or some unverified rows.")] = False,
@@ -42,7 +42,7 @@ def check(
     from ..measure.worker import Worker
     from ..tables.arrangements import layer_spaces
 
-    deployments, results = options.deployments(models, tp), options.readable(folder)
+    deployments, results = options.deployments(models, tps), options.readable(folder)
     if update and (static or results.shipped):
         raise UserError("--update measures on a GPU and writes to your own tables. Drop --static, or give --results.")
     if update:
@@ -51,6 +51,8 @@ def check(
     for path, _ in summaries:
         require_output(path)
     jobs = [(load_space(op, spaces or ()), results.tables(op)) for op in options.tuned_operations(ops)]
+    own = ((s.op, row) for s, tables in jobs for t in tables.values() for row in narrowed(s.op, t, deployments).rows)
+    options.require_compiling(spaces, but={(op.name, row.variant) for op, row in own})  # those get a verdict
 
     flags = [f"--results={folder}"] * bool(folder) + [f"--space={space}" for space in spaces or ()]
     verdicts = Verdicts(static, allow_stale, flags)
@@ -76,7 +78,7 @@ def check(
                     verdicts.rows.append(Verdict(slug, op, whole, stored, finding))
                     if finding.detail and not json:
                         shape = describe(stored.shape)
-                        print(f"{finding.status}: {slug}/{op.name} {shape}: {finding.detail}", flush=True)
+                        tell(f"{finding.status}: {slug}/{op.name} {shape}: {finding.detail}")
         subject = f" for {worker.host.gpu.name}" if worker else ""
     if not verdicts.rows:
         raise UserError(f"{results.folder} has no row to check{subject}. Run `tilefit tune`, or give --results.")
@@ -91,8 +93,8 @@ def check(
         print_json({"passed": verdicts.passed, "counts": verdicts.counts, "rows": rows, "retune": retune})
     else:
         for gpu, commands in verdicts.commands().items():
-            print(f"To tune the failed and stale rows again, run this on the {gpu}:", *commands, sep="\n  ")
-        print(verdicts.headline)
+            tell(f"To tune the failed and stale rows again, run this on the {gpu}:", *commands, sep="\n  ")
+        tell(verdicts.headline)
     for path, write in summaries:
         write_output(path, write(verdicts))
     if verdicts.failed:

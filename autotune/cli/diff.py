@@ -13,7 +13,7 @@ from ..tables.changes import REGRESSIONS, Change, changes
 from ..tables.format import as_json
 from ..tables.store import Results
 from . import options
-from .output import print_columns, print_json
+from .output import print_columns, print_json, tell
 
 
 def diff(
@@ -36,7 +36,7 @@ def diff(
             header = ["status", "table", "row", "old us", "new us", "change", "baseline's", "kernel"]
             print_columns(header, list(map(_line, changed)))
         tally = ", ".join(f"{count} {status}" for status, count in counts.most_common())
-        print(f"{'Passed' if passed else 'Failed'}: {tally}.")
+        tell(f"{'Passed' if passed else 'Failed'}: {tally}.")
     if not passed:
         raise Exit(1)
 

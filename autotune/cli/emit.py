@@ -15,14 +15,14 @@ from ..tables.catalog import package_listings
 from ..tables.narrowing import narrowed
 from ..tables.overlay import merged
 from . import options
-from .output import print_json, say
+from .output import print_json, say, tell
 
 
 def emit(
     out: Annotated[Path, Option(metavar="DIR", help="Where pyproject.toml and the package go.")],
     ops: options.Ops = None,
     models: options.Models = None,
-    tp: options.Tp = 1,
+    tps: options.Tp = None,
     slugs: options.Slugs = None,
     archs: Annotated[
         list[str] | None, Option("--arch", metavar="sm_80", help="Add untuned kernels for a card with no table.")
@@ -39,7 +39,7 @@ def emit(
     from ..emit.package import check_name, package_files, parse_arch, visible_archs
 
     check_name(name)
-    deployments, untuned = options.deployments(models, tp), {*map(parse_arch, archs or ()), *visible_archs()}
+    deployments, untuned = options.deployments(models, tps), {*map(parse_arch, archs or ()), *visible_archs()}
     overlay, parts = options.overlaid(folder), []
     for op in operations(ops):
         layers = overlay.layers(op, slugs).mapped(functools.partial(narrowed, op, wanted=deployments))
@@ -56,6 +56,7 @@ def emit(
     for warning in (*untuned_keys(parts, deployments), *lenders_left_out(overlay, slugs, parts, deployments)):
         say(f"warning: {warning}")
     check_destination(out, name)
+    options.require_compiling(spaces)
     if sys.stderr.isatty():
         say("Compiling the kernels that the cache lacks. From nothing, that takes minutes on a few cores.")
     with Builder() as builder:
@@ -67,5 +68,5 @@ def emit(
     if json:
         print_json({"out": str(out), "name": name, "rows": rows, "own_rows": own, "kernels": kernels, "archs": built})
     else:
-        print(f"Wrote {out / name}: {rows} rows, {own} of them yours, and {kernels} kernels, for {', '.join(built)}.")
-        print(f"Run `pip install {shlex.quote(str(out.absolute()))}`, or put that on PYTHONPATH. Then `import {name}`.")
+        tell(f"Wrote {out / name}: {rows} rows, {own} of them yours, and {kernels} kernels, for {', '.join(built)}.")
+        tell(f"Run `pip install {shlex.quote(str(out.absolute()))}`, or put that on PYTHONPATH. Then `import {name}`.")

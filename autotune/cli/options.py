@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -29,18 +29,26 @@ Ops = Annotated[list[str] | None, Argument(metavar="[OP]...", help="Operations. 
 Models = Annotated[
     list[str] | None, Option("--model", help="A preset such as deepseek-v3, or a config.json. Repeatable.")
 ]
-Tp = Annotated[int, Option("--tp", min=1, help="Tensor-parallel size.")]
-Dtype = Annotated[str | None, Option("--dtype", help="bf16 or fp16. Default: the model's own, or else bf16.")]
-KvDtype = Annotated[str | None, Option("--kv-dtype", help="fp8 for MLA, or int8 for Qwen. Default: as --dtype.")]
+Tp = Annotated[list[int] | None, Option("--tp", min=1, help="Tensor-parallel size. Default: 1. Repeatable.")]
+Dtype = Annotated[
+    list[str] | None, Option("--dtype", help="bf16 or fp16. Default: the model's own, or else bf16. Repeatable.")
+]
+KvDtype = Annotated[
+    list[str] | None, Option("--kv-dtype", help="fp8 for MLA, or int8 for Qwen. Default: as --dtype. Repeatable.")
+]
 Weights = Annotated[
-    str | None, Option("--weights", metavar="fp8|bf16", help="The projections' weights. Default: the model's own.")
+    list[str] | None,
+    Option("--weights", metavar="fp8|bf16", help="The projections' weights. Default: the model's own. Repeatable."),
 ]
 PageSize = Annotated[
-    int | None, Option("--page-size", min=1, max=MAX_SIZE, help="Tokens in a cache page. Default: 64.")
+    list[int] | None, Option("--page-size", min=1, max=MAX_SIZE, help="Tokens in a page. Default: 64. Repeatable.")
 ]
-QLen = Annotated[int | None, Option("--q-len", min=1, max=MAX_SIZE, help="Query tokens a sequence in a decode step.")]
+QLen = Annotated[
+    list[int] | None, Option("--q-len", min=1, max=MAX_SIZE, help="Query tokens a sequence in decode. Repeatable.")
+]
 Workload = Annotated[
-    Path | None, Option("--workload", metavar="FILE", help="A CSV or parquet table: ours, or aiconfigurator's.")
+    list[Path] | None,
+    Option("--workload", metavar="FILE", help="A CSV or parquet table: ours, or aiconfigurator's. Repeatable."),
 ]
 Folder = Annotated[
     Path | None, Option("--results", metavar="DIR", help="The folder of your tables. Default: ./results.")
@@ -57,8 +65,8 @@ Given = Mapping[str, int | str]  # sizes and dtypes as a user wrote them
 _SPELLINGS = {"dtype": dtype_name, "kv_dtype": kv_dtype_name, "x_dtype": x_dtype_name, "weights": weights_name}
 
 
-def deployments(models: Sequence[str] | None, tp: int, dtype: str | None = None) -> list[Deployment]:
-    return [deploy(model, tp, dtype) for model in models or ()]
+def deployments(models: Sequence[str] | None, tps: Sequence[int] | None) -> list[Deployment]:
+    return [deploy(model, tp) for model in models or () for tp in tps or [1]]
 
 
 def readable(folder: Path | None) -> Results:
@@ -78,6 +86,13 @@ def overlaid(folder: Path | None) -> Overlay:
 
 def _say_only_shipped(folder: Path) -> None:
     say(f"There is no table in {folder}/, so these are the ones that ship with tilefit.")
+
+
+def require_compiling(spaces: Sequence[Path] | None, but: Collection[tuple[str, str]] = ()) -> None:
+    if spaces:
+        from ..codegen.own_variants import require_compiling
+
+        require_compiling(spaces, but)
 
 
 def admission(allow_busy: bool) -> Callable[[str], None] | None:

@@ -7,15 +7,22 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import UserError
-from ..files import require_writable
+from ..files import require_writable, writing
 
 
 def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def tell(*lines: str, sep: str = "\n") -> None:
+    """Prints a result. What the terminal's encoding lacks is escaped, as it is on stderr."""
+    encoding = sys.stdout.encoding or "utf-8"
+    with writing(Path("standard output")):
+        print(sep.join(lines).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
 def print_json(value: object) -> None:
-    print(json.dumps(value, indent=1))
+    tell(json.dumps(value, indent=1))
 
 
 def print_columns(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
@@ -25,7 +32,7 @@ def print_columns(header: Sequence[str], rows: Sequence[Sequence[object]]) -> No
     numeric = [any(isinstance(row[i], float) for row in rows) for i in range(len(header))]
     for line in lines:
         cells = zip(line, widths, numeric, strict=True)
-        print("  ".join(cell.rjust(width) if right else cell.ljust(width) for cell, width, right in cells).rstrip())
+        tell("  ".join(cell.rjust(width) if right else cell.ljust(width) for cell, width, right in cells).rstrip())
 
 
 def require_output(path: Path) -> None:
@@ -39,4 +46,5 @@ def require_output(path: Path) -> None:
 def write_output(path: Path, text: str) -> None:
     """In place, because a CI runner may have mounted the file, and it may be a pipe."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text, encoding="utf-8", errors="backslashreplace")
+    with writing(path):
+        path.write_text(text, encoding="utf-8", errors="backslashreplace")

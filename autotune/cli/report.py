@@ -9,14 +9,14 @@ from ..errors import UserError
 from ..tables.narrowing import narrowed
 from ..tables.overlay import merged
 from . import options
-from .output import print_json, require_output, write_output
+from .output import print_json, require_output, tell, write_output
 
 
 def report(
     out: Annotated[Path, Option(metavar="FILE.html", help="The page to write.")],
     ops: options.Ops = None,
     models: options.Models = None,
-    tp: options.Tp = 1,
+    tps: options.Tp = None,
     slugs: options.Slugs = None,
     benches: Annotated[
         list[Path] | None,
@@ -28,7 +28,7 @@ def report(
     """Write one page of plots, which needs no network. Needs no GPU."""
     from ..report.races import read_run
 
-    chosen, deployments = options.tuned_operations(ops), options.deployments(models, tp)
+    chosen, deployments = options.tuned_operations(ops), options.deployments(models, tps)
     overlay = options.overlaid(folder)
     if out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out {out} is not a page's name. Give one that ends in .html.")
@@ -49,4 +49,4 @@ def report(
     rows = sum(len(table.rows) for *_, table in tables)
     if json:
         return print_json({"out": str(out), "rows": rows})
-    return print(f"Wrote {out}, with {rows} rows of {len(tables)} tables.")
+    return tell(f"Wrote {out}, with {rows} rows of {len(tables)} tables.")

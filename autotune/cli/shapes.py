@@ -1,9 +1,10 @@
 """Turns --shape and the rows of a workload into the shapes of each operation."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import UserError
 from ..ops import Operation, Use
@@ -22,6 +23,11 @@ class Settings(NamedTuple):
     page_size: int | None = None
     q_len: int | None = None
     weights: str | None = None
+
+    @classmethod
+    def combinations(cls, *flags: Sequence[Any] | None) -> list["Settings"]:
+        """Each flag's values, in the order of the fields."""
+        return list(dict.fromkeys(cls(*values) for values in itertools.product(*(flag or [None] for flag in flags))))
 
     def of(self, op: Operation) -> Given:
         """Prefill has its own lengths, and 16-bit inputs whatever the cache holds."""

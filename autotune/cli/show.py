@@ -14,30 +14,32 @@ from ..tables.catalog import Listing
 from ..tables.format import as_json
 from ..tables.overlay import Merged, Overlay, merged
 from . import options
-from .output import print_columns, print_json
+from .output import print_columns, print_json, tell
 from .shapes import Settings, asked_shapes
 
 
 def show(
     name: Annotated[str | None, Argument(metavar="[OP]", help="An operation. Default: all.")] = None,
     slugs: options.Slugs = None,
-    shape: Annotated[str | None, Option(help="Explain the choice for one call, such as m=8,n=2112,k=7168.")] = None,
+    shapes: Annotated[
+        list[str] | None, Option("--shape", help="Explain one call's kernel, as of m=8,n=2112,k=7168. Repeatable.")
+    ] = None,
     source: Annotated[bool, Option("--source", help="With --shape, print that kernel's code.")] = False,
     spaces: options.Spaces = None,
     folder: options.Folder = None,
     json: options.Json = False,
 ) -> None:
     """Print the tables, or which kernel a shape gets and why. Needs no GPU."""
-    if source and shape is None:
+    if source and not shapes:
         raise UserError("--source prints one kernel. Say which, as in --shape m=8,n=2112,k=7168.")
-    ops = options.tuned_operations(None if name is None else [name], with_shape=shape is not None)
+    ops = options.tuned_operations(None if name is None else [name], with_shape=bool(shapes))
     overlay = options.overlaid(folder)
-    asked = asked_shapes(ops, [] if shape is None else [shape], None, Settings())
+    asked = asked_shapes(ops, shapes, None, Settings())
     ops = [op for op in ops if asked[op.name]] or ops
-    subject = f" of {' or '.join(op.name for op in ops)}" if name or shape else ""
+    subject = f" of {' or '.join(op.name for op in ops)}" if name or shapes else ""
     subject += f" for {' or '.join(slugs)}" if slugs else ""
     no_table = UserError(f"there is no table{subject}. Run `tilefit tune`, or give --results.")
-    if shape is None:
+    if not shapes:
         if not (tables := [(op, card) for op in ops for card in merged(op, overlay.layers(op, slugs))]):
             raise no_table
         if json:
@@ -51,24 +53,23 @@ def show(
             _print_table(overlay, card, op.baseline)
         return None
 
-    if ops[0].use is Use.LAYER:
-        raise UserError(
-            f"a row of {ops[0].name} names several kernels. Run `tilefit show {ops[0].name} --json` for them."
-        )
+    for op in (op for op in ops if op.use is Use.LAYER):
+        raise UserError(f"a row of {op.name} names several kernels. Run `tilefit show {op.name} --json` for them.")
     answers = [
         answer
         for op in ops
-        for answer in _explain_on_cards(load_space(op, spaces or ()), overlay, slugs, asked[op.name][0], source)
+        for shape in asked[op.name]
+        for answer in _explain_on_cards(load_space(op, spaces or ()), overlay, slugs, shape, source)
     ]
     if not answers:
         raise no_table
     if json:
         return print_json(answers)
     for answer in answers:
-        print(f"{answer['op']} at {describe(answer['shape'])} on {answer['gpu']}: {answer['kernel']}")
-        print(*(f"  {step}" for step in answer["why"]), sep="\n")
+        tell(f"{answer['op']} at {describe(answer['shape'])} on {answer['gpu']}: {answer['kernel']}")
+        tell(*(f"  {step}" for step in answer["why"]))
         if source:
-            print(f"\n{answer['source'] or 'The vendor library serves this call, so there is no source.'}")
+            tell(f"\n{answer['source'] or 'The vendor library serves this call, so there is no source.'}")
     return None
 
 
@@ -78,7 +79,7 @@ def _origin(overlay: Overlay, is_own: bool) -> str:
 
 def _print_table(overlay: Overlay, card: Merged, baseline: str) -> None:
     slug, table, own = card
-    print(f"{slug}/{table.op}: {table.gpu.name}, serial microseconds on a cold cache")
+    tell(f"{slug}/{table.op}: {table.gpu.name}, serial microseconds on a cold cache")
     lines = [
         [
             describe(row.shape), *map(float, (row.time_us, row.baseline_us)), row.baseline_us / row.time_us,

@@ -5,26 +5,28 @@ import math
 import os
 import statistics
 import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
 from ..errors import UserError
 from ..files import require_writable
-from ..ops import Scope, operations
+from ..ops import Operation, Scope, operations
 from ..paths import SHIPPED_RESULTS
 from ..runtime import layer
-from ..runtime.signature import describe
+from ..runtime.signature import Shape, describe
 from ..search.ranges import are_too_many, attention_rows, layer_rows
 from ..search.schedule import planned_shapes
 from ..spaces.space import load_space
 from ..tables.format import as_json
 from ..tables.store import DEFAULT, Results
 from ..workloads.layer import LAYER
+from ..workloads.models import Deployment
 from . import options
-from .output import print_columns, print_json, say
+from .output import print_columns, print_json, say, tell
 from .shapes import Settings
-from .work import asked_work
+from .work import Work, asked_work, distinct_calls
 
 if TYPE_CHECKING:
     from ..search.job import Summary
@@ -39,17 +41,17 @@ RESUME = (
 def tune(
     ops: options.Ops = None,
     models: options.Models = None,
-    tp: options.Tp = 1,
-    dtype: options.Dtype = None,
-    kv_dtype: options.KvDtype = None,
-    page_size: options.PageSize = None,
-    q_len: options.QLen = None,
+    tps: options.Tp = None,
+    dtypes: options.Dtype = None,
+    kv_dtypes: options.KvDtype = None,
+    page_sizes: options.PageSize = None,
+    q_lens: options.QLen = None,
     max_batch: Annotated[int | None, Option(min=1, help="Search only the sizes that batches up to this need.")] = None,
     max_len: Annotated[int | None, Option(min=1, help="Search only the bounds that contexts up to this need.")] = None,
     shapes: Annotated[
         list[str] | None, Option("--shape", help="Sizes, such as n=3072,k=1536. Without m, the usual ones. Repeatable.")
     ] = None,
-    workload: options.Workload = None,
+    workloads: options.Workload = None,
     quick: Annotated[bool, Option("--quick", help="Fewer shapes and trials.")] = False,
     trials: Annotated[int | None, Option(min=1, help=f"Trials for each shape. Default: {TRIALS}.")] = None,
     time_limit: Annotated[float | None, Option(min=0, metavar="S", help="Stop after this many seconds.")] = None,
@@ -66,37 +68,36 @@ def tune(
 ) -> None:
     """Find the fastest correct kernel for each shape of a model, on this host's GPUs."""
     deadline = time.monotonic() + (math.inf if time_limit is None else time_limit)
-    if not (models or shapes or workload):
+    if not (models or shapes or workloads):
         raise UserError("nothing to tune. Name a model, as in --model deepseek-v3 --tp 8, a --shape or a --workload.")
     devices = {} if gpus is None else options.read_devices(gpus)
     if redo and len(devices) > 1:
         raise UserError("with --redo, each worker would decide every row again. Give --gpus one GPU.")
-    settings = Settings(dtype, kv_dtype, page_size, q_len, weights)
-    scope, jobs = Scope(quick, max_batch, max_len, q_len or 1), []
-    work = asked_work(ops, models, tp, shapes, workload, settings, tuning=not redo)
-    if redo and (models or workload or work.layers):
+    combinations = Settings.combinations(dtypes, kv_dtypes, page_sizes, q_lens, weights)
+    works = asked_work(ops, models, tps, shapes, workloads, combinations, tuning=not redo)
+    layers = distinct_calls(call for work in works for call in work.layers)
+    if redo and (models or workloads or layers):
         raise UserError("--redo takes only operations and each row's --shape. `tilefit check` prints such a command.")
-    ranges = layer_rows(work.layers, scope)
-    for op in options.tuned_operations(None) if LAYER in (ops or ()) else work.ops:
-        deployments = work.deployments if op in work.ops else []
-        given = work.shapes.get(op.name, [])
-        if not redo and are_too_many(op, given):
-            say(f"{op.name} has too many shapes for a row each, so they round up to the usual grid.")
-            given = attention_rows(op, given, scope)
-        wanted = [*given, *(fixed for one in deployments for fixed in op.keys_for(one))]
-        if planned := op.distinct(given if redo else [*planned_shapes(op, wanted, scope), *ranges.get(op.name, ())]):
-            jobs.append((load_space(op, spaces or ()), planned))
-        elif deployments and all(op.use.unused_by(deployment) for deployment in deployments):
-            if ops:
-                say(f"Skipped: {op.name} {op.use.unused_by(deployments[0])}.")
-        elif deployments:
-            say(f"Skipped: {op.name} has no kernels for that model's head dimensions.")
+    scopes, jobs = [Scope(quick, max_batch, max_len, work.settings.q_len or 1) for work in works], []
+    plans = [(work, scope, layer_rows(work.layers, scope)) for work, scope in zip(works, scopes, strict=True)]
+    for op in options.tuned_operations(None) if LAYER in (ops or ()) else works[0].ops:
+        if redo:
+            wanted = [shape for work in works for shape in work.shapes[op.name]]
+        else:
+            wanted = [
+                s for work, scope, ranges in plans for s in (*_planned(op, work, scope), *ranges.get(op.name, ()))
+            ]
+        if wanted:
+            jobs.append((load_space(op, spaces or ()), op.distinct(wanted)))
+        else:
+            _say_why_skipped(op, [one for work in works if op in work.ops for one in work.deployments], bool(ops))
     if not jobs:
         subject = "model" if models else "workload"
         raise UserError(f"nothing to tune for that {subject}. Name no operation, to tune those that it can use.")
-    if work.layers:
+    if layers:
         count = sum(len(planned) for _, planned in jobs)
-        say(f"The layer's {len(work.layers)} shapes are tuned as ranges of its operations: {count} rows in all.")
+        say(f"The layer's {len(layers)} shapes are tuned as ranges of its operations: {count} rows in all.")
+    options.require_compiling(spaces)
     if dry_run:
         listed = [(space.op.name, shape) for space, planned in jobs for shape in planned]
         if json:
@@ -128,6 +129,22 @@ def tune(
     return _print_summary(summary, results, json)
 
 
+def _planned(op: Operation, work: Work, scope: Scope) -> list[Shape]:
+    given = work.shapes.get(op.name, [])
+    if are_too_many(op, given):
+        say(f"{op.name} has too many shapes for a row each, so they round up to the usual grid.")
+        given = attention_rows(op, given, scope)
+    deployed = [fixed for deployment in work.deployments if op in work.ops for fixed in op.keys_for(deployment)]
+    return planned_shapes(op, [*given, *deployed], scope)
+
+
+def _say_why_skipped(op: Operation, deployments: Sequence[Deployment], is_named: bool) -> None:
+    if not all(op.use.unused_by(deployment) for deployment in deployments):
+        say(f"Skipped: {op.name} has no kernels for that model's head dimensions.")
+    elif deployments and is_named:
+        say(f"Skipped: {op.name} {op.use.unused_by(deployments[0])}.")
+
+
 def _print_summary(summary: "Summary", results: Results, json: bool) -> None:
     finished, skipped = summary.finished, list(summary.skipped.values())
     if not finished:
@@ -138,10 +155,10 @@ def _print_summary(summary: "Summary", results: Results, json: bool) -> None:
         rows = [{"gpu": card, "op": name, **as_json(row)} for (card, name, _), row in summary.rows.items()]
         return print_json({"finished": finished, "rows": rows, "skipped": skipped, "seconds": summary.seconds})
     if not summary.rows:
-        return print("No row was finished.")
+        return tell("No row was finished.")
     gains = [row.baseline_us / row.time_us for row in summary.rows.values() if row.backend != "vendor"]
     gain = f", {statistics.geometric_mean(gains):.2f}x faster than the baseline (geometric mean)" if gains else ""
-    print(f"{len(gains)} shapes go to generated kernels{gain}, and {len(summary.rows) - len(gains)} to the vendor's.")
+    tell(f"{len(gains)} shapes go to generated kernels{gain}, and {len(summary.rows) - len(gains)} to the vendor's.")
     for reason in skipped:
-        print(f"Skipped: {reason}.")
-    return print(f"The tables are in {results.folder}. `tilefit emit --out DIR` writes the package.")
+        tell(f"Skipped: {reason}.")
+    return tell(f"The tables are in {results.folder}. `tilefit emit --out DIR` writes the package.")

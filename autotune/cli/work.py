@@ -1,7 +1,8 @@
 """What `tune` or `bench` was asked for: operations, deployments, shapes, and calls of the layer."""
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,39 +21,52 @@ _TEXTS = ("model", "weights", "dtype", "kv_dtype")
 
 
 class Work(NamedTuple):
+    """That of one tensor-parallel size, and one value of each other flag."""
+
+    settings: Settings
     ops: list[Operation]
     deployments: list[Deployment]
     shapes: dict[str, list[Shape]]  # by operation
-    layers: list[LayerCall]  # each once
+    layers: list[LayerCall]
 
 
 def asked_work(
     names: Sequence[str] | None,
     models: Sequence[str] | None,
-    tp: int,
+    tps: Sequence[int] | None,
     texts: Sequence[str] | None,
-    workload: Path | None,
-    settings: Settings,
+    workloads: Sequence[Path] | None,
+    combinations: Sequence[Settings],
     *,
     tuning: bool = False,
-) -> Work:
+) -> list[Work]:
     """Where the layer is named, each --shape is its own. For `tuning`, its rows serve the named operations too."""
-    spelled({name: value for name, value in settings._asdict().items() if value is not None})  # refuses a typo first
+    for settings in combinations:  # refuses a typo first
+        spelled({name: value for name, value in settings._asdict().items() if value is not None})
     names_layer, others = LAYER in (names or ()), [name for name in names or () if name != LAYER]
     ops = tuned_operations(others, with_shape=bool(texts)) if others or not names_layer else []
-    deployments = [settings.deploy(model, tp) for model in models or ()]
     requests = []
-    if workload:
+    for workload in workloads or ():
         sizes = {op.name: op.signature.names for op in tuned_operations(None)} | {LAYER: NAMES}
         taken = {op.name for op in ops} | ({LAYER} if tuning or names_layer or not names else set())
-        if not (requests := [request for request in read_workload(workload, sizes, say) if request.op in taken]):
+        if not (own := [request for request in read_workload(workload, sizes, say) if request.op in taken]):
             raise UserError(f"{workload} has no row of {' or '.join(names or ())}. Name no operation, to take its own.")
-    if names_layer and (texts or not workload):
+        requests += own
+    if names_layer and (texts or not workloads):
         requests += _named_layers(models or (), texts or ())
-    shapes = asked_shapes(ops, None if names_layer else texts, requests, settings, needs_axes=not tuning)
-    deploy = functools.cache(functools.partial(_dense_deployment, tp))
-    calls = (_layer_call(request, settings, deploy) for request in requests if request.op == LAYER)
-    return Work(ops, deployments, shapes, list({describe(call.shape): call for call in calls}.values()))
+
+    def work(tp: int, settings: Settings) -> Work:
+        deployments = [settings.deploy(model, tp) for model in models or ()]
+        shapes = asked_shapes(ops, None if names_layer else texts, requests, settings, needs_axes=not tuning)
+        deploy = functools.cache(functools.partial(_dense_deployment, tp))
+        calls = (_layer_call(request, settings, deploy) for request in requests if request.op == LAYER)
+        return Work(settings, ops, deployments, shapes, distinct_calls(calls))
+
+    return list(itertools.starmap(work, itertools.product(tps or [1], combinations)))
+
+
+def distinct_calls(calls: Iterable[LayerCall]) -> list[LayerCall]:
+    return list({describe(call.shape): call for call in calls}.values())
 
 
 def _named_layers(models: Sequence[str], texts: Sequence[str]) -> list[Request]:

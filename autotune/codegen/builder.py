@@ -72,6 +72,14 @@ class Builder:
                 self._asked[order] = self.follow(recipe)
         return self._asked[order]
 
+    def compile_error(self, space: Space, candidate: Candidate, shape: Shape, arch: int) -> CompileError | None:
+        """Waits for the build. A fault of the machine, such as a full disk, is raised."""
+        try:
+            self.build(space, candidate, shape, arch).result()
+        except CompileError as error:
+            return error
+        return None
+
     def follow(self, recipe: Recipe) -> Future[Kernel]:
         key = recipe.key()
         if key not in self._built:

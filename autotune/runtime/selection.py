@@ -118,9 +118,8 @@ def table_for(tables: Tables, is_own: bool, signature: Signature, key: Shape, gp
 def _gap(found: Found) -> tuple[int, int]:
     """On a lone axis: the sizes of the searched rows below a row, and at or above it."""
     [size], searched = found.row.up_to.values(), [max(row.up_to.values()) for row in found.group.rows if not row.edge]
-    return max((at for at in searched if at < size), default=0), min(
-        (at for at in searched if at >= size), default=size
-    )
+    below, above = [at for at in searched if at < size], [at for at in searched if at >= size]
+    return max(below, default=0), min(above, default=size)
 
 
 def _is_as_near(own: Found, base: Found, key: Shape, sizes: Shape) -> bool:

@@ -86,6 +86,11 @@ class Space:
         """As `feasible`, for an operation that the layer can do without, so there may be none."""
         return self._sift(self.searched, shape, gpu)[0]
 
+    def fitting(self, variant: Variant, form: Shape, gpu: Gpu) -> list[Candidate]:
+        """Those that pass the rules which need no size."""
+        configs, *_ = _fitting_the_card(variant, gpu, tuple(self.op.facts(form).items()))
+        return [Candidate(variant.name, tuple(config.items())) for config in configs]
+
     def traits(self, candidate: Candidate, shape: Shape, gpu: Gpu) -> dict[str, int]:
         """Its knobs and derived values, for a model of its speed. One that a guard keeps unused may be undefined."""
         traits = candidate.config
@@ -234,3 +239,10 @@ def load_space(op: Operation, additions: Sequence[Path] = ()) -> Space:
         fallbacks=[_listed(space, fallback, f"{path}: a fallback") for fallback in whole.fallbacks],
         invariant=[_series(space, series, f"{path}: invariant[{i}]") for i, series in enumerate(whole.invariant)],
     )
+
+
+def own_variants(additions: Sequence[Path]) -> list[tuple[Space, Variant]]:
+    """Those that a user's files bring, each with its operation's space."""
+    names = dict.fromkeys(_read(addition.absolute())[0].op for addition in additions)
+    spaces = (load_space(operation(name), additions) for name in names)
+    return [(space, one) for space in spaces for one in space.variants.values() if one.file != _built_in(space.op)]

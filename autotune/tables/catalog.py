@@ -78,7 +78,7 @@ class Listing:
         """Raises LookupError if knob values have left the space and no longer compile. Any other failure is a fault."""
         if self._builder and not self.space.variants[candidate.variant].lists(candidate.config):
             forms = shape, *self.space.op.heirs(shape)
-            if any(self._builder.build(self.space, candidate, form, arch).exception() for form in forms):
+            if any(self._builder.compile_error(self.space, candidate, form, arch) for form in forms):
                 raise LookupError(f"{candidate} is outside its search space, and does not compile")
 
     def _kernel_name(self, row: Result, shape: Shape, gpu: Gpu) -> str:

@@ -55,7 +55,10 @@ def test_their_own_loader_answers_a_query_with_our_figure(tmp_path):
     pytest.importorskip("aiconfigurator_core")
     from aiconfigurator_core.sdk import common, engine, operations, perf_database
 
-    export(tmp_path, ROWS)
+    export(
+        tmp_path,
+        [row | {"shape": {**row["shape"], "page_size": 16}} if "page_size" in row["shape"] else row for row in ROWS],
+    )
     database = perf_database.get_database("h100_sxm", "vllm", VERSION, systems_paths=str(tmp_path), shared_layer=False)
     handle = engine.EngineHandle.for_database(database, systems_path=str(tmp_path))
 
@@ -95,7 +98,7 @@ def test_an_export_read_as_a_workload_gives_the_shapes_that_were_timed(tmp_path,
         pytest.importorskip("pyarrow")
     export(tmp_path, ROWS)
 
-    works = [asked_work(None, None, 1, None, path, Settings()) for path in tmp_path.rglob(f"*.{suffix}")]
+    works = [asked_work(None, None, None, None, [path], [Settings()])[0] for path in tmp_path.rglob(f"*.{suffix}")]
 
     found = [(op, shape) for work in works for op, shapes in work.shapes.items() for shape in shapes]
     found += [("layer", call.shape) for work in works for call in work.layers]
@@ -164,3 +167,32 @@ def test_a_damaged_export_is_refused_before_any_timing_and_kept(tmp_path, no_pya
 def test_cards_have_their_names_of_systems():
     cards = H100, A100, L4, H100._replace(name="NVIDIA H200"), H100._replace(name="NVIDIA H100 PCIe")
     assert list(map(system_name, cards)) == ["h100_sxm", "a100_sxm", "l4", "h200_sxm", "h100_pcie"]
+
+
+def test_a_slice_of_a_card_is_a_system_of_its_own():
+    names = "NVIDIA H200 MIG 3g.71gb", "NVIDIA A100-SXM4-80GB MIG 1g.10gb"
+    assert [system_name(H100._replace(name=name)) for name in names] == [
+        "h200_mig_3g_71gb",
+        "a100_sxm4_80gb_mig_1g_10gb",
+    ]
+
+
+@pytest.mark.parametrize("sizes", [(64, 16), (16, 64), (16, 32)])
+def test_a_time_never_replaces_that_of_another_page_size(tmp_path, sizes):
+    first, second = (timed("mla_decode", size, heads=16, batch=1, kv_len=64, page_size=size) for size in sizes)
+    refused = pytest.raises(UserError, match=f"page sizes {min(sizes)} and {max(sizes)} apart")
+
+    with refused:
+        Export(tmp_path, "vllm", H100).require_room((row["op"], row["shape"]) for row in (first, second))
+    export(tmp_path, [first | {"time_us": 1}])
+    export(tmp_path, [first])
+    with refused:
+        export(tmp_path, [second])
+
+    assert [float(row["latency"]) for row in lines(path_of(tmp_path, "generation_mla_perf.csv"))] == [sizes[0] / 1e3]
+
+
+def test_two_cards_with_one_system_name_do_not_share_a_table(tmp_path):
+    export(tmp_path, ROWS[-1:], A100)
+    with pytest.raises(UserError, match="has the times of NVIDIA A100-SXM4-80GB"):
+        export(tmp_path, ROWS[-1:], A100._replace(name="NVIDIA A100-SXM4-40GB"))

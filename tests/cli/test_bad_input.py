@@ -1,13 +1,15 @@
 """Each command answers bad input with one message and status 2, and changes no file."""
 
+import io
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from autotune.paths import PACKAGE
-from tests.samples import assert_refused, contents, row, table_path, write_results, write_space
+from tests.samples import TEMPLATE, assert_refused, contents, row, table_path, write_results, write_space
 
 EMIT, CHECK, SHOW = "emit qkv_a_gemm --out out", "check --static", "show --shape m=8,n=8,k=8"
 CASES = [
@@ -62,10 +64,28 @@ def test_an_unwritable_cache(cli, command, monkeypatch):
     assert_refused(cli(*command.split()), "Not a directory", "Set TILEFIT_CACHE")
 
 
-def test_a_kernel_that_does_not_compile_emits_nothing(cli, tmp_path_factory):
-    space = write_space(tmp_path_factory.mktemp("space"), header="")
+def test_a_row_whose_own_config_does_not_compile_emits_nothing(cli, tmp_path_factory):
+    space = write_space(tmp_path_factory.mktemp("space"), TEMPLATE + "static_assert({{ tile }} > 8);")
     results = write_results(space.parent, [row(8, "tiny", {"tile": 8})])
     assert_refused(cli(*EMIT.split(), "--space", space, "--results", results), "tiny.tile8.bf16 does not compile")
+
+
+@pytest.mark.parametrize("command", [EMIT, CHECK, "tune --shape n=8,k=8 --dry-run"])
+def test_a_typo_in_a_template_that_no_row_names_gets_the_compilers_error(cli, tmp_path_factory, command):
+    space = write_space(tmp_path_factory.mktemp("space"), TEMPLATE.replace("threadIdx", "threadIndex"))
+    assert_refused(
+        cli(*command.split(), "--space", space), "variants.tiny does not compile", '"threadIndex" is undefined'
+    )
+
+
+def test_a_full_disk_is_reported_with_the_path(cli, tmp_path_factory, monkeypatch):
+    page = tmp_path_factory.mktemp("site") / "page.html"
+    page.symlink_to("/dev/full")
+    assert_refused(cli("report", "--out", page), f"{page}: No space left on device")
+
+    with Path("/dev/full").open("wb", buffering=0) as full, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", io.TextIOWrapper(full, write_through=True))
+        assert_refused(cli("show"), "standard output: No space left on device")
 
 
 @pytest.mark.parametrize("command", ["bench", "check"])

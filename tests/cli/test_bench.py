@@ -1,8 +1,12 @@
 """`tilefit bench` builds the real package. Only the function that would run it on the GPU is scripted."""
 
+import errno
+import os
+
 import pytest
 
 from tests.fake_gpu.card import TOP
+from tests.samples import assert_refused
 
 MODEL = "--model=deepseek-v3", "--tp=8", "--page-size=32"
 
@@ -129,3 +133,27 @@ def test_prefill_with_no_table_is_timed_at_its_own_lengths_whatever_decode_is_gi
     rows = card.run("bench", "mla_prefill", "--json", *MODEL, "--q-len=3", "--kv-dtype=fp8").json()["rows"]
 
     assert {(row["shape"]["q_len"], row["shape"]["kv_dtype"]) for row in rows} == {(1024, "bf16"), (4096, "bf16")}
+
+
+def test_two_page_sizes_are_both_timed_but_not_exported_over_each_other(card, tmp_path):
+    card.write_space([1], vendor=False, op="mla_decode")
+    card.results.mkdir()
+    flags = "mla_decode", "--shape=heads=16,batch=1,kv_len=512", "--page-size=16", "--page-size=64", "--json"
+
+    assert [row["shape"]["page_size"] for row in card.run("bench", *flags).json()["rows"]] == [16, 64]
+    outcome = card.run("bench", *flags, f"--export={tmp_path / 'perf'}")
+    assert_refused(outcome, "page sizes 16 and 64")
+    assert "Timing" not in outcome.stderr and not (tmp_path / "perf").exists()
+
+
+def test_an_export_that_fails_still_prints_the_times(card, tmp_path, monkeypatch):
+    def full_disk(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    card.results.mkdir()
+    card.run("bench", sizes=[8])  # which writes its package
+    monkeypatch.setattr(os, "fsync", full_disk)
+    outcome = card.run("bench", "--json", f"--export={tmp_path / 'perf'}", sizes=[8])
+
+    assert (outcome.status, len(outcome.json()["rows"])) == (2, 1)
+    assert "gemm_perf.parquet: No space left on device" in outcome.stderr

@@ -140,3 +140,19 @@ def test_a_cards_name_stays_text_in_generated_code(emit, tmp_path):
     assert emit("--name", "oddly_named", results=results).status == 0
     import_package(tmp_path / "out" / "oddly_named")
     assert [gpu.name for gpu in importlib.import_module("oddly_named.table").QKV_A_GEMM.own] == [name]
+
+
+def test_a_stray_file_in_a_kernels_cache_folder_is_not_shipped(emit, tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEFIT_CACHE", str(tmp_path / "cache"))
+    emit("--gpu=h100-sxm")
+    before = contents(tmp_path / "out")
+    for folder in (tmp_path / "cache" / "kernels").iterdir():
+        (folder / "__pycache__").mkdir()
+        (folder / "old.cubin").write_text("mine")
+
+    assert emit("--gpu=h100-sxm").status == 0 and contents(tmp_path / "out") == before
+
+
+def test_a_chip_that_lacks_a_models_rows_is_named_though_another_has_them(emit):
+    warnings = emit("--model=deepseek-v2-lite").stderr
+    assert f"no rows for n=576,k=2048,dtype=bf16 on {A100.name}" in warnings and H100.name not in warnings

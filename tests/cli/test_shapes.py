@@ -1,9 +1,13 @@
 """Which operations and shapes the flags and a workload select."""
 
 import json
+import time
 
 import pytest
+import typer
+from typer.core import TyperOption
 
+from autotune.cli import app
 from autotune.ops import Use, operation
 from tests.samples import assert_refused
 
@@ -200,6 +204,10 @@ def test_our_table_is_read_as_people_save_it(listed, table, text, encoding):
         ("op,m,n,k\nqkv_a_gemm,1.31E+05,2,3", "shapes.csv:2: m is '1.31e+05'"),
         ("op,m,n,k\nqkv_a_gemm,1,2,112,7168", "shapes.csv:2: the row has more cells"),
         ("op,m,n,k,dtype\nqkv_a_gemm,1,2,3,int4", "shapes.csv:2: unknown dtype 'int4'"),
+        ('op,m,n,k,note\nqkv_a_gemm,1,64,64,"long chat\nqkv_a_gemm,8,128,64,b', "shapes.csv:2: a quote opens here"),
+        ('op,m,n,k,note\nqkv_a_gemm,1,64,64,"chat\nqkv_a_gemm,8,128,64,b"\n', "shapes.csv:2: a quote opens here"),
+        ('op,m,n,k,"note\nqkv_a_gemm,1,64,64', "shapes.csv:1: a quote opens here"),
+        pytest.param('op,m,n,k\n"' + "qkv_a_gemm,1,2,3\n" * 9000, "shapes.csv:2: not valid CSV", id="a long quote"),
         (BMM.replace(",48,", ",many,"), "shapes.csv:3: num_tokens is 'many'"),
         (ATTENTION + "mla_context,nvfp4,fp8,128,1,1,0", "no kernels for 1 rows of mla_context in nvfp4"),
     ],
@@ -207,3 +215,69 @@ def test_our_table_is_read_as_people_save_it(listed, table, text, encoding):
 @pytest.mark.parametrize("command", ["tune", "bench"])
 def test_a_bad_table_is_refused(cli, table, command, text, phrase):
     assert_refused(cli(command, table(text)), phrase)
+
+
+@pytest.mark.parametrize(
+    ("source", "flags"),
+    [
+        ("mla_decode --model deepseek-v3", ["--tp=8", "--tp=1"]),
+        ("mla_decode --model deepseek-v3", ["--q-len=3", "--q-len=5"]),
+        ("mla_decode --shape heads=16", ["--page-size=16", "--page-size=32"]),
+        ("mla_decode --shape heads=16", ["--kv-dtype=bf16", "--kv-dtype=fp8"]),
+        ("--shape n=8,k=8", ["--dtype=bf16", "--dtype=fp16"]),
+        ("layer_step --model kimi-k2", ["--weights=bf16", "--weights=fp8"]),
+    ],
+)
+def test_a_flag_of_a_deployment_that_is_given_twice_brings_both(listed, source, flags):
+    first, second, both = ({*map(str, listed(*source.split(), *given))} for given in (flags[:1], flags[1:], flags))
+    assert first != both != second and both <= first | second
+    assert len(both) == len(first | second) or "--tp=8" in flags or "--q-len=3" in flags  # which share some rows
+
+
+def test_two_workloads_and_two_shapes_to_show_are_both_taken(cli, listed, tmp_path):
+    for m in (1, 2):
+        (tmp_path / f"{m}.csv").write_text(f"op,m,n,k\nqkv_a_gemm,{m},64,64")
+    shown = cli("show", "--gpu=h200", "--shape=m=1,n=8,k=8", "--shape=m=2,n=8,k=8", "--json").json()
+
+    assert [s["m"] for s in listed(*(f"--workload={tmp_path}/{m}.csv" for m in (1, 2)))] == [1, 2, 16384]
+    assert [answer["shape"]["m"] for answer in shown] == [1, 2]
+
+
+def test_no_flag_of_any_command_keeps_only_its_last_value(cli):
+    commands = typer.main.get_command(app).commands
+    flags = [
+        (name, one) for name, command in commands.items() for one in command.params if isinstance(one, TyperOption)
+    ]
+    single = [(name, flag.opts[0]) for name, flag in flags if not (flag.multiple or flag.is_flag)]
+
+    assert ("tune", "--trials") in single
+    for name, flag in single:
+        assert_refused(cli(name, flag, "1", f"{flag}=2"), f"{flag} is given 2 times")
+
+
+@pytest.mark.parametrize(
+    ("text", "sizes"),
+    [
+        ("ticket,op,m,n,k\n#12,qkv_a_gemm,1,64,64\nnone,qkv_a_gemm,2,64,64", [1, 2]),
+        ("ticket,op,m,n,k,note\n# ours, mostly\n#12,qkv_a_gemm,1,64,64", [1]),
+        ("#,op,m,n,k\n1,qkv_a_gemm,1,64,64", [1]),
+        ("# op,m,n,k\nqkv_a_gemm,1,64,64\n# qkv_a_gemm,2,64,64", [1]),
+        ("# one, op, a row\nm,op,n,k\n#2,qkv_a_gemm,64,64\n1,qkv_a_gemm,64,64", [1]),
+        ('op,note,m,n,k\nqkv_a_gemm,"batches:\n1, 8, 32, 64",1,64,64\nqkv_a_gemm,5" disk,2,64,64', [1, 2]),
+        ('"op";"m";"n";"k";"a, b"\n"qkv_a_gemm";"1";"64";"64";"x,""y"', [1]),
+    ],
+)
+def test_a_hash_or_a_quote_loses_no_row(listed, table, text, sizes):
+    assert [shape["m"] for shape in listed(table(text))] == [*sizes, 16384]
+
+
+@pytest.mark.parametrize("delimiter", ",;")
+def test_a_header_of_very_many_columns_gets_a_quick_and_short_answer(cli, table, delimiter):
+    notes = [f"note{i}" for i in range(100_000)]
+    lines = ["op", "m", "n", "k", *notes], ["qkv_a_gemm", "1", "64", "64", *notes]
+    flag, start = table("\n".join(map(delimiter.join, lines))), time.process_time()
+
+    outcome = cli("tune", "--dry-run", flag)
+
+    assert time.process_time() - start < 10
+    assert "m=1,n=64,k=64" in outcome.stdout and len(outcome.stderr) < 1000

@@ -1,4 +1,5 @@
 import functools
+import io
 import subprocess
 import sys
 
@@ -67,6 +68,12 @@ def test_a_key_with_inherited_rows_borrows_for_more_heads_too(cli):
     [answer] = shown.json()
     assert answer["gpu"] == "h200" and answer["row"]
     assert "borrows the rows of" in answer["why"][0] and answer["why"][1].endswith("of NVIDIA H100 80GB HBM3")
+
+
+def test_a_name_that_the_terminal_cannot_encode_is_escaped(show, tmp_path, monkeypatch):
+    write_results(tmp_path, [row(8)], A100._replace(name="Größe"))
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert show().status == 0 and rb"Gr\xf6\xdfe" in terminal.buffer.getvalue()
 
 
 def test_source_is_the_rendered_template(show):

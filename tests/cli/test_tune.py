@@ -78,7 +78,8 @@ def test_no_gpu_gets_one_message_and_leaves_the_results_alone(cli, card, monkeyp
 
 def test_an_unwritable_folder_is_refused_before_the_gpu_is_opened(card, tmp_path, monkeypatch):
     (tmp_path / "file").write_text("")
-    assert_refused(card.run("tune", "--results", tmp_path / "file/results", sizes=[TOP]), "Give --results a folder")
+    card.results = tmp_path / "file/results"
+    assert_refused(card.run("tune", sizes=[TOP]), "Give --results a folder")
     assert card.log("start") == []
 
     monkeypatch.setenv("TILEFIT_CACHE", str(tmp_path / "file/cache"))

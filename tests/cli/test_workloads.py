@@ -19,7 +19,7 @@ WORKLOADS = Path(__file__).parents[2] / "benchmarks/workloads"
 
 
 def work_of(path, **flags):
-    return asked_work(None, None, 1, None, Path(str(path).removeprefix("--workload=")), Settings(**flags))
+    return asked_work(None, None, None, None, [Path(str(path).removeprefix("--workload="))], [Settings(**flags)])[0]
 
 
 def layers(path, **flags):
