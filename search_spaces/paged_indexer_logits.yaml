@@ -63,6 +63,8 @@ variants:
         grid: [jobs * splits]
         warps: warps
         stages: 3
+        # So that four programs fit an SM. Unasked, ptxas takes 165.
+        registers: 128 if gpu.arch == 90 and tile_tokens * tile_keys <= 64 else 0
         chained: chained
         args: [block_table, seq_lens, k_cache, kv_len, page_size, table_stride, page_stride, too_long,
                q, weights, out, heads, q_len, splits, q_batch_stride, q_token_stride, q_head_stride,

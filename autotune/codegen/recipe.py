@@ -40,6 +40,7 @@ class Entry:
     warps: int = 4
     stages: int = 3
     floats: list[int] = field(default_factory=list)  # argument positions
+    registers: int = 0
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,6 @@ def recipe_for(space: Space, candidate: Candidate, shape: Shape, arch: int) -> R
         divisors = {i: variant.entry.divisible[name] for i, name in arguments if name in variant.entry.divisible}
         warps, stages = resolved.value(launch.warps), resolved.value(launch.stages)
         floats = [i for i, name in arguments if name in variant.signature.scalars]
-        entries.append(Entry(launch.entry, pointers, divisors, warps, stages, floats))
+        entries.append(Entry(launch.entry, pointers, divisors, warps, stages, floats, resolved.value(launch.registers)))
     headers = referenced_files(source, variant.file.parent)
     return Recipe(variant.backend, arch, source, headers, entries, resolved.plan())

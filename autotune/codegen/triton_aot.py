@@ -41,11 +41,12 @@ def _compile(function: Any, entry: Entry, arch: int) -> Compiled:
         for i, parameter in enumerate(function.params)
     }
     attributes = {(i,): [["tt.divisibility", divisor]] for i, divisor in entry.divisors.items()}
+    options = {"num_warps": entry.warps, "num_stages": entry.stages, "maxnreg": entry.registers or None}
     with contextlib.redirect_stdout(io.StringIO()) as log:
         kernel = triton.compile(
             triton.compiler.ASTSource(function, signature, attrs=attributes),
             target=GPUTarget("cuda", arch, 32),
-            options={"num_warps": entry.warps, "num_stages": entry.stages, "enable_fp_fusion": True},
+            options={**options, "enable_fp_fusion": True},
         )
     facts = kernel.metadata
     if facts.global_scratch_size:

@@ -35,6 +35,7 @@ class Launch:
     shared: Source = 0
     warps: Source = 4  # Triton
     stages: Source = 3
+    registers: Source = 0  # the most for a thread, or 0 to leave it to ptxas
     cluster: Source = 1  # CUDA: blocks along the grid's first axis
 
 

@@ -125,7 +125,7 @@ class Variant:
         for i, launch in enumerate(self.entry.launches):
             if not 1 <= len(launch.grid) <= 3:
                 raise UserError(f"{self.place}.launches[{i}].grid: give one to three sizes.")
-            for source in (launch.when, launch.chained, launch.warps, launch.stages):
+            for source in (launch.when, launch.chained, launch.warps, launch.stages, launch.registers):
                 self.expression(source, f"launches[{i}]", fixed=True)
             if launch.cluster != 1 and self.backend != "cuda":
                 raise UserError(f"{self.place}.launches[{i}].cluster: only a CUDA kernel has clusters. Remove it.")
