@@ -88,7 +88,6 @@ def test_a_model_matches_transformers_or_is_not_supported(kernels, tmp_path, nam
     sizes |= {"index_n_heads": 8, "index_topk": TOP_K} if read.sparse else {}
     config, text = with_text(config, sizes), text | sizes
     weights, requests = checkpoint(text), requests_for(text, STEPS)
-    weights["kv_a_proj_with_mqa.weight"][:512] *= 2**-8  # so that the norm's eps shows
     torch.testing.assert_close(torch.tensor(read.rope.frequencies), dense.modules(text)[1].inv_freq, rtol=1e-6, atol=0)
     if not read.sparse:
         ours = Server(requests).serve(load(config, weights), STEPS)

@@ -133,10 +133,12 @@ def test_tuning_a_model_covers_the_fp8_weights_of_each_rank(load, tmp_path, name
     assert held == {(key["n"], key["k"]) for key in tuned}
 
 
-def test_eps_is_that_of_the_models_own_code_unless_it_is_given(load):
-    usual = outputs(load(CONFIG, WEIGHTS, eps=1e-6))
-    assert torch.equal(outputs(load(CONFIG | {"rms_norm_eps": 1.0}, WEIGHTS)), usual)
-    assert error(outputs(load(CONFIG, WEIGHTS, eps=1.0)), usual) > 0.2
+def test_eps_is_the_configs_unless_it_is_given(load):
+    usual, large = outputs(load(CONFIG, WEIGHTS)), outputs(load(CONFIG | {"rms_norm_eps": 1.0}, WEIGHTS))
+    assert torch.equal(outputs(load(CONFIG | {"rms_norm_eps": 1.0}, WEIGHTS, eps=1e-6)), usual)
+    assert error(large, usual) > 0.2
+    with pytest.raises(ValueError, match=r"config\.rms_norm_eps is nan"):
+        load(CONFIG | {"rms_norm_eps": float("nan")}, WEIGHTS)
 
 
 @pytest.mark.parametrize("weights", [WEIGHTS, STORED])

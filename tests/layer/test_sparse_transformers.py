@@ -53,7 +53,7 @@ def test_the_ranks_pick_alike_and_add_up_among_padded_rows(kernels, name, dtype,
     assert error(sum(terms), theirs) < limit
 
     module, _ = modules(config)
-    loaded = kernels.MLALayer.from_state_dict(module.config.to_dict(), module.state_dict(), tp=2)
+    loaded = kernels.MLALayer.from_state_dict(module.config.to_dict(), module.state_dict(), tp=2, eps=1e-6)
     assert (loaded.shape, loaded.sparse) == (ranks[0].shape, ranks[0].sparse)
 
 

@@ -75,7 +75,7 @@ def test_every_form_matches(kernels, name, changes):
     module, rotary = modules(config)  # short requests hardly turn the slow pairs, which are YaRN's
     torch.testing.assert_close(torch.tensor(read_config(config).rope.frequencies), rotary.inv_freq, rtol=1e-6, atol=0)
     assert layer.shape.softmax_scale == pytest.approx(module.scaling)
-    assert kernels.MLALayer.from_state_dict(module.config.to_dict(), module.state_dict()).shape == layer.shape
+    assert kernels.MLALayer.from_state_dict(module.config.to_dict(), module.state_dict(), eps=1e-6).shape == layer.shape
 
 
 @pytest.mark.parametrize("name", ["deepseek-v2-lite", "glm-4.7-flash"])

@@ -11,7 +11,7 @@ from . import rope, sharing
 from .families import MLA_TYPES, Family, ModelConfig
 from .settings import Settings
 
-EPS = 1e-6  # of the two latent norms. In the models' own code, rms_norm_eps is for the norms around attention.
+EPS = 1e-6
 SIZE_KEYS = (
     "hidden_size", "num_attention_heads", "q_lora_rank", "kv_lora_rank",
     "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim",
@@ -37,6 +37,7 @@ class Config(NamedTuple):
     value: int
     rope: rope.Rope
     interleaved: bool
+    eps: float  # of the two latent norms, as engines have it
     quantization: Settings
     dtype: str
     sparse: Sparse | None
@@ -85,6 +86,7 @@ def read_config(given: object) -> Config:
         value=value,
         rope=rope.read_rope(config),
         interleaved=_pairing(model, "rope_interleave", family.always_interleaved or None),
+        eps=config.number("rms_norm_eps", EPS),
         quantization=model.quantization,
         dtype=model.dtype,
         sparse=_read_sparse(model, family, roles.is_used) if is_sparse else None,

@@ -12,7 +12,7 @@ from ..cache.checks import checked_scale, operator_scale
 from ..library import register
 from ..selection import NotTunedError
 from . import SPARSE_OPERATIONS
-from .config import EPS, Sparse, read_config
+from .config import Sparse, read_config
 from .dense_step import DenseStep
 from .indexer import IndexWeights, read_indexer
 from .kernels import Kernels
@@ -89,9 +89,9 @@ class Layer(torch.nn.Module):
         """One rank's share of an attention module, copied from its whole tensors, and on their device.
 
         `config` is config.json as a dict. `weights` has the checkpoint's names after `prefix`, such as
-        `o_proj.weight`. `eps` is for the two norms, by default 1e-6. `dtype` is that of the activations, by default
-        that of the 16-bit weights. `layer_idx`, by default the number in `prefix`, says whether a sparse layer is a
-        shared one. `batch_invariant` is the default of its calls.
+        `o_proj.weight`. `eps` is for the two norms, by default `rms_norm_eps`. `dtype` is that of the activations, by
+        default that of the 16-bit weights. `layer_idx`, by default the number in `prefix`, says whether a sparse layer
+        is a shared one. `batch_invariant` is the default of its calls.
         """
         read, tp, rank = read_config(config), checked_size("tp", tp), checked_size("rank", rank)
         layer_idx = None if layer_idx is None else checked_size("layer_idx", layer_idx)
@@ -112,7 +112,7 @@ class Layer(torch.nn.Module):
             raise TypeError(f"dtype must be torch.bfloat16 or torch.float16, not {dtype!r}")
         shape = Shape(
             read.heads // tp, read.nope, read.value, read.interleaved, read.ue8m0,
-            eps=checked_scale("eps", EPS if eps is None else eps),
+            eps=checked_scale("eps", read.eps if eps is None else eps),
             softmax_scale=read.softmax_scale,
             rope_factor=read.rope.factor,
         )  # fmt: skip
