@@ -100,4 +100,5 @@ def test_pip_packs_only_the_second_of_two_packages_in_one_folder(tmp_path, name)
     write_package(tmp_path / "out", "kernels", OLD, "1")
     assert wheel("first") == {f"kernels/{path}" for path in OLD}
     write_package(tmp_path / "out", name, NEW, "2")
+    assert not any((tmp_path / "out").glob("*/lib"))
     assert wheel("second") == {f"{name}/{path}" for path in NEW}

@@ -108,5 +108,6 @@ def test_bad_input(cli, tmp_path, page, shipped):
         (["--bench", write_run(tmp_path / "zero.json", time_us=0)], "rows[0]: its times must be positive"),
         (["--bench", write_run(tmp_path / "text.json", time_us="9")], "rows[0].time_us: expected a number"),
     ]:
-        assert_refused(cli("report", "--out", page, "--results", results, *flags), phrase)
+        out = [] if "--out" in flags else ["--out", page]
+        assert_refused(cli("report", *out, "--results", results, *flags), phrase)
     assert not page.parent.exists()
