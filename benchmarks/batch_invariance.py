@@ -20,7 +20,7 @@ from autotune.codegen.builder import Builder
 from autotune.emit.cached import cached_package, import_package
 from autotune.emit.package import visible_archs
 from autotune.measure import timer
-from autotune.measure.layer_rig import Stage, as_emitted
+from autotune.measure.layer_on_gpu import Stage, as_emitted
 from autotune.ops import operation
 from autotune.ops.problem import problem
 from autotune.runtime.launcher import describe_gpu

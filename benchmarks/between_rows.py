@@ -23,8 +23,8 @@ from autotune.measure.reports import Race
 from autotune.measure.worker import Worker
 from autotune.ops import operation
 from autotune.runtime.signature import Shape, describe
+from autotune.search.claims import Team
 from autotune.search.playoff import Judge
-from autotune.search.team import Team
 from autotune.search.tuner import Budget, Tally, Tuner
 from autotune.spaces.space import load_space
 from autotune.tables.catalog import Listing
@@ -59,7 +59,7 @@ def main(folder: str, key_text: str, seed: str = "0") -> None:
                 shapes.append(shape)
         judge = Judge(space, builder, worker, say)
         tuner = Tuner(judge, team, Results(Path(scratch)), Budget(TRIALS), shapes, table.rows)
-        team.finish(tuner.steps(Tally()))
+        team.finish(tuner.tasks(Tally()))
         losses = []
         for row in tuner.rows():
             served = listing.orders[listing.choose(row.shape, gpu).kernel].candidate

@@ -23,8 +23,8 @@ from torch import Tensor
 import autotune
 from autotune.bench.peers import Peer, peers_for, sglang_jit
 from autotune.cli.output import print_columns
+from autotune.measure.layer_on_gpu import Stage, as_emitted
 from autotune.measure.layer_problem import EPS, THETA
-from autotune.measure.layer_rig import Stage, as_emitted
 from autotune.ops.problem import Function, Tensors
 from autotune.runtime.cache.layout import LATENT, PAGE_SIZE, ROPE, WIDTH
 from autotune.runtime.launcher import describe_gpu

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import pytest
 
-from autotune.child import Child
 from autotune.cli import main
 from autotune.codegen.builder import Builder
+from autotune.process import Child
 from autotune.tables import store
 from tests.fake_gpu.card import Card
 

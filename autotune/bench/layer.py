@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 
 from ..emit.cached import import_package
+from ..measure.layer_on_gpu import Stage, as_emitted, guarded
 from ..measure.layer_problem import input_bytes
-from ..measure.layer_rig import Stage, as_emitted, guarded
 from ..measure.reports import Failure
 from ..workloads.layer import LayerCall
 from . import LayerTime

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from ..emit.cached import import_package
-from ..measure import gate, rig, timer
+from ..measure import gate, on_gpu, timer
 from ..measure.pinned import pinned
 from ..measure.reports import Failure
 from ..ops.problem import Function, problem
@@ -33,7 +33,9 @@ def host_us(calls: Sequence[Callable[[], object]]) -> list[float]:
     return [min(times) for times in zip(*([burst(call) for call in calls] for _ in range(BURSTS)), strict=True)]
 
 
-def _enter_peers(stage: rig.Stage, ours: Function, names: Collection[str]) -> list[tuple[PeerResult, list[PeerCall]]]:
+def _enter_peers(
+    stage: on_gpu.Stage, ours: Function, names: Collection[str]
+) -> list[tuple[PeerResult, list[PeerCall]]]:
     """Errors are taken on the first timed set, because peers need not survive the gate's poison."""
     case, first = problem(stage.op), stage.sets[0]
     main = next(iter(case.outputs(stage.shape, "cuda")))
@@ -44,15 +46,17 @@ def _enter_peers(stage: rig.Stage, ours: Function, names: Collection[str]) -> li
     return [(result._replace(our_error=our_error), calls) for result, calls in entries]
 
 
-def _replay(stage: rig.Stage, calls: Sequence[PeerCall], chained: bool) -> timer.Replay:
-    return stage.replay(lambda call: call(), rig.RACE_CALLS, chained=chained, sets=[{"call": call} for call in calls])
+def _replay(stage: on_gpu.Stage, calls: Sequence[PeerCall], chained: bool) -> timer.Replay:
+    return stage.replay(
+        lambda call: call(), on_gpu.RACE_CALLS, chained=chained, sets=[{"call": call} for call in calls]
+    )
 
 
 def benchmark(
     op: str, shape: Shape, package: Path, reader: Path, baseline: Path | None = None, peers: Collection[str] = ()
 ) -> Benchmark | Failure:
     """`baseline` is the kernel that stands in for a library, and `peers` names those to race."""
-    case, function, stage = problem(op), getattr(import_package(package), op), rig.stage(op, shape)
+    case, function, stage = problem(op), getattr(import_package(package), op), on_gpu.stage(op, shape)
     try:
         error = gate.verify(case, function, shape, "cuda", question=stage.question)
     except gate.Wrong as wrong:
@@ -60,7 +64,7 @@ def benchmark(
     served = case.as_served(function)
     entries = _enter_peers(stage, served, peers) if peers else []
     rivals = [_replay(stage, calls, chained) for _, calls in entries if calls for chained in (False, True)]
-    race = rig.race_functions(op, shape, [served], reader, baseline, rivals=rivals)
+    race = on_gpu.race_functions(op, shape, [served], reader, baseline, rivals=rivals)
     times = (round(timing.time_us, 3) for timing in race.kernels[1:])
     results = [one._replace(time_us=next(times), chained_us=next(times)) if calls else one for one, calls in entries]
     inputs = {name: stage.sets[0][name] for name in stage.sets[0].keys() - case.outputs(shape, "cuda").keys()}

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..child import in_one_line
 from ..measure.gate import relative_error
 from ..ops.problem import Expected, Tensors
+from ..process import in_one_line
 from . import MOST_PEER_ERROR, PeerResult
 from .peers import Peer, PeerCall
 

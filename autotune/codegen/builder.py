@@ -8,10 +8,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
-from ..child import Child, ChildFailed
 from ..errors import UserError
 from ..files import require_writable
 from ..paths import cache_folder
+from ..process import Child, ChildFailed
 from ..runtime.signature import Shape, describe
 from ..spaces.space import Candidate, Space
 from .kernel import Kernel, build_kernel, read_kernel

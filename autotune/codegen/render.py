@@ -12,10 +12,10 @@ from typing import Any
 import jinja2
 from jinja2.sandbox import SandboxedEnvironment
 
-from ..child import Child, ChildFailed
 from ..errors import UserError
 from ..files import digest, read_text
 from ..paths import SEARCH_SPACES, TEMPLATES
+from ..process import Child, ChildFailed
 from ..spaces.variant import Variant
 
 RENDER_LIMIT_S, RENDER_BYTES, MAX_SOURCE = 10, 512 << 20, 4 << 20

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from ..child import Child, ChildFailed
 from ..codegen.builder import Builder
 from ..codegen.recipe import Entry, Recipe
 from ..codegen.render import referenced_files
 from ..errors import UserError
 from ..ops import operation
 from ..paths import TEMPLATES
+from ..process import Child, ChildFailed
 from ..runtime.signature import Shape, describe
 from ..spaces.space import load_space
 from .reports import Failure, Host, LayerRace, Probe, Race, TooLarge
@@ -36,17 +36,17 @@ class Worker:
         self,
         builder: Builder,
         limit_s: float = TRIAL_LIMIT_S,
-        rig: str = f"{__package__}.rig",
+        module: str = f"{__package__}.on_gpu",
         *,
-        layer_rig: str = f"{__package__}.layer_rig",
+        layer_module: str = f"{__package__}.layer_on_gpu",
         admit: Callable[[str], None] | None = None,
     ) -> None:
-        """`limit_s` is what one kernel may take. `rig` and `layer_rig` name the modules that answer.
+        """`limit_s` is what one kernel may take. `module` and `layer_module` name the modules that answer.
 
         `admit` gets the GPU's UUID before anything is put on it, and raises to refuse it.
         """
-        self._builder, self._child, self._limit_s, self._rig = builder, Child(), limit_s, rig
-        self._layer_rig = layer_rig
+        self._builder, self._child, self._limit_s, self._module = builder, Child(), limit_s, module
+        self._layer_module = layer_module
         self._prepared: tuple[str, Shape] | None = None
         self._has_staged = False
         try:
@@ -88,36 +88,36 @@ class Worker:
     ) -> float | Failure:
         """Passes a kernel through the gate, and gives a quick time."""
         arguments = op, shape, kernel, best_us
-        answer: float | Failure = self.ask(op, shape, 1, self._rig, "trial", *arguments, meanwhile=meanwhile)
+        answer: float | Failure = self.ask(op, shape, 1, self._module, "trial", *arguments, meanwhile=meanwhile)
         return answer
 
     def verify(self, op: str, probes: Sequence[Probe]) -> float | Failure:
         """The relative error on the first probe, if the gate passes them all."""
-        answer: float | Failure = self.ask(op, probes[0].shape, len(probes), self._rig, "verify", op, probes)
+        answer: float | Failure = self.ask(op, probes[0].shape, len(probes), self._module, "verify", op, probes)
         return answer
 
     def verify_apart(self, op: str, probes: Sequence[Probe]) -> float | Failure:
         """As `verify`, on several probes of an operation that is not being timed by itself."""
-        answer: float | Failure = self._call(len(probes), self._rig, "verify", op, probes)
+        answer: float | Failure = self._call(len(probes), self._module, "verify", op, probes)
         return answer
 
     def race_layer(self, function: str, shape: Shape, package: Path, *arguments: Any) -> LayerRace | Failure | None:
         """None if the shape does not fit."""
         self._has_staged = True
         answer: LayerRace | Failure | None = self._call(
-            LAYER_LIMITS, self._layer_rig, function, shape, package, self.reader, *arguments
+            LAYER_LIMITS, self._layer_module, function, shape, package, self.reader, *arguments
         )
         return answer
 
     def lag(self, op: str, shape: Shape, kernel: Path) -> float | Failure:
         """Passes a kernel through the gate, and gives a quick figure for the share by which the baseline is faster."""
-        answer: float | Failure = self.ask(op, shape, 2, self._rig, "lag", op, shape, kernel)
+        answer: float | Failure = self.ask(op, shape, 2, self._module, "lag", op, shape, kernel)
         return answer
 
     def race(self, op: str, shape: Shape, kernels: Sequence[Path]) -> Race | Failure:
         """Times kernels, the baseline and the floor, interleaved."""
         arguments = op, shape, kernels, self.reader, self.baseline(op, shape)
-        answer: Race | Failure = self.ask(op, shape, len(kernels) + 1, self._rig, "race", *arguments)
+        answer: Race | Failure = self.ask(op, shape, len(kernels) + 1, self._module, "race", *arguments)
         return answer
 
     def ask(
@@ -165,6 +165,6 @@ class Worker:
 
     def _set_up(self, function: str, *arguments: Any) -> Any:
         try:
-            return self._child.call(START_LIMIT_S, _forward, self._rig, function, *arguments)
+            return self._child.call(START_LIMIT_S, _forward, self._module, function, *arguments)
         except ChildFailed as failure:
             raise UserError(f"cannot use the GPU: {failure}. Check it with nvidia-smi, then run this again.") from None

@@ -64,16 +64,14 @@ class Operation:
     keys_for: Callable[[Deployment], list[Shape]] = lambda deployment: []
     # Keys that a deployment calls too, but that are tuned only when asked for. `emit --model` keeps their rows.
     further_keys: Callable[[Deployment], list[Shape]] = lambda deployment: []
-    # (quick, most decode tokens) -> the sizes to tune. What a deployment or a user fixes replaces theirs.
-    points: Callable[[bool, int | None], list[Shape]] = lambda quick, most_tokens: [{}]
     forms: Sequence[Shape] = ({},)  # the values that the compiled keys can take; the first that fits is the default
     flops: Callable[[Shape], int] = lambda shape: 0  # of the mean timed call
     traffic: Callable[[Shape], int] = lambda shape: 0  # the bytes of its large tensors, each moved once
     baseline: str = "fallback"  # its name in reports
     edge_step: int | None = None  # with one axis: how finely to measure the edges between rows
-    # In place of `points`, where they depend on what is fixed: (every key and some sizes, scope) -> the sizes to tune.
+    # (every key and some sizes, scope) -> the sizes to tune. What a deployment or a user fixes replaces theirs.
     # It keeps the top of each axis that is not fixed, whatever the scope, because larger calls clamp to it.
-    grid: Callable[[Shape, Scope], list[Shape]] | None = None
+    grid: Callable[[Shape, Scope], list[Shape]] = lambda fixed, scope: [{}]
     # (a shape, a value for every axis) -> a shape with the same key that has exactly those values.
     at_axes: Callable[[Shape, Mapping[str, int]], Shape] = lambda shape, values: {**shape, **values}
     family: Callable[[Shape], Hashable] = lambda form: None  # forms of one family inherit each other's configs
@@ -114,8 +112,7 @@ class Operation:
 
     def usual_shapes(self, fixed: Shape, scope: Scope) -> list[Shape]:
         """The shapes of the grid that agree with `fixed`, in order and one for each row."""
-        points = self.grid(fixed, scope) if self.grid else self.points(scope.quick, scope.most_tokens)
-        return self.distinct([{**point, **fixed} for point in points])
+        return self.distinct([{**point, **fixed} for point in self.grid(fixed, scope)])
 
     def distinct(self, shapes: Sequence[Shape]) -> list[Shape]:
         """In order, and the first of those that would be one row."""

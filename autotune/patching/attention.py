@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.cache.layout import PAGE_SIZE, WIDTH
-from .steps import Step
+from .steps import ForwardPass
 from .tying import Projection, Tied, views_of
 
 NO_TRAINING = "a patched model is for inference, and its attention has no {}. Train the model before it is patched."
@@ -80,7 +80,7 @@ class LatentAttention(torch.nn.Module):
             state |= {prefix + name: tensor for name, tensor in views_of(layer, self).items()}
         super()._load_from_state_dict(state, prefix, *others)
 
-    def forward(self, hidden_states: Tensor, *, latent_step: Step, **_: Any) -> tuple[Tensor, None]:
+    def forward(self, hidden_states: Tensor, *, latent_step: ForwardPass, **_: Any) -> tuple[Tensor, None]:
         """Padding gives zeros. The decoder has brought the layer up to date."""
         assert self.tied
         buffers, cu_seqlens, seq_lens, bounds, tokens = latent_step

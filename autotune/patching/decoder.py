@@ -12,7 +12,7 @@ from .attention import NO_TRAINING
 from .cache import pages_of
 from .graphs import Replayed, is_capturing
 from .pages import Kind, Pages
-from .steps import Step, begin_step
+from .steps import ForwardPass, begin_step
 from .tying import refresh
 
 CACHE_NAMES = ("past_key_values", "cache")  # transformers renames it between 5.17 and 5.27
@@ -70,7 +70,7 @@ def _check_options(decoder: Any, options: dict[str, Any]) -> None:
         raise ValueError(NO_TRAINING.format("attention_dropout") + " To infer, call model.eval().")
 
 
-def _can_replay(decoder: Any, pages: Pages, step: Step, options: dict[str, Any]) -> bool:
+def _can_replay(decoder: Any, pages: Pages, step: ForwardPass, options: dict[str, Any]) -> bool:
     device = pages.kind.device
     if not (pages.wants_graph and step.seq_lens is pages.buffers.attended and device.type == "cuda"):
         return False
@@ -78,7 +78,7 @@ def _can_replay(decoder: Any, pages: Pages, step: Step, options: dict[str, Any])
     return not (records or torch.is_grad_enabled() or is_capturing(device))
 
 
-def _run(decoder: Any, step: Step, options: dict[str, Any], embeds: Tensor) -> Any:
+def _run(decoder: Any, step: ForwardPass, options: dict[str, Any], embeds: Tensor) -> Any:
     """transformers takes a mask of four dimensions as it is, and so builds none. Nothing reads it, or the positions."""
     unread = embeds.new_empty((0, 0, 0, 0))
     return type(decoder).forward(
@@ -92,7 +92,7 @@ def angles(rotary: Any, hidden: Tensor, position_ids: Tensor) -> Any:
     return type(rotary).forward(rotary, hidden, position_ids) if position_ids.numel() else None
 
 
-def _run_without_waits(decoder: Any, step: Step, options: dict[str, Any], embeds: Tensor) -> Any:
+def _run_without_waits(decoder: Any, step: ForwardPass, options: dict[str, Any], embeds: Tensor) -> Any:
     """Two of transformers' ways to run the experts can read their counts on the host, which a graph cannot."""
     config, chosen = decoder.config, decoder.config._experts_implementation
     config._experts_implementation = "batched_mm" if chosen in (None, "eager", "grouped_mm") else chosen

@@ -21,7 +21,7 @@ BAD_POSITIONS = (
 FULL = "a replay ran past the end of the cache. Start from a StaticCache with a larger max_cache_len."
 
 
-class Step(NamedTuple):
+class ForwardPass(NamedTuple):
     buffers: Buffers
     cu_seqlens: Tensor
     seq_lens: Tensor
@@ -29,7 +29,7 @@ class Step(NamedTuple):
     tokens: Tensor | None = None  # which of the B * S rows the layer gets, unless it gets them all
 
 
-def begin_step(pages: Pages, batch: int, new: int, mask: Tensor | None, positions: Tensor | None) -> Step:
+def begin_step(pages: Pages, batch: int, new: int, mask: Tensor | None, positions: Tensor | None) -> ForwardPass:
     """Counts `new` more columns. One that follows others never waits for the device, which then does the checks."""
     capturing, columns = is_capturing(pages.kind.device), pages.settle()
     decodes = new == 1 and columns > 0
@@ -96,18 +96,18 @@ def _follow_positions(buffers: Buffers, positions: Tensor, real: Tensor | None, 
     buffers.shifts.copy_(expected[:, 0])
 
 
-def _decode(buffers: Buffers, real: Tensor | None) -> Step:
+def _decode(buffers: Buffers, real: Tensor | None) -> ForwardPass:
     """A row of padding gets the length 0, for which the layer writes nothing."""
     if real is None:
         buffers.attended.copy_(buffers.lengths.add_(1))
     else:
         torch.mul(buffers.lengths.add_(real[:, 0]), real[:, 0], out=buffers.attended)
-    return Step(buffers, buffers.one_each, buffers.attended, {"max_seqlen_q": 1})
+    return ForwardPass(buffers, buffers.one_each, buffers.attended, {"max_seqlen_q": 1})
 
 
-def _prefill(buffers: Buffers, real: Tensor | None, new: int) -> Step:
+def _prefill(buffers: Buffers, real: Tensor | None, new: int) -> ForwardPass:
     counts = torch.full_like(buffers.lengths, new) if real is None else real.sum(1, dtype=torch.int32)
     added, lengths = torch.stack([counts, buffers.lengths.add_(counts)]).tolist()
     bounds = {"max_seqlen_q": max(added), "max_seq_len": max(lengths), "max_total_len": sum(lengths)}
     tokens = None if real is None or min(added) == new else real.flatten().nonzero()[:, 0]
-    return Step(buffers, pad(counts.cumsum(0, dtype=torch.int32), (1, 0)), buffers.lengths, bounds, tokens)
+    return ForwardPass(buffers, pad(counts.cumsum(0, dtype=torch.int32), (1, 0)), buffers.lengths, bounds, tokens)

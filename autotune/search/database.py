@@ -1,6 +1,6 @@
 """Workers on many hosts, which share their trials, claims and rows through Optuna's storage in PostgreSQL.
 
-A trial goes into this host's journal first, and a row into its results folder. So an outage loses neither: the step is
+A trial goes into this host's journal first, and a row into its results folder. So an outage loses neither: the task is
 taken again, and brings the database up to date.
 """
 
@@ -21,8 +21,8 @@ from ..files import digest
 from ..records import parse
 from ..spaces.space import Candidate, Space
 from ..tables.format import Result, as_json
+from .claims import Task, Team
 from .study import Outcome, Study, read_trials
-from .team import Step, Team
 from .trials import check_time
 
 PATIENCE_S, RETRY_S = 120, 1  # with a database that has stopped answering
@@ -114,12 +114,12 @@ class Database(Team):
     def close(self) -> None:
         self._connections.close()
 
-    def _attempt(self, step: Step) -> bool:
+    def _attempt(self, task: Task) -> bool:
         while True:
             try:
                 if self._locks.closed:
                     self._connect()
-                is_done = step()
+                is_done = task()
             except _ERRORS as error:
                 self.close()
                 self._sit_out(error)

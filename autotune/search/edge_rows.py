@@ -11,10 +11,10 @@ from ..spaces.space import Candidate
 from ..tables.format import Result
 from ..tables.rows import lowest_served
 from ..tables.store import Results
-from .gaps import divide_gap, with_lows
+from .claims import Team
+from .edge_duels import divide_gap, with_lows
 from .playoff import Judge
 from .study import Study, study_name
-from .team import Team
 from .trials import check_time
 
 NARROW_LOSS = 1.15  # to the vendor

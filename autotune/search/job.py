@@ -6,21 +6,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..child import ChildFailed, call_together
 from ..codegen.builder import Builder
 from ..errors import UserError
 from ..measure.layer_judge import LayerJudge
 from ..measure.worker import Worker
 from ..ops import operation
+from ..process import ChildFailed, call_together
 from ..runtime import layer
 from ..runtime.signature import Shape
 from ..spaces.space import Space, load_space
 from ..tables.arrangements import layer_spaces
 from ..tables.format import Result
 from ..tables.store import Results
-from .company import LayerTuner
+from .claims import Team
+from .layer_search import LayerTuner
 from .playoff import Judge
-from .team import Team
 from .trials import OutOfTime
 from .tuner import Budget, Place, Tally, Tuner
 
@@ -65,13 +65,13 @@ def run_here(job: Job, label: str = "", workers: int = 1) -> Summary:
         own = [tuner_of(load_space(operation(name), job.spaces)) for name in job.shapes if name != layer.TABLE]
         deciders += own
         try:
-            team.finish(step for tuner in own for step in tuner.steps(summary, quietly=workers > 1))
+            team.finish(task for tuner in own for task in tuner.tasks(summary, quietly=workers > 1))
             if shapes := job.shapes.get(layer.TABLE):
                 judge = LayerJudge(layer_spaces(job.spaces), job.results, builder, worker)
                 known = job.known.get(layer.TABLE, ())
                 whole = LayerTuner(judge, team, job.results, job.budget, shapes, known, tuner_of, say)
                 deciders.append(whole)
-                team.finish(whole.steps(summary))
+                team.finish(whole.tasks(summary))
         except OutOfTime:
             summary.finished = False
     summary.rows = {tuner.place(row.shape): row for tuner in deciders for row in tuner.rows()}

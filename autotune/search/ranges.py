@@ -15,12 +15,12 @@ ROWS, CALLS_PER_ROW = 80, 16  # the layer's calls get this many rows, or one for
 MOST_EXACT = 256  # shapes of decode or prefill that get a row each
 
 Sizes = tuple[int, ...]  # one for each axis
-Step = tuple[Operation, Shape, Shape]  # with what is fixed of its grid, and the other sizes of one call
+OperationCall = tuple[Operation, Shape, Shape]  # with what is fixed of its grid, and the other sizes of one call
 
 _operation = functools.cache(operation)
 
 
-def steps(call: LayerCall) -> Iterator[Step]:
+def steps(call: LayerCall) -> Iterator[OperationCall]:
     """Each tuned operation that the layer calls."""
     from ..runtime.layer import schedule  # imports torch, which no other way of choosing shapes needs
 
@@ -41,7 +41,7 @@ def steps(call: LayerCall) -> Iterator[Step]:
     yield from (_attention_step(op, {**fixed, **sequences}) for fixed in op.keys_for(own))
 
 
-def _attention_step(op: Operation, shape: Shape) -> Step:
+def _attention_step(op: Operation, shape: Shape) -> OperationCall:
     """Prefill's rows count heads and sequences together, so the usual heads do for all."""
     kept = ("heads", "q_len") if op.name == "mla_decode" else ()
     return op, {**op.key(shape), **{name: shape[name] for name in kept}}, shape
@@ -76,7 +76,7 @@ class _Group:
                 yield self.calls[row] * growth, row, heir
 
 
-def _rounded(calls: Iterable[Step], scope: Scope) -> list[_Group]:
+def _rounded(calls: Iterable[OperationCall], scope: Scope) -> list[_Group]:
     """The rows of the usual grid that these calls round up to, and its tops."""
     asked: dict[tuple[str, str], tuple[Operation, Shape, Counter[Sizes]]] = {}
     for op, fixed, sizes in calls:

@@ -14,12 +14,12 @@ from ..spaces.space import Candidate
 from ..tables.format import Result, slug
 from ..tables.rows import lowest_served
 from ..tables.store import Results
+from .claims import Task, Team
 from .edge_rows import measure_edges, with_searched_row
 from .playoff import Judge
 from .sampler import Sampler
 from .schedule import tops_above, tops_first
 from .study import Study, study_name, trial_count
-from .team import Step, Team
 from .trials import FINALISTS, check_time, run_trials
 
 WARM_ROWS = 8
@@ -76,7 +76,7 @@ class Tuner:
         """Those decided so far, as they are stored: measuring a row's edges can still change it."""
         return [row for row in self._stored() if row.shape in self._decided]
 
-    def steps(self, tally: Tally, *, quietly: bool = False) -> Iterator[Step]:
+    def tasks(self, tally: Tally, *, quietly: bool = False) -> Iterator[Task]:
         """They raise OutOfTime at the deadline. `quietly` leaves out the rows that take no search here.
 
         An axis's top row comes first, and the others follow from the bottom up, each with its edges. So in a table that

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from autotune.bench import layer
-from autotune.measure import layer_problem, layer_rig, timer
+from autotune.measure import layer_on_gpu, layer_problem, timer
 from autotune.measure.gate import Wrong
 from autotune.runtime.layer import OPERATIONS
 from autotune.workloads.layer import LayerCall
@@ -80,9 +80,9 @@ def replays(monkeypatch):
 
     card = SimpleNamespace(total_memory=1 << 30, L2_cache_size=1 << 20)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: card)
-    monkeypatch.setattr(layer_rig.floor, "compute_floor_us", lambda flops: 1.0)
-    monkeypatch.setattr(layer_rig, "DEVICE", "cpu")
-    monkeypatch.setattr(layer_rig, "_kept", {})
+    monkeypatch.setattr(layer_on_gpu.floor, "compute_floor_us", lambda flops: 1.0)
+    monkeypatch.setattr(layer_on_gpu, "DEVICE", "cpu")
+    monkeypatch.setattr(layer_on_gpu, "_kept", {})
     monkeypatch.setattr(timer, "Replay", replay)
     monkeypatch.setattr(
         timer, "interleave", lambda replays, times, rest_us=0: [[5.0, 6.0, 10.0][:times]] * len(replays)
@@ -101,10 +101,10 @@ def test_the_timed_sets_push_weights_and_inputs_out_of_l2(kernels, replays):
 
 def test_a_decode_step_with_no_real_bound_is_timed_on_uneven_lengths_and_chained_too(kernels, replays):
     lengths = [[70, 3], [1, 200]]
-    stage = layer_rig.Stage(small(sizes=(2, 1, 4096), fp8_weights=False), kernels, lengths)
+    stage = layer_on_gpu.Stage(small(sizes=(2, 1, 4096), fp8_weights=False), kernels, lengths)
 
-    assert 0 < stage.error(layer_rig.as_emitted) < 0.015
-    assert stage.timings([layer_rig.as_emitted])[0].chained_us == 6.0
+    assert 0 < stage.error(layer_on_gpu.as_emitted) < 0.015
+    assert stage.timings([layer_on_gpu.as_emitted])[0].chained_us == 6.0
     assert [one["seq_lens"].tolist() for one in stage.sets] == lengths * (len(stage.sets) // 2)
 
 
@@ -134,12 +134,12 @@ def test_on_a_gpu_more_tokens_take_longer_and_too_many_are_skipped(cli):
 
 @pytest.mark.parametrize("q_len", [1, 9])
 def test_a_race_has_a_time_and_an_error_for_each_entry_but_the_baseline(kernels, replays, monkeypatch, q_len):
-    monkeypatch.setattr(layer_rig, "describe_gpu", lambda index: GPU)
-    monkeypatch.setattr(layer_rig.floor, "reader", lambda folder: lambda source: source)
+    monkeypatch.setattr(layer_on_gpu, "describe_gpu", lambda index: GPU)
+    monkeypatch.setattr(layer_on_gpu.floor, "reader", lambda folder: lambda source: source)
     sizes = {"q_len": q_len, "batch": 1, "kv_len": 70, "n": 704, "k": 256, "heads": 2, "nope": 128, "value": 128}
     arguments = sizes | dict.fromkeys(("weights", "dtype", "kv_dtype"), "bf16"), Path(kernels.__file__).parent, Path()
 
-    race, errors = layer_rig.race_steps(*arguments, [{}]) if q_len == 1 else layer_rig.race_forms(*arguments)
+    race, errors = layer_on_gpu.race_steps(*arguments, [{}]) if q_len == 1 else layer_on_gpu.race_forms(*arguments)
 
     assert (len(race.kernels), race.baseline.time_us, race.floor_us) == (1, 6.0, 6.0)
     assert len(errors) == 1 and 0 < errors[0] < 0.015

@@ -1,4 +1,4 @@
-"""Stands in for `autotune.measure.layer_rig`. The script's `layer` may have:
+"""Stands in for `autotune.measure.layer_on_gpu`. The script's `layer` may have:
 
 gains       what a kernel takes off the chained layer's 100 us, by "step:name"
 clashes     pairs of those that gain nothing together

@@ -1,4 +1,4 @@
-"""Stands in for `autotune.measure.rig` in the real worker process. A script says how each kernel behaves.
+"""Stands in for `autotune.measure.on_gpu` in the real worker process. A script says how each kernel behaves.
 
 A kernel's entry in the script may have:
   us, per_m    its time is us + per_m * m, where a batch stands in for m

@@ -4,4 +4,4 @@ from autotune.measure.worker import Worker as REAL_WORKER
 
 
 def on_rig(name, builder, **options):
-    return REAL_WORKER(builder, rig=f"tests.fake_gpu.{name}", layer_rig="tests.fake_gpu.layer_rig", **options)
+    return REAL_WORKER(builder, module=f"tests.fake_gpu.{name}", layer_module="tests.fake_gpu.layer_rig", **options)

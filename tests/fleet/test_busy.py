@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from autotune.errors import UserError
-from autotune.measure import occupancy, rig
+from autotune.measure import occupancy, on_gpu
 from tests.fake_gpu.card import TOP
 from tests.samples import H100
 
@@ -118,11 +118,11 @@ def test_a_mig_slice_is_known_by_its_card_and_a_host_by_its_drivers_own_version(
         ctypes.memmove(identity, uuid.UUID(UUID.removeprefix("GPU-")).bytes, 16)
 
     driver = SimpleNamespace(cuInit=int, cuDeviceGet=lambda *_: 0, cuDeviceGetUuid=name_card)
-    monkeypatch.setattr(rig.ctypes, "CDLL", lambda _: driver)
-    monkeypatch.setattr(rig.torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(rig, "describe_gpu", lambda _: H100)
-    monkeypatch.setattr(rig, "supported_cuda", lambda: "CUDA 13.0")
+    monkeypatch.setattr(on_gpu.ctypes, "CDLL", lambda _: driver)
+    monkeypatch.setattr(on_gpu.torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(on_gpu, "describe_gpu", lambda _: H100)
+    monkeypatch.setattr(on_gpu, "supported_cuda", lambda: "CUDA 13.0")
 
-    assert rig.identify_gpu() == UUID
-    assert rig.describe_host().software["driver_version"] == "580.95.05"
+    assert on_gpu.identify_gpu() == UUID
+    assert on_gpu.describe_host().software["driver_version"] == "580.95.05"
     assert occupancy.driver_version("GPU-unknown") == "unknown"

@@ -4,8 +4,8 @@ import pytest
 
 from autotune.codegen.builder import Builder
 from autotune.measure.worker import Worker
+from autotune.search.claims import Team
 from autotune.search.playoff import Judge
-from autotune.search.team import Team
 from autotune.search.tuner import Budget, Tally, Tuner
 from autotune.spaces.space import load_space
 from autotune.tables.store import Results
@@ -49,7 +49,7 @@ def test_a_wrong_a_faulting_and_a_hanging_kernel_each_cost_one_trial(tmp_path):
     with Builder() as builder, Worker(builder, limit_s=6) as worker:
         judge = Judge(load_space(OP, [file]), builder, worker, messages.append)
         tuner = Tuner(judge, team, Results(tmp_path / "results"), Budget(trials=4), [shape(2, 512, 1024)])
-        team.finish(tuner.steps(Tally()))
+        team.finish(tuner.tasks(Tally()))
 
     assert [row.config for row in tuner.rows()] == [{"bug": RIGHT}]
     wrong, fault, hang = sorted(message for message in messages if " failed: " in message)

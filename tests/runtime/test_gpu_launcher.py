@@ -11,7 +11,7 @@ from cuda.bindings import driver as cu
 
 import autotune
 from autotune.emit.cached import cached_package, import_package
-from autotune.measure import rig
+from autotune.measure import on_gpu
 from autotune.runtime import launcher
 from autotune.runtime.driver import checked
 from autotune.runtime.tensor_map import TensorMap
@@ -111,4 +111,4 @@ def test_the_driver_encodes_a_tensor_map_and_refuses_a_misaligned_tensor():
 
 
 def test_nvidia_smi_knows_the_card_and_its_driver():
-    assert int(rig.describe_host().software["driver_version"].partition(".")[0]) > 500
+    assert int(on_gpu.describe_host().software["driver_version"].partition(".")[0]) > 500

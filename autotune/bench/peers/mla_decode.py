@@ -26,7 +26,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Step:
+class DecodeInputs:
     q: Tensor
     cache: Tensor
     table: Tensor
@@ -45,7 +45,7 @@ class Step:
         return torch.arange(len(self.q) + 1, dtype=torch.int32, device=self.q.device) * stride
 
 
-def _adapter(prepare: Callable[[Any, Step], PeerCall | None]) -> Callable[..., PeerCall | None]:
+def _adapter(prepare: Callable[[Any, DecodeInputs], PeerCall | None]) -> Callable[..., PeerCall | None]:
     def by_keyword(
         library: Any,
         q: Tensor,
@@ -58,13 +58,13 @@ def _adapter(prepare: Callable[[Any, Step], PeerCall | None]) -> Callable[..., P
         **_: Any,
     ) -> PeerCall | None:
         masked = causal and q.shape[1] > 1
-        return prepare(library, Step(q, kv_cache, block_table, seq_lens, softmax_scale, masked, kv_scale))
+        return prepare(library, DecodeInputs(q, kv_cache, block_table, seq_lens, softmax_scale, masked, kv_scale))
 
     return by_keyword
 
 
 @_adapter
-def flash_mla(library: Any, step: Step) -> PeerCall | None:
+def flash_mla(library: Any, step: DecodeInputs) -> PeerCall | None:
     """With an e4m3 cache it takes only an e4m3 query, so it is less accurate than ours there."""
     if step.cache.shape[1] != FLASH_MLA_PAGE:
         return None
@@ -87,7 +87,7 @@ def flash_mla(library: Any, step: Step) -> PeerCall | None:
 
 
 @_adapter
-def flash_attention(library: Any, step: Step) -> PeerCall | None:
+def flash_attention(library: Any, step: DecodeInputs) -> PeerCall | None:
     """The rotary part goes in as q and k, and the latent part as qv and v."""
     if step.kv_scale is not None:
         return None
@@ -113,7 +113,7 @@ def _flashinfer_scratch(device: torch.device) -> Tensor:
 
 
 @_adapter
-def flashinfer(library: Any, step: Step) -> PeerCall | None:
+def flashinfer(library: Any, step: DecodeInputs) -> PeerCall | None:
     """Its plan holds the page table too."""
     if step.kv_scale is not None:
         return None

@@ -4,7 +4,7 @@ from ...runtime.cache.layout import GROUP
 from ...runtime.fp8_block_gemm.signature import SIGNATURE, form_facts
 from ...runtime.signature import Shape
 from ...workloads.models import Deployment
-from ..definition import Operation, Use, up_to
+from ..definition import Operation, Scope, Use, up_to
 
 TOKENS = (8, 16, 32, 64, 128, 256, 512, 1024, 4096, 16384)  # larger calls clamp to the top one
 QUICK_TOKENS = (16, 128, 16384)
@@ -27,8 +27,8 @@ def keys_for(deployment: Deployment) -> list[Shape]:
     return [{"n": n, "k": k, "dtype": deployment.dtype, "x_dtype": deployment.dtype} for n, k in sizes]
 
 
-def points(quick: bool, most_tokens: int | None) -> list[Shape]:
-    return [{"m": m} for m in up_to(QUICK_TOKENS if quick else TOKENS, most_tokens)]
+def grid(fixed: Shape, scope: Scope) -> list[Shape]:
+    return [{"m": m} for m in up_to(QUICK_TOKENS if scope.quick else TOKENS, scope.most_tokens)]
 
 
 def traffic(shape: Shape) -> int:
@@ -38,7 +38,7 @@ def traffic(shape: Shape) -> int:
 OPERATION = Operation(
     signature=SIGNATURE,
     keys_for=keys_for,
-    points=points,
+    grid=grid,
     forms=FORMS,
     flops=lambda shape: int(shape["m"] * shape["n"] * shape["k"]),  # half, as e4m3 has twice the floor's rate
     traffic=traffic,

@@ -3,7 +3,7 @@
 from ...runtime.qkv_a_gemm.signature import SIGNATURE
 from ...runtime.signature import Shape
 from ...workloads.models import Deployment
-from ..definition import Operation, up_to
+from ..definition import Operation, Scope, up_to
 
 # Dense where tiles change and we can beat cuBLAS. The top one is always tuned, because larger calls clamp to it.
 TOKENS = (
@@ -25,8 +25,8 @@ def further_keys(deployment: Deployment) -> list[Shape]:
     return [{"n": n, "k": k, "dtype": deployment.dtype} for n, k in sizes.values()]
 
 
-def points(quick: bool, most_tokens: int | None) -> list[Shape]:
-    return [{"m": m} for m in up_to(QUICK_TOKENS if quick else TOKENS, most_tokens)]
+def grid(fixed: Shape, scope: Scope) -> list[Shape]:
+    return [{"m": m} for m in up_to(QUICK_TOKENS if scope.quick else TOKENS, scope.most_tokens)]
 
 
 def traffic(shape: Shape) -> int:
@@ -37,7 +37,7 @@ OPERATION = Operation(
     signature=SIGNATURE,
     keys_for=keys_for,
     further_keys=further_keys,
-    points=points,
+    grid=grid,
     forms=({"dtype": "bf16"}, {"dtype": "fp16"}),
     flops=lambda shape: int(2 * shape["m"] * shape["n"] * shape["k"]),
     traffic=traffic,

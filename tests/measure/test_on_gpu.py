@@ -1,4 +1,4 @@
-"""What the rig runs and how it reads the times, on CPU tensors. Only the clock and the CUDA graphs are scripted."""
+"""What the GPU process runs and how it reads the times, on CPU tensors. The clock and the graphs are scripted."""
 
 from pathlib import Path
 from types import SimpleNamespace
@@ -8,7 +8,7 @@ import torch
 
 from autotune.bench import package
 from autotune.bench.peers import Peer
-from autotune.measure import floor, rig, timer
+from autotune.measure import floor, on_gpu, timer
 from autotune.measure.pinned import pinned
 from autotune.ops.mla_decode import problem as decode
 
@@ -35,7 +35,7 @@ def replays(monkeypatch):
     monkeypatch.setattr(timer, "interleave", lambda replays, turns, _: [[replay.us] * turns for replay in replays])
     monkeypatch.setattr(floor, "compute_floor_us", lambda flops: 1e-3)
     monkeypatch.setattr(floor, "reader", lambda folder: lambda source: None)
-    monkeypatch.setattr(rig, "_staged", [])
+    monkeypatch.setattr(on_gpu, "_staged", [])
     return made
 
 
@@ -43,14 +43,14 @@ def replays(monkeypatch):
 def test_only_a_kernel_that_is_slow_and_far_behind_gets_no_replay(replays, monkeypatch, glance_us, best_us, answer):
     monkeypatch.setattr(timer, "glance", lambda *_: glance_us)
 
-    assert (rig.trial(OP, SHAPE, KERNEL, best_us), len(replays)) == (answer, answer == 1)
+    assert (on_gpu.trial(OP, SHAPE, KERNEL, best_us), len(replays)) == (answer, answer == 1)
 
 
 @pytest.mark.parametrize(("bytes_per_us", "calls", "chained_us"), [(3e6, 201, 4), (100, 3, None)])
 def test_a_race_of_calls_that_read_much_is_short(replays, monkeypatch, bytes_per_us, calls, chained_us):
-    monkeypatch.setattr(rig, "BYTES_PER_US", bytes_per_us)
+    monkeypatch.setattr(on_gpu, "BYTES_PER_US", bytes_per_us)
 
-    race = rig.race(OP, SHAPE, [KERNEL], KERNEL, KERNEL)
+    race = on_gpu.race(OP, SHAPE, [KERNEL], KERNEL, KERNEL)
 
     assert race == ([(1, 0, chained_us)], (2, 0, None), 3)
     assert {replay.calls for replay in replays} == {calls}
@@ -61,7 +61,7 @@ def test_the_gpu_rests_for_longer_than_the_products_of_a_trial_or_a_race_take(re
     monkeypatch.setattr(timer, "interleave", lambda *arguments: rests.append(arguments[2]) or interleave(*arguments))
     monkeypatch.setattr(timer, "glance", lambda *_: 1.0)
 
-    rig.trial(OP, SHAPE, KERNEL, 1.0), rig.race(OP, SHAPE, [KERNEL], KERNEL, KERNEL)
+    on_gpu.trial(OP, SHAPE, KERNEL, 1.0), on_gpu.race(OP, SHAPE, [KERNEL], KERNEL, KERNEL)
 
     assert len(rests) == 3 and min(rests) > floor.compute_floor_us(0)
 

@@ -15,8 +15,8 @@ from autotune.runtime.layer.schedule import Options, Shape, schedule_for
 from autotune.tables.narrowing import narrowed
 from autotune.tables.store import Results
 from autotune.workloads.models import deploy
-from tests.company.conftest import DECODE, SWITCH
 from tests.fake_gpu.rig import GPU
+from tests.layer_tuning.conftest import DECODE, SWITCH
 
 GAINS = {
     "o:toy.id3": 5,

@@ -7,7 +7,7 @@ import importlib
 import pytest
 import torch
 
-from autotune.measure.layer_rig import arranged
+from autotune.measure.layer_on_gpu import arranged
 from autotune.ops.layer_step.steps import step_shapes
 from autotune.runtime import layer as names
 from autotune.runtime.launcher import describe_gpu

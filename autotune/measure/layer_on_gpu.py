@@ -20,7 +20,7 @@ from ..ops.problem import Function
 from ..runtime.launcher import describe_gpu
 from ..runtime.signature import Shape, describe
 from ..workloads.layer import LayerCall
-from . import floor, gate, layer_problem, rig, timer
+from . import floor, gate, layer_problem, on_gpu, timer
 from .reports import Failure, LayerRace, Race, Timing
 
 DEVICE = "cuda"
@@ -57,7 +57,7 @@ class Stage:
             {"layer": layers[i], **layer_problem.inputs(call, DEVICE, kinds[i % len(kinds)])} for i in range(count)
         ]
         flops = call.batch * call.q_len * sum(weight.numel() for weight in self.weights.values())  # at e4m3's rate
-        self.least_us = max(touched / rig.BYTES_PER_US, floor.compute_floor_us(flops))
+        self.least_us = max(touched / on_gpu.BYTES_PER_US, floor.compute_floor_us(flops))
 
     def error(self, function: Function) -> float:
         """Raises Wrong."""
@@ -67,8 +67,8 @@ class Stage:
 
     def timings(self, functions: Sequence[Function]) -> list[Timing]:
         """Each takes a set's layer and inputs. Only a decode step is short enough for chaining to matter."""
-        rounds = math.ceil(min(CALLS, rig.REPLAY_LIMIT_US / self.least_us) / len(self.sets))
-        is_decode, is_long = self.call.q_len == 1, self.least_us * len(self.sets) > rig.REPLAY_LIMIT_US
+        rounds = math.ceil(min(CALLS, on_gpu.REPLAY_LIMIT_US / self.least_us) / len(self.sets))
+        is_decode, is_long = self.call.q_len == 1, self.least_us * len(self.sets) > on_gpu.REPLAY_LIMIT_US
         replays = [
             timer.Replay(function, self.sets, rounds, chained=chained, own_pool=not is_decode)
             for chained in (False, True)[: 1 + is_decode]
@@ -76,7 +76,7 @@ class Stage:
         ]
         # Attention and 16-bit weights are more work than `least_us` counts, so prefill's rest follows a first time.
         rest_us = 0 if is_decode else timer.interleave(replays[:1], 1)[0][0]
-        samples = timer.interleave(replays, rig.LONG_RACE_TURNS if is_long else rig.RACE_TURNS, rest_us)
+        samples = timer.interleave(replays, on_gpu.LONG_RACE_TURNS if is_long else on_gpu.RACE_TURNS, rest_us)
         serial, chained = samples[: len(functions)], [*map(statistics.median, samples[len(functions) :])]
         overlapped: Sequence[float | None] = chained or [None] * len(functions)
         return [Timing(statistics.median(s), timer.spread(s), c) for s, c in zip(serial, overlapped, strict=True)]
@@ -127,7 +127,7 @@ def _stage(package: Path, reader: Path, *entries: tuple[str, Any]) -> tuple[Stag
     )
     sources = [{"source": torch.zeros(OPERATION.traffic(shape), dtype=torch.uint8, device=DEVICE)} for _ in stage.sets]
     [reads] = timer.interleave(
-        [timer.Replay(floor.reader(reader), sources, CALLS // len(sources) + 1)], rig.TRIAL_TURNS
+        [timer.Replay(floor.reader(reader), sources, CALLS // len(sources) + 1)], on_gpu.TRIAL_TURNS
     )
     return stage, max(statistics.median(reads), floor.compute_floor_us(OPERATION.flops(shape)))
 

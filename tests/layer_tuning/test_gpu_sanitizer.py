@@ -9,7 +9,7 @@ from autotune.measure.pinned import pinned
 from autotune.ops.problem import problem
 from autotune.runtime.launcher import describe_gpu
 from autotune.runtime.layer.signature import FUSES
-from tests.company.test_fused_kernels import CASES, sampled
+from tests.layer_tuning.test_fused_kernels import CASES, sampled
 from tests.sanitizer import MARKS, require_clean
 
 pytestmark = MARKS
@@ -23,7 +23,7 @@ def test_no_fused_kernel_strays_or_races(builder, tool):
         jobs += [
             (space.op.name, str(builder.build(space, one, top, 90).result().folder), shape) for one in kernels[-1:]
         ]
-    require_clean(tool, "tests.company.test_gpu_sanitizer", jobs)
+    require_clean(tool, "tests.layer_tuning.test_gpu_sanitizer", jobs)
 
 
 if __name__ == "__main__":

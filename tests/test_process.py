@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from autotune.child import Child, ChildFailed
 from autotune.errors import UserError
 from autotune.ops import operation
+from autotune.process import Child, ChildFailed
 from tests.fake_gpu.card import children, is_alive, wait_until
 
 LIMIT_S = 60
@@ -82,7 +82,7 @@ def test_a_time_out_also_ends_what_the_child_started(child):
 
 def test_a_busy_child_ends_with_a_killed_parent():
     program = (
-        "import os, time; from autotune.child import Child; child = Child(); pid = child.call(60, os.getpid);"
+        "import os, time; from autotune.process import Child; child = Child(); pid = child.call(60, os.getpid);"
         "child.call(600, time.sleep, 600, meanwhile=lambda: print(pid, flush=True))"
     )
     with subprocess.Popen(

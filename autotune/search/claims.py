@@ -1,4 +1,4 @@
-"""How workers share a job. Each goes through the same steps, and puts off those that another has claimed."""
+"""How workers share a job. Each goes through the same tasks, and puts off those that another has claimed."""
 
 import contextlib
 import fcntl
@@ -13,7 +13,7 @@ from ..tables.format import Result
 from .study import Study
 from .trials import check_time
 
-Step = Callable[[], bool]  # does its work and gives True, or gives False if it must wait for another worker
+Task = Callable[[], bool]  # does its work and gives True, or gives False if it must wait for another worker
 
 PAUSE_S = 0.2
 
@@ -24,11 +24,11 @@ class Team:
     def __init__(self, say: Callable[[str], None], deadline: float = math.inf) -> None:
         self._say, self._deadline = say, deadline
 
-    def finish(self, steps: Iterable[Step]) -> None:
-        """Raises OutOfTime at the deadline. A worker that is alone takes the steps in order."""
-        put_off: list[Step] = []
-        for step in steps:
-            put_off = self._attempt_each([*put_off, step])
+    def finish(self, tasks: Iterable[Task]) -> None:
+        """Raises OutOfTime at the deadline. A worker that is alone takes the tasks in order."""
+        put_off: list[Task] = []
+        for task in tasks:
+            put_off = self._attempt_each([*put_off, task])
         if put_off:
             self._say("Waiting for the shapes that other workers are tuning.")
         while put_off:
@@ -36,11 +36,11 @@ class Team:
             check_time(self._deadline)
             put_off = self._attempt_each(put_off)
 
-    def _attempt_each(self, steps: list[Step]) -> list[Step]:
-        return [step for step in steps if not self._attempt(step)]
+    def _attempt_each(self, tasks: list[Task]) -> list[Task]:
+        return [task for task in tasks if not self._attempt(task)]
 
-    def _attempt(self, step: Step) -> bool:
-        return step()
+    def _attempt(self, task: Task) -> bool:
+        return task()
 
     @contextlib.contextmanager
     def claim(self, name: str) -> Iterator[bool]:

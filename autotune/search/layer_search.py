@@ -18,10 +18,10 @@ from ..spaces.space import Candidate, Space
 from ..tables.arrangements import ABSORB_UP_TO, SWITCH, Arrangement, arrangement_of, variant_of, without_replaced
 from ..tables.format import Result, StepKernel, slug
 from ..tables.store import Results
+from .claims import Task, Team
 from .edge_rows import with_searched_row
 from .playoff import HOLDERS_MARGIN, LEAST_MARGIN
 from .study import study_name, trial_count
-from .team import Step, Team
 from .trials import check_time
 from .tuner import Budget, Place, Tally, Tuner
 
@@ -51,7 +51,7 @@ class LayerTuner:
     def rows(self) -> list[Result]:
         return self._decided
 
-    def steps(self, tally: Tally) -> Iterator[Step]:
+    def tasks(self, tally: Tally) -> Iterator[Task]:
         """They raise OutOfTime at the deadline."""
         return (functools.partial(self._settle, shape, tally) for shape in self._shapes)
 
