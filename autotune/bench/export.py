@@ -115,7 +115,7 @@ class Export:
             return []
         if path == paths[0] and not _has_pyarrow():
             raise UserError(f"cannot add to {path} without pyarrow. Run `pip install pyarrow`, or give a new folder.")
-        sheet = read_sheet(path, ["op_name"])
+        sheet = read_sheet(path, ["op_name"], KINDS)
         return [_stored_cells(kind, Row(sheet, place), place) for place in sheet]
 
     def _merge(self, kind: Kind, new: list[Cells]) -> list[Path]:

@@ -22,7 +22,7 @@ class Request(NamedTuple):
 
 def read_workload(path: Path, sizes: Mapping[str, Collection[str]], say: Callable[[str], None]) -> list[Request]:
     """`sizes` has the names that each operation takes."""
-    sheet = read_sheet(path, ("op", "op_name"))
+    sheet = read_sheet(path, ("op", "op_name"), {*sizes, *READERS})
     if not sheet:
         raise UserError(f"{path} has no row below its header. Add one for each shape.")
     if any("op" in row for row in sheet.values()) or "op_name" not in sheet.columns:

@@ -14,7 +14,6 @@ from ..errors import UserError
 from ..files import read_text
 
 DELIMITERS = ",;\t|"
-LEAST_CELLS = 4  # of a row: an operation and its sizes
 PARQUET_SUFFIXES = (".parquet", ".pq")
 MAX_PARQUET_CELLS = 1 << 23  # a small file can hold any number of them
 
@@ -29,9 +28,9 @@ class Sheet(dict[str, dict[str, str]]):
         super().__init__((place, _row(self.columns, cells, place)) for place, cells in rows)
 
 
-def read_sheet(path: Path, landmarks: Collection[str]) -> Sheet:
-    """The header is the first line with a `landmarks` column."""
-    sheet = _read_parquet(path) if path.suffix.lower() in PARQUET_SUFFIXES else _read_csv(path, landmarks)
+def read_sheet(path: Path, landmarks: Collection[str], ops: Collection[str]) -> Sheet:
+    """The header is the first line with a `landmarks` column. A row that matters names one of `ops`."""
+    sheet = _read_parquet(path) if path.suffix.lower() in PARQUET_SUFFIXES else _read_csv(path, landmarks, ops)
     if sheet is None or not set(sheet.columns) & set(landmarks):
         raise UserError(
             f"{path} has no column named {' or '.join(landmarks)}. Start it with a header such as op,m,n,k."
@@ -65,11 +64,11 @@ class _Record(NamedTuple):
     flaw: str | None  # with the fix
 
 
-def _read_csv(path: Path, landmarks: Collection[str]) -> Sheet | None:
+def _read_csv(path: Path, landmarks: Collection[str], ops: Collection[str]) -> Sheet | None:
     """A header that starts with # counts only where there is no other."""
     text, marked = read_text(path), None
     for delimiter in (one for one in DELIMITERS if one in text):
-        records = _records(path, text, delimiter)
+        records = _records(path, text, delimiter, ops)
         for header in records:
             if len(header.cells) > 1 and not set(landmarks).isdisjoint(_header_names(header.cells)):
                 if not header.cells[0].startswith("#"):
@@ -78,17 +77,17 @@ def _read_csv(path: Path, landmarks: Collection[str]) -> Sheet | None:
     if not marked:
         return None
     header, delimiter = marked
-    return _sheet(header, itertools.dropwhile(header.__ne__, _records(path, text, delimiter)), landmarks)
+    return _sheet(header, itertools.dropwhile(header.__ne__, _records(path, text, delimiter, ops)), landmarks)
 
 
-def _records(path: Path, text: str, delimiter: str) -> Iterator[_Record]:
+def _records(path: Path, text: str, delimiter: str, ops: Collection[str]) -> Iterator[_Record]:
     """Those that are not blank. Under the wrong delimiter any may have a flaw, so none is raised here."""
     lines = io.StringIO(text, newline="").readlines()
     reader, start = csv.reader([*lines, ""], delimiter=delimiter, skipinitialspace=True), 1
     try:
         for cells in reader:
             is_open = reader.line_num > len(lines) and bool(cells)
-            if is_open or (reader.line_num > start and any(_holds_a_row(cell, delimiter) for cell in cells)):
+            if is_open or (reader.line_num > start and any(_holds_a_row(cell, delimiter, ops) for cell in cells)):
                 yield _Record(
                     f"{path}:{start}", cells, 'a quote opens here and is not closed. Close it, or remove the "'
                 )
@@ -99,11 +98,11 @@ def _records(path: Path, text: str, delimiter: str) -> Iterator[_Record]:
         yield _Record(f"{path}:{start}", [], f"not valid CSV: {error}. Look for a quote that is not closed")
 
 
-def _holds_a_row(cell: str, delimiter: str) -> bool:
+def _holds_a_row(cell: str, delimiter: str, ops: Collection[str]) -> bool:
     """A note may run over several lines. But so does a stray quote, as far as the next one, and hides the rows."""
-    lines = ([part.strip() for part in line.split(delimiter)] for line in cell.splitlines())
-    rows = (parts for parts in lines if len(parts) >= LEAST_CELLS and any(map(str.isidentifier, parts)))
-    return len(cell.splitlines()) > 1 and any(any(map(str.isdecimal, parts)) for parts in rows)
+    lines = cell.lower().splitlines()
+    parts = (part for line in lines if delimiter in line for part in line.split(delimiter))
+    return lines != [cell.lower()] and any(part.strip() in ops for part in parts)
 
 
 def _sheet(header: _Record, records: Iterable[_Record], landmarks: Collection[str]) -> Sheet:

@@ -206,6 +206,9 @@ def test_our_table_is_read_as_people_save_it(listed, table, text, encoding):
         ("op,m,n,k,dtype\nqkv_a_gemm,1,2,3,int4", "shapes.csv:2: unknown dtype 'int4'"),
         ('op,m,n,k,note\nqkv_a_gemm,1,64,64,"long chat\nqkv_a_gemm,8,128,64,b', "shapes.csv:2: a quote opens here"),
         ('op,m,n,k,note\nqkv_a_gemm,1,64,64,"chat\nqkv_a_gemm,8,128,64,b"\n', "shapes.csv:2: a quote opens here"),
+        ('op,m,n,k,note\nqkv_a_gemm,1,64,64,"chat\nqkv_a_gemm,8.0,128.0,64.0,5" b', "shapes.csv:2: a quote opens here"),
+        ('op,model,note\nlayer,deepseek-v3,"chat\nLayer,kimi-k2,5"', "shapes.csv:2: a quote opens here"),
+        ('note,op,m,n,k\n"chat,qkv_a_gemm,1,64,64\n5",qkv_a_gemm,8,64,64', "shapes.csv:2: a quote opens here"),
         ('op,m,n,k,"note\nqkv_a_gemm,1,64,64', "shapes.csv:1: a quote opens here"),
         pytest.param('op,m,n,k\n"' + "qkv_a_gemm,1,2,3\n" * 9000, "shapes.csv:2: not valid CSV", id="a long quote"),
         (BMM.replace(",48,", ",many,"), "shapes.csv:3: num_tokens is 'many'"),
@@ -264,6 +267,7 @@ def test_no_flag_of_any_command_keeps_only_its_last_value(cli):
         ("# op,m,n,k\nqkv_a_gemm,1,64,64\n# qkv_a_gemm,2,64,64", [1]),
         ("# one, op, a row\nm,op,n,k\n#2,qkv_a_gemm,64,64\n1,qkv_a_gemm,64,64", [1]),
         ('op,note,m,n,k\nqkv_a_gemm,"batches:\n1, 8, 32, 64",1,64,64\nqkv_a_gemm,5" disk,2,64,64', [1, 2]),
+        ('op,m,n,k,note\nqkv_a_gemm,1,64,64,"tried\nbatches, 1, 2, 4, 8"', [1]),
         ('"op";"m";"n";"k";"a, b"\n"qkv_a_gemm";"1";"64";"64";"x,""y"', [1]),
     ],
 )
