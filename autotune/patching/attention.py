@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..runtime.cache.layout import PAGE_SIZE, WIDTH
 from .steps import ForwardPass
+from .support import check_part
 from .tying import Projection, Tied, views_of
 
 NO_TRAINING = "a patched model is for inference, and its attention has no {}. Train the model before it is patched."
@@ -27,6 +28,10 @@ class _NoGradient(torch.autograd.Function):
         raise RuntimeError(NO_TRAINING.format("gradient"))
 
 
+def _is_bare(module: torch.nn.Module) -> bool:
+    return not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
 class LatentAttention(torch.nn.Module):
     """Its parameters have the checkpoint's names, and are the truth. The layer is no submodule: it follows them."""
 
@@ -37,12 +42,21 @@ class LatentAttention(torch.nn.Module):
         self.tied: Tied | None = None
         for name, module in stock.named_children():  # transformers makes a draft layer's norms of these norms' class
             self.add_module(name, module if "norm" in name else Projection(module))
+        self.part_classes = {type(part) for part in self.children()}
 
     def new_layer(self, dtype: torch.dtype | None = None) -> Any:
         return self.layer_class.from_state_dict(self.layer_config, self.state_dict(), eps=self.eps, dtype=dtype)
 
+    def _check_parts(self) -> None:
+        """They never run, so a hook or a wrapper that came after patching would be ignored. Every step asks."""
+        for name, part in self._modules.items():
+            if part is not None and not (type(part) in self.part_classes and _is_bare(part)):
+                place = f"layers[{self.index}].self_attn.{name}"
+                check_part(part, place, self.layer_config["model_type"], Projection)
+
     def current(self, dtype: torch.dtype) -> Tied:
         """Parameters that were assigned may be shared with a trainer, so they are left in that memory."""
+        self._check_parts()
         if not (self.tied and self.tied.holds(self) and self.tied.dtype == dtype):
             self.tied = Tied(self, self.new_layer(dtype), takes_over=False)
         return self.tied

@@ -49,22 +49,29 @@ def check_stock(decoder: Any) -> None:
 
 
 def _check_attention(attention: torch.nn.Module, place: str, model_type: str) -> None:
-    """Only its tensors are carried over, so whatever else a module does would be lost."""
-    parts: dict[str, tuple[torch.nn.Module, tuple[str, ...]]] = {}
-    parts[place] = attention, (_stock_name(model_type, "Attention"),)
-    for name, child in attention.named_children():
-        parts[f"{place}.{name}"] = child, (_stock_name(model_type, "RMSNorm"),) if "norm" in name else PROJECTIONS
-    for name, (module, allowed) in parts.items():
-        if _full_name(module) not in allowed:
-            raise ValueError(
-                f"{name} is a {_full_name(module)}, which the layer cannot stand in for. "
-                "Merge any adapter, and load attention in 16 bits or block fp8."
-            )
-        if any(type(parameter) is not torch.nn.Parameter for parameter in module.parameters(recurse=False)):
-            raise ValueError(f"{name} has sharded or quantised tensors. Load the model with plain ones, on one device.")
-        hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-        if "forward" in vars(module) or not all(map(_only_records, hooks)):
-            raise ValueError(f"{name} has a hook or a forward of its own, which the layer would not run. Remove it.")
+    _check_module(attention, place, (_stock_name(model_type, "Attention"),))
+    for name, part in attention.named_children():
+        check_part(part, f"{place}.{name}", model_type)
+
+
+def check_part(part: torch.nn.Module, place: str, model_type: str, *also: type) -> None:
+    """A norm or a projection of an attention module. It may be of a stock class, or one of `also`."""
+    stock = (_stock_name(model_type, "RMSNorm"),) if "norm" in place else PROJECTIONS
+    _check_module(part, place, (_full_name(part),) if type(part) in also else stock)
+
+
+def _check_module(module: torch.nn.Module, place: str, allowed: tuple[str, ...]) -> None:
+    """Only its tensors reach the layer, so whatever else a module does would be lost."""
+    if _full_name(module) not in allowed:
+        raise ValueError(
+            f"{place} is a {_full_name(module)}, which the layer cannot stand in for. "
+            "Merge any adapter, and load attention in 16 bits or block fp8."
+        )
+    if any(type(parameter) is not torch.nn.Parameter for parameter in module.parameters(recurse=False)):
+        raise ValueError(f"{place} has sharded or quantised tensors. Load the model with plain ones, on one device.")
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    if "forward" in vars(module) or not all(map(_only_records, hooks)):
+        raise ValueError(f"{place} has a hook or a forward of its own, which the layer would not run. Remove it.")
 
 
 def _only_records(hook: object) -> bool:

@@ -5,6 +5,7 @@ import io
 
 import pytest
 import torch
+from torch.nn.utils import prune
 
 import autotune
 from tests.layer.serving import error
@@ -59,6 +60,39 @@ def test_new_weights_reach_attention(pair, new, way):
     assert_serves(model, pair[1])
     WAYS[way](model, state_of(new))
     assert_serves(model, new)
+
+
+class Doubled(torch.nn.Module):
+    def __init__(self, projection):
+        super().__init__()
+        self.weight = projection.weight
+
+    def forward(self, x):
+        return 2 * x @ self.weight.T
+
+
+UNRUN = {
+    "o_proj has a hook": lambda attention: attention.o_proj.register_forward_hook(lambda _, inputs, out: 2 * out),
+    "kv_b_proj has a hook": lambda attention: prune.l1_unstructured(attention.kv_b_proj, "weight", 0.5),
+    "kv_a_layernorm has a hook or a forward": lambda attention: setattr(attention.kv_a_layernorm, "forward", abs),
+    "o_proj is a .*Doubled": lambda attention: setattr(attention, "o_proj", Doubled(attention.o_proj)),
+}
+
+
+@pytest.mark.parametrize("message", UNRUN)
+def test_a_change_that_the_layer_would_not_run_is_refused(pair, message):
+    model = copy.deepcopy(pair[0])
+    assert_serves(model, pair[1])
+    UNRUN[message](model.model.layers[1].self_attn)
+    with pytest.raises(ValueError, match=rf"layers\[1\].self_attn.{message}"):
+        model(prompts(6, 2)[0])
+
+
+def test_a_stock_projection_can_take_the_place_of_one(pair, new):
+    model, stock = map(copy.deepcopy, pair[:2])
+    stock.model.layers[1].self_attn.o_proj = projection = new.model.layers[1].self_attn.o_proj
+    model.model.layers[1].self_attn.o_proj = copy.deepcopy(projection).half()
+    assert_serves(model, stock)
 
 
 def reloaded(model):
@@ -147,7 +181,7 @@ def test_a_state_with_each_layers_own_tensors_is_loaded(kernels, pair, new):
 def test_a_module_that_replaces_a_projection_is_not_passed_over(pair):
     attention = (model := copy.deepcopy(pair[0])).model.layers[0].self_attn
     attention.o_proj = torch.nn.Sequential(attention.o_proj)
-    with pytest.raises(ValueError, match=r"'o_proj.weight'\] is missing"):
+    with pytest.raises(ValueError, match=r"o_proj is a .*Sequential"):
         model(prompts(3)[0])
 
 
