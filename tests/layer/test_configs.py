@@ -31,7 +31,8 @@ IGNORED = {
     "use_gemma_norm": True, "learnable_sink": True, "gating_type": "headwise", "kv_sharing_modes": ["reuse"],
     "index_init_tokens": 4, "index_local_tokens": 8, "index_kpool": 4, "indexer_norm_type": "rms", "cli_factor": 2,
     "dsa_config": {}, "per_layer_config": {"1": {}}, "pruned_heads": {"0": [1]}, "position_embedding_type": "alibi",
-    "moe_attention_heads": 2, "useRoPE": False, "head_temperature": 2.0,
+    "moe_attention_heads": 2, "useRoPE": False, "head_temperature": 2.0, "use_dynamic_ntk": True, "use_logn": True,
+    "temperature_tuning": True,
 }  # fmt: skip
 
 
@@ -88,6 +89,7 @@ def test_keys_that_change_nothing_pass(load):
         "layer_types": ["full_attention"], "rope_scaling": yarn(40) | {"apply_yarn_scaling": True, "new": None},
         "moe_router_scaling_factor": 2.5, "use_expert_bias": True, "image_token_index": 9, "unsloth_fixed": True,
         "vision_config": {"num_attention_heads": 4, "rope_theta": 100}, "id2label": {0: "attention"},
+        "base_model_tp_plan": {"layers.*.self_attn.q_b_proj": "colwise"}, "use_flash_attn": True,
     }  # fmt: skip
     layer, plain = load({"text_config": CONFIG | keys, "rope_theta": 1e4}, WEIGHTS), load(CONFIG, WEIGHTS)
     assert (layer.shape, contents(layer)) == (plain.shape, contents(plain))

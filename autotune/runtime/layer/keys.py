@@ -12,6 +12,7 @@ from .settings import Settings
 # These always mean attention.
 ATTENTION = re.compile(
     r"att(n|ention)|rope|rotary|neox|yarn|mscale|alibi|window|sliding|sink|causal|bidirectional|indexer|qk|lora|llama_4"
+    r"|(^|_)(ntk|logn)|temperature_tuning"
     r"|(^|_)(mla|gqa|mqa|swa|[dn]sa|sdsa|nope|kv|q|query|theta|cli|prefix_lm)(_|$)|^index_"
     r"|per_layer|layer_types|layers_block_type|block_configs|source_layer"
 )
@@ -26,7 +27,7 @@ OTHER_PARTS = re.compile(
 # These have attention of their own, or names that are no keys.
 APART = re.compile(
     r"^(vision|image|video|audio|vt|mm|projector|projection)_"
-    r"|^(mlp_layer_types|auto_map|id2label|label2id|task_specific_params|quantization_config)$"
+    r"|^(mlp_layer_types|auto_map|id2label|label2id|task_specific_params|quantization_config|base_model_.*_plan)$"
 )
 
 # No value of these changes what attention gives in inference.
@@ -35,6 +36,7 @@ HARMLESS = (
     "_attn_implementation_autoset", "_attn_implementation_internal", "ignore_keys_at_rope_validation",
     "max_position_embeddings", "rms_norm_eps", "norm_topk_prob", "topk_group", "topk_method", "top_k", "ignore_index",
     "first_k_dense_replace", "use_unified_vision_chunk", "index_share_for_mtp_iteration",
+    "use_flash_attn", "use_flash_attention", "use_flash_attention_2", "_flash_attn_2_enabled",
 )  # fmt: skip
 # The values at which other keys change nothing. For a key that is not here, that is null alone.
 _OFF = (None, False)
