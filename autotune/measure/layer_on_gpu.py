@@ -101,7 +101,7 @@ def guarded(measure: Callable[[], Answer]) -> Answer | Failure | None:
 def arranged(package: Any, shape: Shape, folders: Mapping[str, Path]) -> Function:
     """The package's own layer, under a table whose one row names those kernels."""
     rows, usual = importlib.import_module(f"{package.__name__}.runtime.layer.rows"), package.MLALayer.kernels
-    row = rows.DecodeRow(shape["batch"], shape["kv_len"], {step: str(folder) for step, folder in folders.items()})
+    row = rows.DecodeRow(*OPERATION.sizes(shape).values(), {step: str(folder) for step, folder in folders.items()})
     catalog = {describe_gpu(0): [rows.LayerRows(OPERATION.key(shape), [row])]}
     kernels = usual._replace(table=type(usual.table)(catalog, usual.table.dispatchers))
 

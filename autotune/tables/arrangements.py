@@ -94,7 +94,8 @@ def layer_catalog(layers: Layers, listings: Mapping[str, Listing]) -> LayerCatal
             kernels[step] = listing.order(candidate, listing.space.op.form(shapes[step]), gpu.arch)
         kv_len = int(row.shape["kv_len"])
         is_unbounded = kv_len >= UNBOUNDED and row.variant != SWITCH  # it was timed on lengths of every kind
-        return DecodeRow(int(row.shape["batch"]), MAX_POSITIONS if is_unbounded else kv_len, kernels)
+        q_len, batch = int(row.shape["q_len"]), int(row.shape["batch"])
+        return DecodeRow(q_len, batch, MAX_POSITIONS if is_unbounded else kv_len, kernels)
 
     catalog: dict[Gpu, list[LayerRows]] = {}
     for is_own, _, table in layers.each():

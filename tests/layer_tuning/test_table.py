@@ -171,7 +171,7 @@ def test_a_row_whose_kernel_is_gone_leaves_its_calls_to_the_shipped_row(company,
     sys.modules["with_a_gap"].__path__ = [str(tmp_path / "out" / "with_a_gap")]
     own, beneath = runpy.run_module("with_a_gap.table")["LAYER_STEP"][GPU]
     assert (own.is_own, own.decode, beneath.is_own) == (True, (), False)
-    assert rows_on({GPU: [own, beneath]}, own.key, GPU).decode_row(8, 1024).kernels.keys() == {"q_b", "o", "attend"}
+    assert rows_on({GPU: [own, beneath]}, own.key, GPU).decode_row(1, 8, 1024).kernels.keys() == {"q_b", "o", "attend"}
 
 
 def test_a_shape_that_does_not_fit_is_named(company):
@@ -198,13 +198,22 @@ def test_a_model_keeps_its_shipped_rows_whatever_the_tensor_parallel_size(model,
 
 
 @pytest.mark.parametrize(
-    ("batch", "kv_len", "row"), [(1, 10, (1, 1024)), (2, 1025, (8, 8192)), (8, 8193, None), (9, 10, None)]
+    ("call", "row"),
+    [((1, 1, 10), (1, 1, 1024)), ((1, 2, 1025), (1, 8, 8192)), ((1, 8, 8193), None), ((1, 9, 10), None)],
 )
-def test_a_call_rounds_up_and_is_never_clamped(batch, kv_len, row):
-    rows = LayerRows({}, [DecodeRow(batch, kv_len, {}) for batch in (1, 8) for kv_len in (1024, 8192)])
-    found = rows_on({GPU._replace(name="Its Twin"): [rows]}, {}, GPU).decode_row(batch, kv_len)
-    assert (found and found[:2]) == row
+def test_a_call_rounds_up_and_is_never_clamped(call, row):
+    rows = LayerRows({}, [DecodeRow(1, batch, kv_len, {}) for batch in (1, 8) for kv_len in (1024, 8192)])
+    found = rows_on({GPU._replace(name="Its Twin"): [rows]}, {}, GPU).decode_row(*call)
+    assert (found and found[:3]) == row
     assert not rows_on({GPU._replace(sms=1): [rows]}, {}, GPU).decode
+
+
+@pytest.mark.parametrize(("q_len", "row"), [(1, (1, 32, 8192)), (2, None), (3, (3, 8, 1024)), (4, (4, 32, 8192))])
+def test_a_call_gets_only_a_row_of_its_own_q_len(q_len, row):
+    own = LayerRows({}, [DecodeRow(3, 8, 1024, {})], is_own=True)
+    shipped = LayerRows({}, [DecodeRow(1, 32, 8192, {}), DecodeRow(4, 32, 8192, {})])
+    found = rows_on({GPU: [own, shipped]}, {}, GPU).decode_row(q_len, 2, 100)
+    assert (found and found[:3]) == row
 
 
 @pytest.mark.parametrize("limit", [64, 384])

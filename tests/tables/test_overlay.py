@@ -158,7 +158,7 @@ def test_the_shipped_row_serves_where_the_users_kernel_is_gone_or_declines_the_c
 
 
 def layer_rows(origin, places, switches=()):
-    decode = [DecodeRow(*place, {"from": origin}) for place in sorted(places)]
+    decode = [DecodeRow(1, *place, {"from": origin}) for place in sorted(places)]
     return LayerRows({}, decode, [SwitchRow(*switch) for switch in switches], is_own=origin == "own")
 
 
@@ -169,15 +169,15 @@ def test_the_layer_too_keeps_its_shipped_row_or_moves_to_one_between_the_call_an
     catalog = shipped | {card: [layer_rows("own", places), *shipped.get(card, ())]}
 
     for gpu, batch, kv_len in itertools.product((H100, H200), range(1, 9), range(1, 5)):
-        before, after = (rows_on(one, {}, gpu).decode_row(batch, kv_len) for one in (shipped, catalog))
+        before, after = (rows_on(one, {}, gpu).decode_row(1, batch, kv_len) for one in (shipped, catalog))
         assert batch <= after.batch <= before.batch and kv_len <= after.kv_len <= before.kv_len
         assert after == before or (after.kernels["from"] == "own" and card in (gpu, H100))
-        assert gpu != card or (batch, kv_len) not in places or after == (batch, kv_len, {"from": "own"})
+        assert gpu != card or (batch, kv_len) not in places or after == (1, batch, kv_len, {"from": "own"})
 
 
 def test_a_layer_whose_tuning_was_cut_short_borrows_the_rest():
     whole = layer_rows("shipped", [(1, 9), (8, 9)], [(2048, 192), (32768, 256)])
     rows = rows_on({H100: [whole], H200: [layer_rows("own", [(1, 9)], [(2048, 128)])]}, {}, H200)
 
-    assert [rows.decode_row(batch, 9).kernels["from"] for batch in (1, 2)] == ["own", "shipped"]
+    assert [rows.decode_row(1, batch, 9).kernels["from"] for batch in (1, 2)] == ["own", "shipped"]
     assert [rows.switch_row(kv_len).q_len for kv_len in (100, 2049, 10**6)] == [128, 256, 256]

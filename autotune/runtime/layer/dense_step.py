@@ -37,9 +37,9 @@ class DenseStep(Step):
         if schedule.passes:
             _, q, plan = self.prepare(schedule)
             return self.output(self.expanded(q, plan, schedule), out)
-        is_decode = schedule.q_len == 1 and kv_len <= MOST_FUSED_KEYS
-        if rows and is_decode and rows_are_aligned(hidden) and rows_are_aligned(kv_cache):
-            self.chosen = self.kernels.table.chosen(rows, max(tokens, batch), kv_len)
+        if rows and kv_len <= MOST_FUSED_KEYS and rows_are_aligned(hidden) and rows_are_aligned(kv_cache):
+            sequences = max(-(-tokens // schedule.q_len), batch)
+            self.chosen = self.kernels.table.chosen(rows, schedule.q_len, sequences, kv_len)
         queries = self.fused_queries(kv_len) if "queries" in self.chosen else self.queries(schedule)
         attend = self.fused_attention if "attend" in self.chosen else self.attention
         return self.output(attend(queries, kv_len), out)

@@ -8,6 +8,7 @@ from ..signature import Shape
 
 
 class DecodeRow(NamedTuple):
+    q_len: int  # the only one that it serves
     batch: int  # the most that it serves, like kv_len
     kv_len: int
     kernels: Mapping[str, str]  # by step. One that is left out runs as it would outside the layer.
@@ -29,15 +30,13 @@ class LayerRows(NamedTuple):
     is_own: bool = False  # a user's row serves only where it is as near to the call as the one beneath
     beneath: "LayerRows | None" = None  # what would serve without these
 
-    def decode_row(self, batch: int, kv_len: int) -> DecodeRow | None:
+    def decode_row(self, q_len: int, batch: int, kv_len: int) -> DecodeRow | None:
         """Nothing is clamped: a kernel that was chosen for short sequences can be slower than no row."""
-        least = next((row.batch for row in self.decode if row.batch >= batch), None)
-        found = next((row for row in self.decode if row.batch == least and row.kv_len >= kv_len), None)
-        if (found and not self.is_own) or not (base := self.beneath and self.beneath.decode_row(batch, kv_len)):
+        rows = [row for row in self.decode if row.q_len == q_len and row.batch >= batch]
+        found = next((row for row in rows if row.batch == rows[0].batch and row.kv_len >= kv_len), None)
+        if (found and not self.is_own) or not (base := self.beneath and self.beneath.decode_row(q_len, batch, kv_len)):
             return found
-        return next(
-            (r for r in self.decode if batch <= r.batch <= base.batch and kv_len <= r.kv_len <= base.kv_len), base
-        )
+        return next((row for row in rows if row.batch <= base.batch and kv_len <= row.kv_len <= base.kv_len), base)
 
     def switch_row(self, kv_len: int) -> SwitchRow | None:
         base = self.beneath.switch_row(kv_len) if self.beneath and (self.is_own or not self.switches) else None

@@ -8,7 +8,7 @@ from . import TABLE
 
 class Call(NamedTuple):
     q_len: int
-    batch: int  # or the rows of hidden, if those are more
+    batch: int  # or the sequences that the rows of hidden would fill, if those are more
     kv_len: int
     n: int  # QKV-A's sizes
     k: int

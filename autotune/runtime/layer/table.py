@@ -48,8 +48,8 @@ class LayerTable:
             self._rows[key, index] = rows_on(self.catalog, dict(zip(SIGNATURE.keys, key, strict=True)), gpu)
         return self._rows[key, index]
 
-    def chosen(self, rows: LayerRows, batch: int, kv_len: int) -> Chosen:
-        row = rows.decode_row(batch, kv_len)
+    def chosen(self, rows: LayerRows, q_len: int, batch: int, kv_len: int) -> Chosen:
+        row = rows.decode_row(q_len, batch, kv_len)
         kernels = row.kernels.items() if row else ()
         return {step: self._functions.get(kernel) or self._open(rows, step, kernel) for step, kernel in kernels}
 
