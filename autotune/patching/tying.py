@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from ..runtime.cache.layout import GROUP, WIDTH
 from ..runtime.cache.scaled import E4M3
@@ -49,6 +50,13 @@ def views_of(layer: Any, attention: torch.nn.Module) -> dict[str, Tensor]:
     return views
 
 
+def _as_a_whole(view: Tensor) -> Tensor:
+    """The same memory, as a storage of its own. Savers take parameters that share one for tied, and keep only one."""
+    if view.nbytes == view.untyped_storage().nbytes():
+        return view
+    return from_dlpack(to_dlpack(view.view(torch.uint8))).view(view.dtype)
+
+
 def _addresses(attention: torch.nn.Module) -> list[int]:
     """Every step asks, and parameters() would take five times as long."""
     parts = filter(None, attention._modules.values())
@@ -75,7 +83,7 @@ class Tied:
             if parameter.dtype == E4M3 != view.dtype:
                 widened[name.removesuffix(".weight")] = view
             elif takes_over and parameter.dtype == view.dtype:
-                parameter.data = view
+                parameter.data = _as_a_whole(view)
             else:
                 self.copied.append((view, parameter))
         self.widened = [(copy, _matrix(attention.get_submodule(name))) for name, copy in widened.items()]

@@ -166,6 +166,16 @@ def test_a_patched_model_saves_the_stock_checkpoint(kernels, new, tmp_path, patc
     torch.testing.assert_close(saved.half().state_dict(), state_of(new), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("stored", [lambda model: copy.deepcopy(model).half(), fp8_model], ids=["16 bits", "fp8"])
+def test_a_saver_that_drops_tied_weights_keeps_them_all(kernels, new, tmp_path, stored):
+    """It looks for tensors with one storage, as accelerate does."""
+    safetensors, stock = pytest.importorskip("safetensors.torch"), stored(new)
+    model = autotune.patch_transformers(copy.deepcopy(stock), kernels)
+    safetensors.save_model(model, tmp_path / "model.safetensors")
+    saved = safetensors.load_file(tmp_path / "model.safetensors")
+    torch.testing.assert_close(saved, dict(stock.state_dict()), rtol=0, atol=0)
+
+
 def test_a_state_with_each_layers_own_tensors_is_loaded(kernels, pair, new):
     """Release 0.1.0 gave such states."""
     state = {name: tensor for name, tensor in state_of(new).items() if "self_attn" not in name}
