@@ -14,7 +14,6 @@ variants:
         grid: ["cdiv(tokens, tile)"]
         warps: warps
         chained: chained
-        args: [k, k_cache, slots, ue8m0, tokens, page_size, pages, k_stride, page_stride, bad_slot]
 
   portable:
     <<: *unaligned

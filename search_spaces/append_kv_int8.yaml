@@ -14,11 +14,6 @@ variants:
       - entry: append
         grid: ["cdiv(rows, tile) * cdiv(head_dim, width)"]
         chained: chained
-        args: [k, v, k_cache, v_cache, seq_lens, k_scale, v_scale, rows, q_len, kv_heads, head_dim, capacity,
-               k_batch_stride, k_token_stride, k_head_stride, v_batch_stride, v_token_stride, v_head_stride,
-               k_cache_batch_stride, k_cache_head_stride, k_cache_slot_stride,
-               v_cache_batch_stride, v_cache_head_stride, v_cache_slot_stride, k_scale_stride, v_scale_stride,
-               too_long]
 
   portable:
     <<: *unaligned

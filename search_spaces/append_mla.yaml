@@ -14,8 +14,6 @@ variants:
         grid: ["cdiv(tokens, tile)"]
         warps: warps
         chained: chained
-        args: [latent, k_rope, kv_cache, slots, kv_scale, kv_factor, scale_on_device, holds_scales,
-               tokens, page_size, pages, latent_stride, rope_stride, page_stride, slot_stride, bad_slot]
 
   portable:
     <<: *unaligned

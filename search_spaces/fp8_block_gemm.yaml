@@ -40,8 +40,7 @@ variants:
         threads: 32 * warps
         shared: shared_bytes
         chained: gpu.arch >= 90
-        args: [x, x_pitch, x_scale, x_scale_stride, x_scale_step, weight, weight_stride, weight_scale,
-               weight_scale_stride, weight_scale_step, out, out_stride, m, n, k, ue8m0, static_weight]
+        args: {weight_pitch: weight_stride}
 
   wgmma:
     template: fp8_block_gemm/wgmma.cu.j2
@@ -102,7 +101,6 @@ variants:
         grid: ["cdiv(m * scale_blocks, 32)"]
         threads: 256
         chained: true
-        args: [x, x_stride, ue8m0, codes, scales, m, k]
       - &few_tokens
         entry: multiply
         when: not quantizes_first
@@ -110,12 +108,9 @@ variants:
         threads: 32 * all_warps
         shared: shared_bytes
         chained: true
-        args: [x_map, x_scale, x_scale_stride, x_scale_step, weight_map, weight, weight_stride, weight_scale,
-               weight_scale_stride, weight_scale_step, out, out_stride, m, n, k, tokens, rows, ue8m0, static_weight]
       - <<: *few_tokens
         when: quantizes_first
-        args: [codes_map, scales, scale_blocks, 1, weight_map, weight, weight_stride, weight_scale,
-               weight_scale_stride, weight_scale_step, out, out_stride, m, n, k, tokens, rows, ue8m0, static_weight]
+        args: {x_map: codes_map, x_scale: scales, x_scale_stride: scale_blocks, x_scale_step: 1}
 
   persistent:
     template: fp8_block_gemm/persistent.cu.j2
@@ -184,12 +179,9 @@ variants:
         threads: 32 * (math_warps + 4)
         shared: shared_bytes
         chained: true
-        args: [x_map, x_scale, x_scale_stride, x_scale_step, weight_map, weight_scale, weight_scale_stride,
-               weight_scale_step, out_map, rest_map, x, x_stride, weight, weight_stride, m, n, k]
       - <<: *many_tokens
         when: quantizes_first
-        args: [codes_map, scales, scale_blocks, 1, weight_map, weight_scale, weight_scale_stride,
-               weight_scale_step, out_map, rest_map, codes, k, weight, weight_stride, m, n, k]
+        args: {x_map: codes_map, x: codes, x_stride: k, x_scale: scales, x_scale_stride: scale_blocks, x_scale_step: 1}
 
   portable:
     template: fp8_block_gemm/portable.py.j2
@@ -224,7 +216,7 @@ variants:
         when: quantizes_first
         grid: ["cdiv(m * scale_blocks, groups_at_once)"]
         chained: chained
-        args: [x, codes, scales, ue8m0, m, k, x_stride, k, scale_blocks]
+        args: {out: codes, out_stride: k, scales_stride: scale_blocks}
       - &from_codes
         entry: multiply
         when: x_bytes == 1
@@ -232,17 +224,14 @@ variants:
         warps: warps
         stages: stages
         chained: chained
-        args: [x, x_pitch, x_scale, x_scale_stride, x_scale_step,
-               weight, weight_stride, weight_scale, weight_scale_stride, weight_scale_step, out, out_stride, m, n, k]
+        args: {x_stride: x_pitch}
       - <<: *from_codes
         when: quantizes_first
-        args: [codes, k, scales, scale_blocks, 1,
-               weight, weight_stride, weight_scale, weight_scale_stride, weight_scale_step, out, out_stride, m, n, k]
+        args: {x: codes, x_stride: k, x_scale: scales, x_scale_stride: scale_blocks, x_scale_step: 1}
       - &from_16_bits
         <<: *from_codes
         when: quantizes_inside
-        args: [x, x_stride, ue8m0,
-               weight, weight_stride, weight_scale, weight_scale_stride, weight_scale_step, out, out_stride, m, n, k]
+        args: {}
 
   # The same kernel with no promise of alignment, for layouts that nothing else takes.
   unaligned:

@@ -14,9 +14,6 @@ variants:
         grid: ["cdiv(tokens, tile)"]
         warps: warps
         chained: chained
-        args: [kv_cache, block_table, cu_seqlens, starts, kv_scale, out, kv_factor, has_starts, scale_on_device,
-               holds_scales, tokens, batch, page_size, pages, table_width,
-               page_stride, slot_stride, table_stride, out_stride, bad_offsets, bad_position]
 
   portable:
     <<: *unaligned

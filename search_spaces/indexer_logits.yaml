@@ -30,9 +30,7 @@ variants:
       - entry: score
         grid: [jobs * splits]
         chained: true
-        args: [starts, ends, k, k_scale, kv_len, key_stride,
-               q, weights, out, heads, tokens, splits, 0, q_token_stride, q_head_stride, 0, weights_token_stride,
-               out_stride]
+        args: &one_sequence {q_len: tokens, q_batch_stride: 0, weights_batch_stride: 0}
 
   portable: &portable
     template: indexer/portable.py.j2
@@ -60,9 +58,7 @@ variants:
         warps: warps
         stages: 3
         chained: chained
-        args: [starts, ends, k, k_scale, kv_len, key_stride,
-               q, weights, out, heads, tokens, splits, 0, q_token_stride, q_head_stride, 0, weights_token_stride,
-               out_stride]
+        args: *one_sequence
 
   # The same kernel with no promise of alignment, for layouts that nothing else takes.
   unaligned:

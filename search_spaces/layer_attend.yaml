@@ -50,20 +50,15 @@ variants:
         threads: 384
         shared: shared_bytes
         chained: true
-        args:
-          [block_table, seq_lens, table_stride, per_page, kv_len, page_size, workers, batch,
-           kv_cache, page_stride, slot_stride, 4611686018427387904, per_head, 1, heads, heads, heads, 0,
-           1, q, q_batch_stride, 0, q_head_stride, q_rope, rope_batch_stride, 0, rope_head_stride,
-           kv_scale, softmax_scale, kv_factor, 1, 0, scratch, whole, 512 * heads, 0, 512, lse, heads, 0, 1,
-           too_long, slots]
+        args: &args
+          {table: block_table, lengths: seq_lens, cache: kv_cache, rope_offset: 0, cluster: 1,
+           q_len: 1, causal: 0, q_token_stride: 0, rope_token_stride: 0,
+           rows: heads, job_rows: heads, groups: 1, per_group: 4611686018427387904,
+           out: whole, out_batch_stride: 512 * heads, out_token_stride: 0, out_head_stride: 512,
+           lse_batch_stride: heads, lse_token_stride: 0, lse_head_stride: 1}
       - entry: project
         grid: [8, heads]
         threads: 256
         shared: projection_bytes
         chained: true
-        args:
-          [block_table, seq_lens, table_stride, per_page, kv_len, page_size, workers, batch,
-           kv_cache, page_stride, slot_stride, 4611686018427387904, per_head, 1, heads, heads, heads, 0,
-           1, q, q_batch_stride, 0, q_head_stride, q_rope, rope_batch_stride, 0, rope_head_stride,
-           kv_scale, softmax_scale, kv_factor, 1, 0, scratch, whole, 512 * heads, 0, 512, lse, heads, 0, 1,
-           too_long, slots, w_uv, w_uv_stride, cu_seqlens, out, tokens]
+        args: {<<: *args, result: out}

@@ -17,10 +17,6 @@ variants:
         warps: warps
         stages: 1
         chained: chained
-        args: [q, kw, norm, turns, places, lengths, cu_seqlens, block_table,
-               keys, slots, rows, codes, weights, group_table, group_lengths, ends, seq_ids, weight_factor,
-               interleaved, ue8m0, heads, batch, kv_len, page_size, q_len, span, groups, pieces, parts,
-               table_width, table_stride]
 
 fallbacks:
   - {variant: portable, config: {tile: 16, entries: 1024, warps: 4}}

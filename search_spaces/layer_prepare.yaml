@@ -18,11 +18,6 @@ variants:
         warps: warps
         stages: 1
         chained: chained
-        args: [qkv, q_norm, kv_norm, frequencies, kv_cache, block_table, cu_seqlens, seq_lens, kv_scale,
-               turns, spans, heads, sources, lengths, places, eps, rope_factor, kv_factor,
-               tokens, batch, q_rank, interleaved, scale_on_device, holds_scales, kv_len, q_len, total, chunk,
-               passes, planners, heads_width, page_size, pages, qkv_stride, page_stride, slot_stride, table_stride,
-               bad_offsets, too_many_tokens, too_long, total_too_long, bad_page]
 
 fallbacks:
   - {variant: portable, config: {tile: 2048, warps: 4}}

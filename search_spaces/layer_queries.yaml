@@ -30,8 +30,4 @@ variants:
         threads: 32 * warps
         shared: shared_bytes
         chained: true
-        args: [weight, weight_stride, first_row, heads, weight_scale, scale_stride, w_uk, w_uk_stride,
-               q_norm, frequencies, x, x_stride, cu_seqlens, seq_lens, tokens, batch, kv_len,
-               page_size, pages, interleaved, ue8m0, eps, block_table, table_stride, kv_cache, page_stride, slot_stride,
-               q, lengths, places, key, key_stride, kv_norm, kv_scale, rope_factor,
-               bad_offsets, too_many_tokens, too_long, bad_page, kv_factor]
+        args: {table: block_table, cache: kv_cache}

@@ -18,7 +18,6 @@ variants:
         warps: warps
         stages: 1
         chained: chained
-        args: [x, sources, turns, out, has_sources, has_turns, interleaved, heads, width, tiles, x_stride, out_stride]
 
 fallbacks:
   - {variant: portable, config: {tile: 16, warps: 4}}

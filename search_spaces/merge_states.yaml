@@ -15,10 +15,6 @@ variants:
         grid: ["cdiv(rows, tile_rows)"]
         warps: warps
         chained: chained
-        args: [out_a, lse_a, out_b, lse_b, out, lse, rows, tokens, heads, width,
-               a_batch_stride, a_token_stride, a_head_stride, lse_a_batch_stride, lse_a_token_stride, lse_a_head_stride,
-               b_batch_stride, b_token_stride, b_head_stride, lse_b_batch_stride, lse_b_token_stride, lse_b_head_stride,
-               out_batch_stride, out_token_stride, out_head_stride, lse_batch_stride, lse_token_stride, lse_head_stride]
 
   portable:
     <<: *unaligned

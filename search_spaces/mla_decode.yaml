@@ -70,14 +70,7 @@ variants:
         threads: 384
         shared: shared_bytes
         chained: true
-        args: &args
-          [block_table, seq_lens, table_stride, per_page, kv_len, page_size, workers, batch,
-           kv_cache, page_stride, slot_stride, per_group, per_head, groups, job_rows, heads, rows, rope_offset,
-           cluster, q, q_batch_stride, q_token_stride, q_head_stride,
-           q_rope, rope_batch_stride, rope_token_stride, rope_head_stride,
-           kv_scale, softmax_scale, kv_factor, q_len, causal, scratch,
-           out, out_batch_stride, out_token_stride, out_head_stride,
-           lse, lse_batch_stride, lse_token_stride, lse_head_stride, too_long, slots]
+        args: &args {table: block_table, lengths: seq_lens, cache: kv_cache}
       - &merge_parts
         entry: merge_parts
         when: merge == 0
@@ -145,14 +138,7 @@ variants:
         threads: 384
         shared: shared_bytes
         chained: true
-        args:
-          [block_table, seq_lens, table_stride, per_page, kv_len, page_size, workers, batch,
-           kv_cache, page_stride, slot_stride, per_group, per_head, groups, job_rows, heads, rows, rope_offset,
-           cluster, q, q_batch_stride, q_token_stride, q_head_stride,
-           q_rope, rope_batch_stride, rope_token_stride, rope_head_stride,
-           kv_scale, softmax_scale, kv_factor, q_len, causal, scratch,
-           out, out_batch_stride, out_token_stride, out_head_stride,
-           lse, lse_batch_stride, lse_token_stride, lse_head_stride, too_long, slots, cache_map]
+        args: {<<: *args, map: cache_map}
       - {<<: *merge_parts, when: true}
 
   portable: &portable
@@ -205,20 +191,10 @@ variants:
         warps: warps
         stages: stages
         chained: chained
-        args: [q, q_rope, kv_cache, block_table, seq_lens, kv_scale, out, lse, parts, stats,
-               softmax_scale, kv_factor, scale_on_device, causal,
-               heads, q_len, kv_len, page_size, splits, least_run, rope_offset,
-               q_batch_stride, q_token_stride, q_head_stride, rope_batch_stride, rope_token_stride, rope_head_stride,
-               page_stride, slot_stride, table_stride, out_batch_stride, out_token_stride, out_head_stride,
-               lse_batch_stride, lse_token_stride, lse_head_stride, too_long]
       - entry: merge
         grid: [split_rows * 512 // merge_width]
         stages: 1
         chained: chained
-        args: [seq_lens, kv_scale, out, lse, parts, stats,
-               softmax_scale, kv_factor, scale_on_device, heads, q_len, kv_len, splits, least_run,
-               out_batch_stride, out_token_stride, out_head_stride,
-               lse_batch_stride, lse_token_stride, lse_head_stride]
 
   # The same kernels with no promise of alignment, for layouts that nothing else takes.
   unaligned: &unaligned

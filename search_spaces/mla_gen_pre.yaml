@@ -56,8 +56,9 @@ variants:
         threads: 32 * warps
         shared: shared_bytes
         chained: gpu.arch >= 90
-        args: [x, weight, out, tokens, 2 * x_token_stride, 2 * x_head_stride, 2 * weight_head_stride,
-               2 * weight_stride, 2 * out_token_stride, 2 * out_head_stride]
+        args: {all_tokens: tokens, x_token_stride: 2 * x_token_stride, x_head_stride: 2 * x_head_stride,
+               weight_head_stride: 2 * weight_head_stride, weight_stride: 2 * weight_stride,
+               out_token_stride: 2 * out_token_stride, out_head_stride: 2 * out_head_stride}
 
   portable:
     template: absorb/portable.py.j2
@@ -85,8 +86,6 @@ variants:
         warps: warps
         stages: stages
         chained: chained
-        args: [x, weight, out, tokens, k, n, x_token_stride, x_head_stride, weight_head_stride, weight_stride,
-               out_token_stride, out_head_stride]
 
   # The same kernel with no promise of alignment, for layouts that nothing else takes.
   unaligned:

@@ -53,17 +53,11 @@ variants:
         grid: ["cdiv(batch, 256)"]
         threads: 256
         chained: true
-        args: [cu_seqlens_k, order, batch, keys]
       - entry: attend
         grid: ["most_jobs if folds else min(most_jobs, gpu.sms)"]
         threads: 2 * tile_rows + 128
         shared: shared_bytes
         chained: true
-        args: [q, k, k_rope, v, cu_seqlens_q, cu_seqlens_k, q_scale, k_scale, v_scale, out, lse, order,
-               softmax_scale, v_factor, causal, heads, batch, tokens, keys, rope_offset,
-               q_token_stride, q_head_stride, k_token_stride, k_head_stride, rope_token_stride, rope_head_stride,
-               v_token_stride, v_head_stride, out_token_stride, out_head_stride, lse_token_stride, lse_head_stride,
-               bad_offsets, q_map, k_map, rope_map, v_map]
 
   folded:
     <<: *persistent
@@ -105,12 +99,6 @@ variants:
         warps: warps
         stages: stages
         chained: chained
-        args: [q, k, k_rope, v, cu_seqlens_q, cu_seqlens_k, q_scale, k_scale, v_scale, out, lse,
-               softmax_scale, v_factor, has_q_scale, has_k_scale, has_v_scale, causal,
-               heads, batch, tokens, keys, tiles, section_heads, rope_offset,
-               q_token_stride, q_head_stride, k_token_stride, k_head_stride, rope_token_stride, rope_head_stride,
-               v_token_stride, v_head_stride, out_token_stride, out_head_stride, lse_token_stride, lse_head_stride,
-               bad_offsets]
 
   # The same kernel with no promise of alignment, for layouts that nothing else takes.
   unaligned:

@@ -34,9 +34,7 @@ variants:
       - entry: score
         grid: [jobs * splits]
         chained: true
-        args: [block_table, seq_lens, table_stride, per_page, kv_len, page_size, k_cache, page_stride, too_long,
-               q, weights, out, heads, q_len, splits, q_batch_stride, q_token_stride, q_head_stride,
-               weights_batch_stride, weights_token_stride, out_stride]
+        args: {table: block_table, lengths: seq_lens, cache: k_cache}
 
   portable: &portable
     template: indexer/portable.py.j2
@@ -66,9 +64,6 @@ variants:
         # So that four programs fit an SM. Unasked, ptxas takes 165.
         registers: 128 if gpu.arch == 90 and tile_tokens * tile_keys <= 64 else 0
         chained: chained
-        args: [block_table, seq_lens, k_cache, kv_len, page_size, table_stride, page_stride, too_long,
-               q, weights, out, heads, q_len, splits, q_batch_stride, q_token_stride, q_head_stride,
-               weights_batch_stride, weights_token_stride, out_stride]
 
   # The same kernel with no promise of alignment, for layouts that nothing else takes.
   unaligned:

@@ -36,7 +36,6 @@ variants:
         threads: 32 * warps
         shared: shared_bytes
         chained: gpu.arch >= 90
-        args: [x, weight, out, m, n, k, x_stride, weight_stride, out_stride, static_weight]
 
   wgmma:
     template: qkv_a_gemm/wgmma.cu.j2
@@ -80,7 +79,6 @@ variants:
         threads: 128 * cdiv(tall, 64) + 64
         shared: shared_bytes
         chained: true
-        args: [x_map, weight_map, weight, out, m, n, k, tokens, rows, weight_stride, out_stride, static_weight]
 
   portable:
     template: qkv_a_gemm/portable.py.j2
@@ -114,15 +112,13 @@ variants:
         warps: warps
         stages: stages
         chained: chained
-        args: [x, weight, out, m, n, k, x_stride, weight_stride, out_stride]
       - <<: *multiply
         when: split > 1
-        args: [x, weight, parts, m, n, k, x_stride, weight_stride, n]
+        args: {out: parts, out_stride: n}
       - entry: merge
         when: split > 1
         grid: ["m * cdiv(n, merge_tile)"]
         chained: chained
-        args: [parts, out, m, n, out_stride]
 
   # The same kernel with no promise of alignment, for layouts that nothing else takes.
   unaligned:

@@ -20,10 +20,6 @@ variants:
         warps: warps
         stages: 1
         chained: chained
-        args: [raw_k, block_keys, cu_seqlens, seq_lens, norm_weight, cos, sin, recent_keys, eps,
-               tokens, batch, head_dim, ratio, longest, slots, wide_weight, pairs, jobs, warmers, most_warmed,
-               raw_stride, keys_batch_stride, keys_stride, ring_batch_stride, ring_stride,
-               cos_batch_stride, cos_stride, sin_batch_stride, sin_stride, bad_offsets, too_long]
 
 fallbacks:
   - {variant: portable, config: {tile_width: 256, warps: 4}}

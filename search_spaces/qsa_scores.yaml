@@ -23,10 +23,6 @@ variants:
         grid: [rows, splits]
         threads: 32 * (warps + 4)
         chained: gpu.arch >= 90
-        args: [q, block_keys, cu_seqlens, seq_lens, norm_weight, cos, sin, out, ends, lengths, eps,
-               tokens, first_row, batch, kv_len, heads, ratio, wide_weight, pairs,
-               q_token_stride, q_head_stride, keys_batch_stride, keys_stride, out_stride,
-               cos_batch_stride, cos_stride, sin_batch_stride, bad_offsets, too_long, sin_stride]
 
   portable: &portable
     template: qsa/scores.py.j2
@@ -69,10 +65,6 @@ variants:
         warps: warps
         stages: 1 if any_heads else 3
         chained: chained
-        args: [q, block_keys, cu_seqlens, seq_lens, norm_weight, cos, sin, out, ends, lengths, eps,
-               tokens, first_row, rows, batch, kv_len, heads, head_dim, ratio, wide_weight, pairs, splits,
-               q_token_stride, q_head_stride, keys_batch_stride, keys_stride, out_stride,
-               cos_batch_stride, cos_stride, sin_batch_stride, sin_stride, bad_offsets, too_long]
 
   # The same kernel with no promise of alignment and any number of heads, for calls that nothing else takes.
   unaligned:

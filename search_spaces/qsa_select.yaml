@@ -14,7 +14,6 @@ variants:
         grid: [tokens * parts]
         warps: warps
         chained: chained
-        args: [blocks, lengths, out, budget, ratio, parts, out_stride]
 
 fallbacks:
   - {variant: portable, config: {tile: 512, warps: 4}}

@@ -14,7 +14,6 @@ variants:
         grid: ["cdiv(m * cdiv(k, 128), tile)"]
         warps: warps
         chained: chained
-        args: [x, out, scales, ue8m0, m, k, x_stride, out_stride, scales_stride]
 
   portable:
     <<: *unaligned

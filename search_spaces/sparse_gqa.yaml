@@ -40,12 +40,7 @@ variants:
         threads: 32 * warps
         shared: gather_bytes
         chained: gpu.arch >= 90
-        args: [indices, seq_lens, indices_batch_stride, indices_token_stride, per_tile, per_token, per_kv_head,
-               head_tiles, q_len, kv_heads, k, capacity, group, k_slot_stride, v_slot_stride,
-               k_cache, k_batch_stride, k_head_stride, v_cache, v_batch_stride, v_head_stride,
-               q, q_batch_stride, q_token_stride, q_head_stride, k_scale, k_scale_stride, v_scale, v_scale_stride,
-               out, out_batch_stride, out_token_stride, out_head_stride,
-               lse, lse_batch_stride, lse_token_stride, lse_head_stride, too_long, softmax_scale]
+        args: &args {lengths: seq_lens}
 
   masked:
     template: sparse_gqa/masked.cu.j2
@@ -74,21 +69,14 @@ variants:
         grid: [tokens]
         threads: 256
         chained: true
-        args: &masked_args
-          [indices, seq_lens, indices_batch_stride, indices_token_stride, per_tile, per_token, per_kv_head,
-           head_tiles, q_len, kv_heads, k, capacity, group, k_slot_stride, v_slot_stride,
-           k_cache, k_batch_stride, k_head_stride, v_cache, v_batch_stride, v_head_stride,
-           q, q_batch_stride, q_token_stride, q_head_stride, k_scale, k_scale_stride, v_scale, v_scale_stride,
-           out, out_batch_stride, out_token_stride, out_head_stride,
-           lse, lse_batch_stride, lse_token_stride, lse_head_stride, too_long,
-           masks, spans, left, per_member, pairs, jobs, words, worth, softmax_scale]
+        args: *args
       - entry: multiply
         grid: ["max(pairs * cdiv(q_len * group, 128), 1)"]
         threads: 384
         shared: tile_bytes
         chained: true
-        args: *masked_args
-      - {<<: *attend, grid: ["min(jobs, resident * gpu.sms)"], args: *masked_args}
+        args: *args
+      - {<<: *attend, grid: ["min(jobs, resident * gpu.sms)"]}
 
   portable: &portable
     template: sparse_gqa/portable.py.j2
@@ -128,18 +116,10 @@ variants:
         warps: warps
         stages: stages
         chained: chained
-        args: [q, k_cache, v_cache, indices, k_scale, v_scale, seq_lens, out, lse, parts, stats, softmax_scale,
-               has_lengths, kv_heads, group, q_len, k, capacity, splits, run_steps,
-               q_batch_stride, q_token_stride, q_head_stride, k_batch_stride, k_head_stride, k_slot_stride,
-               v_batch_stride, v_head_stride, v_slot_stride, indices_batch_stride, indices_token_stride,
-               k_scale_stride, v_scale_stride, out_batch_stride, out_token_stride, out_head_stride,
-               lse_batch_stride, lse_token_stride, lse_head_stride, too_long]
       - entry: merge
         grid: [split_rows * head_dim // 64]
         stages: 1
         chained: chained
-        args: [out, lse, parts, stats, softmax_scale, heads, q_len, splits,
-               out_batch_stride, out_token_stride, out_head_stride, lse_batch_stride, lse_token_stride, lse_head_stride]
 
   # The same kernels with no promise of alignment, for layouts that nothing else takes.
   unaligned:

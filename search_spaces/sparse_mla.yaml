@@ -60,11 +60,12 @@ variants:
         shared: shared_bytes
         chained: true
         args: &args
-          [indices, 0, indices_stride, per_page, k, page_size, workers, tokens,
-           kv, page_stride, slot_stride, per_group, per_head, groups, job_rows, heads, heads, rope_offset,
-           cluster, q, q_token_stride, 0, q_head_stride, q_rope, rope_token_stride, 0, rope_head_stride,
-           0, softmax_scale, softmax_scale, 1, 0, scratch, out, out_token_stride, 0, out_head_stride,
-           lse, lse_token_stride, 0, lse_head_stride, cache_slots, slots]
+          <<:
+            - {table: indices, cache: kv, batch: tokens, rows: heads, lengths: 0, kv_scale: 0}
+            - &to_attend {table_stride: indices_stride, causal: 0, q_batch_stride: q_token_stride, q_token_stride: 0,
+                          rope_batch_stride: rope_token_stride, rope_token_stride: 0}
+            - &to_merge {q_len: 1, kv_len: k, kv_factor: softmax_scale, out_batch_stride: out_token_stride,
+                         out_token_stride: 0, lse_batch_stride: lse_token_stride, lse_token_stride: 0}
       - &merge_parts
         entry: merge_parts
         grid: ["max(slots if balanced else workers, 1)", merge_blocks * team if slots else 1,
@@ -138,16 +139,16 @@ variants:
         warps: warps
         stages: stages
         chained: chained
-        args: [q, q_rope, kv, indices, indices, lse, out, lse, parts, stats, softmax_scale, softmax_scale, 0, 0,
-               heads, 1, k, page_size, splits, 64, rope_offset, q_token_stride, 0, q_head_stride,
-               rope_token_stride, 0, rope_head_stride, page_stride, slot_stride, indices_stride,
-               out_token_stride, 0, out_head_stride, lse_token_stride, 0, lse_head_stride, cache_slots]
+        args:
+          <<:
+            - {kv_cache: kv, block_table: indices}
+            - *to_attend
+            - &merge_args {<<: *to_merge, seq_lens: indices, kv_scale: lse, scale_on_device: 0, least_run: 64}
       - entry: merge
         grid: [split_rows * 512 // merge_width]
         stages: 1
         chained: chained
-        args: [indices, lse, out, lse, parts, stats, softmax_scale, softmax_scale, 0, heads, 1, k, splits, 64,
-               out_token_stride, 0, out_head_stride, lse_token_stride, 0, lse_head_stride]
+        args: *merge_args
 
   # The same kernels with no promise of alignment, for layouts that nothing else takes.
   unaligned:

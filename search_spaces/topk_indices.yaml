@@ -40,8 +40,7 @@ variants:
         threads: threads
         shared: shared_bytes
         chained: gpu.arch >= 90
-        args: [logits, ends, starts, block_table, seq_ids, out, k, kv_len, reach, page_size, table_rows,
-               logits_stride, table_stride, out_stride, shortlists]
+        args: &args {table: block_table}
       - {<<: *shortlist, entry: choose, when: true, grid: [tokens * blocks]}
 
   portable:
@@ -66,8 +65,7 @@ variants:
         warps: warps
         stages: 1
         chained: chained
-        args: [logits, ends, starts, block_table, seq_ids, out, histograms, has_starts, has_table, has_ids,
-               k, kv_len, reach, page_size, table_rows, splits, logits_stride, table_stride, out_stride]
+        args: *args
       - {<<: *count, entry: count_1}
       - {<<: *count, entry: count_2}
       - {<<: *count, entry: count_3}

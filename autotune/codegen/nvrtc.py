@@ -44,7 +44,8 @@ def _fetch(program: c_void_p, part: str) -> bytes:
 
 def compile_cuda(recipe: Recipe) -> dict[str, Compiled]:
     nvrtc, program = _library(), c_void_p()
-    options = _strings("-arch=sm_90a" if recipe.arch == 90 else f"-arch=sm_{recipe.arch}", *FLAGS)
+    suffix = "a" if recipe.arch == 90 or (recipe.arch_specific and recipe.arch > 90) else ""
+    options = _strings(f"-arch=sm_{recipe.arch}{suffix}", *FLAGS)
     names, texts = _strings(*recipe.headers), _strings(*recipe.headers.values())
     _check(nvrtc.nvrtcCreateProgram(byref(program), recipe.source.encode(), b"kernel.cu", len(names), texts, names))
     try:

@@ -10,6 +10,7 @@ from ..runtime.signature import Shape
 from ..spaces.space import Candidate, Space, own_variants
 from ..spaces.variant import Variant
 from .builder import Builder
+from .plan import Resolved
 
 # One for each family of instructions. The card that will tune need not be in this host.
 CARDS = (
@@ -30,9 +31,22 @@ def require_compiling(files: Sequence[Path], but: Collection[tuple[str, str]] = 
         for space, variant in own_variants(files):
             if (space.op.name, variant.name) in but:
                 continue
+            _require_arguments(space, variant)
             errors = (builder.compile_error(space, *one) for one in _sample(space, variant))
             if (first := next(errors, None)) and all(errors):
                 raise UserError(f"{variant.place} does not compile: {first}\n  Correct its template.")
+
+
+def _require_arguments(space: Space, variant: Variant) -> None:
+    """Resolves one config for each launch, because those that are compiled may not have them all."""
+    for when in {variant.expression(launch.when): None for launch in variant.entry.launches}:
+        having = (
+            Resolved(variant, candidate, form, gpu.arch)
+            for gpu, form in itertools.product(CARDS, space.op.forms)
+            for candidate in space.fitting(variant, form, gpu)
+            if when({**space.op.facts(form), **candidate.config, "gpu.arch": gpu.arch})
+        )
+        next(having, None)
 
 
 def _sample(space: Space, variant: Variant) -> Iterator[tuple[Candidate, Shape, int]]:

@@ -8,24 +8,28 @@ from ..runtime.signature import Shape
 from ..spaces.schema import SCRATCH_BYTES, Launch, Source
 from ..spaces.space import Candidate
 from ..spaces.variant import Variant
-from .render import environment
+from .parameters import arguments, cuda_parameters, triton_parameters
+from .render import environment, referenced_files, render
 
 TRITON_HIDDEN_ARGUMENTS = ["0", "0"]  # two scratch pointers that our kernels never use
 LONG_EXPRESSION = 40  # characters. A longer one is worked out when a layout is bound, and not at each call.
 
 
 class Resolved:
-    """A variant with its knobs set."""
+    """A variant with its knobs set: its source, its launches, and the arguments of each in order."""
 
     def __init__(self, variant: Variant, candidate: Candidate, form: Shape, arch: int) -> None:
         self.variant, self.candidate, self.form = variant, candidate, form
-        self.constants = {**variant.signature.form_facts(form), **candidate.config, "gpu.arch": arch}
+        known = {**variant.signature.form_facts(form), **candidate.config}
+        self.constants = {**known, "gpu.arch": arch}
         self.launches = [launch for launch in variant.entry.launches if self.value(launch.when)]
         self.scratch = {name: scratch for name, scratch in variant.entry.scratch.items() if self.value(scratch.when)}
         self._bound: dict[str, str] = {}  # the name of each long expression
-        entries = [launch.entry for launch in self.launches]
-        unmade = {a for launch in self.launches for a in launch.args} & (variant.entry.scratch.keys() - self.scratch)
-        if len(set(entries)) < len(entries) or unmade or (variant.entry.launches and not entries):
+        self.source = render(variant, {**form, **known, **self._derived(), "arch": arch}) if self.launches else ""
+        self.headers = referenced_files(self.source, variant.file.parent)
+        self.arguments = {launch.entry: self._arguments(launch) for launch in self.launches}
+        unmade = (variant.entry.scratch.keys() - self.scratch) & set().union(*self.arguments.values())
+        if len(self.arguments) < len(self.launches) or unmade or (variant.entry.launches and not self.launches):
             raise UserError(
                 f"{variant.place}: {candidate} must launch something, each entry once, and use only scratch that "
                 "exists. Correct the `when` conditions."
@@ -38,10 +42,17 @@ class Resolved:
         """`name` is a dtype, or the compiled key that holds one."""
         return str(self.form.get(name, name))
 
-    def derived(self) -> dict[str, Any]:
+    def _derived(self) -> dict[str, Any]:
         """The derived values that are the same for every call."""
         derived = self.variant.derived.items()
         return {name: value(self.constants) for name, value in derived if value.names <= self.constants.keys()}
+
+    def _arguments(self, launch: Launch) -> list[Source]:
+        if self.variant.backend == "triton":
+            parameters = triton_parameters(launch.entry, self.source)
+        else:
+            parameters = cuda_parameters(launch.entry, {self.source, *self.headers.values()})
+        return arguments(launch, parameters, self.variant.arguments, self.variant.place)
 
     def plan(self) -> str:
         rules = [(f"{name} == {value!r}", f"call.{name} == {value!r}") for name, value in self.form.items()]
@@ -73,15 +84,17 @@ class Resolved:
             )
         )
 
-    def _launch(self, launch: Launch) -> dict[str, str]:
+    def _launch(self, launch: Launch) -> dict[str, object]:
         triton, chained = self.variant.backend == "triton", bool(self.value(launch.chained))
+        given = map(self._argument, self.arguments[launch.entry])
         return {
             "grid": self._list(launch.grid),
             "threads": f"${launch.entry}_threads" if triton else self._python(launch.threads),
             "shared": f"${launch.entry}_shared" if triton else self._python(launch.shared),
             "chained": f"${launch.entry}_chainable" if triton and chained else str(chained),
             "cluster": self._python(launch.cluster),
-            "arguments": ", ".join([*map(self._argument, launch.args), *(TRITON_HIDDEN_ARGUMENTS if triton else [])]),
+            "cooperative": self.value(launch.cooperative),
+            "arguments": ", ".join([*given, *(TRITON_HIDDEN_ARGUMENTS if triton else [])]),
         }
 
     def _argument(self, source: Source) -> str:

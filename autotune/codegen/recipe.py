@@ -14,7 +14,6 @@ from ..paths import PACKAGE
 from ..runtime.signature import Shape
 from ..spaces.space import Candidate, Space
 from .plan import Resolved
-from .render import referenced_files, render
 
 
 class Compiler(NamedTuple):
@@ -63,6 +62,7 @@ class Recipe:
     headers: dict[str, str]
     entries: list[Entry]
     plan: str = ""  # with a $placeholder for each value that Triton decides
+    arch_specific: bool = False
 
     def key(self) -> str:
         return digest(json.dumps(asdict(self)), compiler_identity(self.backend))
@@ -105,17 +105,16 @@ def recipe_for(space: Space, candidate: Candidate, shape: Shape, arch: int) -> R
     resolved = Resolved(variant, candidate, form, arch)
     if variant.backend == "vendor":
         return Recipe("vendor", arch, "", {}, [], resolved.plan())
-    source = render(variant, {**form, **space.op.facts(form), **candidate.config, **resolved.derived(), "arch": arch})
     dtypes = {name: resolved.dtype(dtype) for name, dtype in variant.signature.tensors.items()}
     dtypes |= {name: resolved.dtype(scratch.dtype) for name, scratch in variant.entry.scratch.items()}
     dtypes |= dict.fromkeys(variant.signature.reports, "int32")
     entries = []
     for launch in resolved.launches:
-        arguments = list(enumerate(map(str, launch.args)))
+        arguments = list(enumerate(map(str, resolved.arguments[launch.entry])))
         pointers = {i: dtypes[name] for i, name in arguments if name in dtypes}
         divisors = {i: variant.entry.divisible[name] for i, name in arguments if name in variant.entry.divisible}
         warps, stages = resolved.value(launch.warps), resolved.value(launch.stages)
         floats = [i for i, name in arguments if name in variant.signature.scalars]
         entries.append(Entry(launch.entry, pointers, divisors, warps, stages, floats, resolved.value(launch.registers)))
-    headers = referenced_files(source, variant.file.parent)
-    return Recipe(variant.backend, arch, source, headers, entries, resolved.plan())
+    plan, specific = resolved.plan(), variant.entry.arch_specific
+    return Recipe(variant.backend, arch, resolved.source, resolved.headers, entries, plan, specific)

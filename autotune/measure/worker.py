@@ -79,7 +79,7 @@ class Worker:
         if operation(op).has_library:
             return None
         space, gpu = load_space(operation(op)), self.host.gpu
-        if not (fallback := space.first_fitting(space.fallbacks, shape, gpu)):
+        if not (fallback := space.first_fitting(space.fallbacks_for(shape, gpu.arch), shape, gpu)):
             raise UserError(f"no fallback of {op} fits {describe(shape)} on {gpu.name}. Give a smaller shape.")
         return self._builder.build(space, fallback, shape, gpu.arch).result().folder
 

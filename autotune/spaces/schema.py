@@ -28,7 +28,7 @@ class TensorMap:
 class Launch:
     entry: str
     grid: list[Source]
-    args: list[Source]
+    args: dict[str, Source] | list[Source] = field(default_factory=dict)  # by parameter, or all of them in order
     when: Source = True
     chained: Source = False
     threads: Source = 128  # CUDA
@@ -37,12 +37,14 @@ class Launch:
     stages: Source = 3
     registers: Source = 0  # the most for a thread, or 0 to leave it to ptxas
     cluster: Source = 1  # CUDA: blocks along the grid's first axis
+    cooperative: Source = False
 
 
 @dataclass(frozen=True)
 class VariantEntry:
     template: str | None = None
     vendor: bool = False
+    arch_specific: bool = False  # CUDA: built for the `a` target on later cards too, as it always is on sm_90
     knobs: dict[str, list[int]] = field(default_factory=dict)
     derived: dict[str, Source] = field(default_factory=dict)
     constraints: dict[str, Source] = field(default_factory=dict)
@@ -54,13 +56,18 @@ class VariantEntry:
 
 
 @dataclass(frozen=True)
-class Fallback:
+class Listed:
     variant: str
     config: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Member(Fallback):
+class Fallback(Listed):
+    when: Source = True
+
+
+@dataclass(frozen=True)
+class Member(Listed):
     up_to: dict[str, int] = field(default_factory=dict)  # the most that it is chosen for, of any numbers of the call
 
 

@@ -16,7 +16,7 @@ from ..records import parse, require_format
 from ..runtime.selection import Gpu
 from ..runtime.signature import Shape, describe
 from .expressions import Expression, Values
-from .schema import FORMAT, Fallback, Series, SpaceFile
+from .schema import FORMAT, Listed, Series, Source, SpaceFile
 from .variant import GPU_NAMES, Config, Variant
 
 
@@ -42,7 +42,8 @@ class Space:
     op: Operation
     variants: Mapping[str, Variant]
     searched: Sequence[Variant]
-    fallbacks: Sequence[Candidate] = ()
+    fallbacks: Sequence[Candidate] = ()  # of any card
+    fallback_conditions: Sequence[Expression] = ()  # the `when` of each
     invariant: Sequence[InvariantSeries] = ()
 
     def candidate(self, variant: str, config: Config) -> Candidate:
@@ -71,8 +72,12 @@ class Space:
     def first_fitting(self, candidates: Iterable[Candidate], shape: Shape, gpu: Gpu) -> Candidate | None:
         return next((c for c in candidates if not self.broken_constraint(c, shape, gpu)), None)
 
-    def invariant_for(self, form: Shape, arch: int) -> list[InvariantSeries]:
+    def fallbacks_for(self, form: Shape, arch: int) -> list[Candidate]:
         """Those that a package holds for this form and architecture."""
+        known = {**self.op.facts(form), "gpu.arch": arch}
+        return [one for one, when in zip(self.fallbacks, self.fallback_conditions, strict=True) if when(known)]
+
+    def invariant_for(self, form: Shape, arch: int) -> list[InvariantSeries]:
         return [series for series in self.invariant if series.when({**self.op.facts(form), "gpu.arch": arch})]
 
     def feasible(self, shape: Shape, gpu: Gpu) -> list[Candidate]:
@@ -198,7 +203,7 @@ def _read(path: Path) -> tuple[SpaceFile, dict[str, Variant]]:
 _read_built_in = functools.cache(_read)
 
 
-def _listed(space: Space, entry: Fallback, subject: str) -> Candidate:
+def _listed(space: Space, entry: Listed, subject: str) -> Candidate:
     try:
         return space.candidate(entry.variant, entry.config)
     except LookupError as error:
@@ -215,10 +220,14 @@ def _series(space: Space, series: Series, place: str) -> InvariantSeries:
             raise UserError(f"{place}: {variant.name} picks its order of summing by size. List a generated kernel.")
         if unknown := sorted(limits.keys() - variant.numbers):
             raise UserError(f"{place}: a call has no number {unknown[0]}. {choices(unknown[0], variant.numbers)}")
-    when, known = Expression(series.when, f"{place}.when"), {"gpu.arch", *space.op.facts(space.op.forms[0])}
+    return InvariantSeries(_condition(space, series.when, place), kernels)
+
+
+def _condition(space: Space, source: Source, place: str) -> Expression:
+    when, known = Expression(source, f"{place}.when"), {"gpu.arch", *space.op.facts(space.op.forms[0])}
     if unknown := sorted(when.names - known):
         raise UserError(f"{when.place}: {unknown[0]} is not known when kernels are built. {choices(unknown[0], known)}")
-    return InvariantSeries(when, kernels)
+    return when
 
 
 def load_space(op: Operation, additions: Sequence[Path] = ()) -> Space:
@@ -237,6 +246,9 @@ def load_space(op: Operation, additions: Sequence[Path] = ()) -> Space:
     return replace(
         space,
         fallbacks=[_listed(space, fallback, f"{path}: a fallback") for fallback in whole.fallbacks],
+        fallback_conditions=[
+            _condition(space, one.when, f"{path}: fallbacks[{i}]") for i, one in enumerate(whole.fallbacks)
+        ],
         invariant=[_series(space, series, f"{path}: invariant[{i}]") for i, series in enumerate(whole.invariant)],
     )
 

@@ -39,6 +39,8 @@ class Variant:
             self.derived[key] = self.expression(source, f"derived.{key}")
         self.constraints = {key: self.expression(rule, f"constraints.{key}") for key, rule in entry.constraints.items()}
         self.heuristics = {key: self.expression(rule, f"heuristics.{key}") for key, rule in entry.heuristics.items()}
+        buffers = *signature.tensors, *signature.reports, *entry.scratch, *entry.tensor_maps
+        self.arguments = {*buffers, *signature.scalars, *self.numbers, *facts, *entry.knobs, *self.derived}  # by name
         self._check_buffers()
         self._check_launches()
         self.constraints |= self._grid_limits() | self._cluster_limits()
@@ -121,18 +123,26 @@ class Variant:
                 self.expression(size, where)
 
     def _check_launches(self) -> None:
-        buffers = {*self.signature.tensors, *self.signature.reports, *self.entry.scratch, *self.entry.tensor_maps}
+        known = {*self.arguments, *self.signature.variables}
         for i, launch in enumerate(self.entry.launches):
             if not 1 <= len(launch.grid) <= 3:
                 raise UserError(f"{self.place}.launches[{i}].grid: give one to three sizes.")
-            for source in (launch.when, launch.chained, launch.warps, launch.stages, launch.registers):
+            for source in (
+                launch.when,
+                launch.chained,
+                launch.cooperative,
+                launch.warps,
+                launch.stages,
+                launch.registers,
+            ):
                 self.expression(source, f"launches[{i}]", fixed=True)
             if launch.cluster != 1 and self.backend != "cuda":
                 raise UserError(f"{self.place}.launches[{i}].cluster: only a CUDA kernel has clusters. Remove it.")
-            numbers = [source for source in launch.args if source not in (*buffers, *self.signature.scalars)]
+            given = launch.args if isinstance(launch.args, list) else launch.args.values()
+            known |= set(map(str, given))
+            numbers = [source for source in given if source not in self.arguments]
             for source in (*launch.grid, launch.threads, launch.shared, launch.cluster, *numbers):
                 self.expression(source, f"launches[{i}]")
-        known = {*buffers, *self.signature.variables, *(str(a) for launch in self.entry.launches for a in launch.args)}
         for name, divisor in self.entry.divisible.items():
             if name not in known:
                 raise UserError(f"{self.place}.divisible: {name!r} is not an argument. {choices(name, known)}")

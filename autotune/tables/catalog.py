@@ -48,7 +48,7 @@ class Listing:
             groups[is_own][gpu] = [] if space.op.use is Use.LAYER else groups_of(space.op, table, self._kernel_name)
             self._results |= {(is_own, gpu, *space.op.order(row.shape)): row for row in table.rows}
         fallbacks = {
-            arch: [self.order(candidate, form, arch) for form in space.op.forms for candidate in space.fallbacks]
+            arch: [self.order(one, form, arch) for form in space.op.forms for one in space.fallbacks_for(form, arch)]
             for arch in sorted({*archs, *(gpu.arch for layer in groups for gpu in layer)})
         }
         self.catalog = Catalog(groups[0], fallbacks, {arch: self._invariant(arch) for arch in fallbacks}, groups[1])

@@ -18,7 +18,6 @@ variants:
     heuristics:
       few_tokens: m <= 4
     launches:
-      - entry: multiply
+      - entry: multiply  # each of its parameters gets the tensor or number of the same name
         grid: [blocks, m]
         threads: 32 * warps
-        args: [x, weight, out, n, k, x_stride, weight_stride, out_stride]

@@ -18,8 +18,8 @@ enum Source { kAnyCache, kL2 };
 template <Source kSource, class Value>
 __device__ inline Value read(const Value* global) { return kSource == kL2 ? __ldcg(global) : *global; }
 
-// In the order of the search space's `args`: first what the first loads need, which then shares a line of the constant
-// cache. A row is token * heads + head. Strides are in elements.
+// First comes what the first loads need, which then shares a line of the constant cache.
+// A row is token * heads + head. Strides are in elements.
 #define DECODE_ARGUMENTS(X)                                                                                   \
   X(const int*, table) X(const int*, lengths) X(i64, table_stride) X(u64, per_page)                           \
   X(int, kv_len) X(u32, page_size) X(int, workers) X(int, batch)                                              \

@@ -12,7 +12,7 @@ constexpr Dtype kMath = kCodes ? Dtype::fp16 : kDtype;
 constexpr int kSlices = kWidth / 16, kTiles = kWidth / 64;  // of a head's channels
 constexpr int kRowVectors = kWidth * kCacheBytes / 16;
 
-// In the order of the search space's `args`. Strides are in elements. A pair is a sequence and one of its KV heads.
+// Strides are in elements. A pair is a sequence and one of its KV heads.
 #define GQA_ARGUMENTS(X)                                                                                        \
   X(const int*, indices) X(const int*, lengths) X(i64, indices_batch_stride) X(i64, indices_token_stride)       \
   X(u64, per_tile) X(u64, per_token) X(u64, per_kv_head) X(u32, head_tiles) X(u32, q_len) X(u32, kv_heads)      \

@@ -88,6 +88,17 @@ def test_a_candidate_that_does_not_compile_fails_alone(tmp_path):
         assert (build(builder, space, 16).result().folder / "fill.cubin").read_bytes().startswith(b"\x7fELF")
 
 
+@pytest.mark.parametrize(
+    ("arch", "specific", "is_met"), [(80, True, False), (90, False, True), (100, False, False), (100, True, True)]
+)
+def test_the_a_target_is_hoppers_and_that_of_later_cards_on_request(tmp_path, arch, specific, is_met):
+    template = TEMPLATE + "#ifndef __CUDA_ARCH_SPECIFIC__\n#error a plain target\n#endif\n"
+    space = load_space(OP, [write_space(tmp_path, template, arch_specific=specific)])
+    with Builder() as builder:
+        error = builder.compile_error(space, space.candidate("tiny", {"tile": 8}), shape(8), arch)
+    assert error is None if is_met else "a plain target" in str(error)
+
+
 def build_fallback(op, arch):
     space = load_space(operation(op))
     fallback = next(one for one in space.fallbacks if space.variants[one.variant].backend == "triton")

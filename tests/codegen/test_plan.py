@@ -17,9 +17,9 @@ SCRATCH = {"parts": {"when": "kv_bytes == 1", "dtype": "dtype", "shape": ["rows"
 
 
 @pytest.fixture
-def plan(tmp_path):
-    file = {"op": OP.name, "fallbacks": []}
-    space = load_space(OP, [write_space(tmp_path, file=file, constraints={}, scratch=SCRATCH, launches=[LAUNCH])])
+def plan(tmp_path, request):
+    file, launches = {"op": OP.name, "fallbacks": []}, [LAUNCH | getattr(request, "param", {})]
+    space = load_space(OP, [write_space(tmp_path, file=file, constraints={}, scratch=SCRATCH, launches=launches)])
     resolved = Resolved(space.variants["tiny"], space.candidate("tiny", {"tile": 8}), OP.form(SHAPE), H100.arch)
     (tmp_path / "plan.py").write_text(resolved.plan())
     return load_plan(tmp_path)
@@ -40,6 +40,19 @@ def test_a_launch_gets_its_cluster_a_null_pointer_and_a_float(plan):
 
     assert seen == [([16], "fp16"), (12, 0, 2.0, 1)] and type(seen[1][2]) is float
     assert plan.scratch_bytes(call(12), H100) == 32
+
+
+@pytest.mark.parametrize(
+    ("plan", "more"),
+    [({}, {}), ({"cooperative": "tile == 16"}, {}), ({"cooperative": "tile == 8"}, {"cooperative": True})],
+    indirect=["plan"],
+)
+def test_a_launch_is_told_of_cooperation_only_where_it_is_set(plan, more):
+    seen = []
+
+    plan.bind(call(12), H100, SimpleNamespace(launch=lambda entry, **options: seen.append(options)))
+
+    assert seen == [{"grid": [48], "threads": 128, "shared": 0, "chained": False, "cluster": 12, **more}]
 
 
 def test_a_cluster_must_divide_the_grid_and_fit_the_card(plan):

@@ -38,7 +38,7 @@ def test_each_shape_has_a_candidate_and_an_aligned_fallback(gpu):
 @pytest.mark.parametrize("op", operations(None), ids=lambda op: op.name)
 def test_each_fallback_compiles_and_those_that_are_offered_fit_shared_memory(builder, op, gpu):
     space = space_of(op.name)
-    pairs = [*itertools.product(space.fallbacks, op.forms)]
+    pairs = [(c, form) for form in op.forms for c in space.fallbacks_for(form, gpu.arch)]
     pairs += [(c, form) for form in op.forms for one in space.invariant_for(form, gpu.arch) for _, c in one.kernels]
     for candidate, form, build in [(c, form, builder.build(space, c, form, gpu.arch)) for c, form in pairs]:
         shared = map(int, re.findall(r"shared=(\d+),", (build.result().folder / "plan.py").read_text()))

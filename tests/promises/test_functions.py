@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from autotune.codegen.plan import Resolved
 from autotune.measure.gate import Wrong
 from autotune.measure.pinned import pinned
 from autotune.ops import operations
@@ -37,8 +38,10 @@ def test_every_public_function_with_a_promise_has_a_case():
 
 def test_every_variant_reports_each_promise_of_its_operation():
     for op in operations(None):
-        for variant in space_of(op.name).variants.values() if op.signature.promises else ():
-            passed = {argument for launch in variant.entry.launches for argument in launch.args}
+        space = space_of(op.name)
+        for variant in space.variants.values() if op.signature.promises else ():
+            candidate = space.candidate(variant.name, next(variant.configs()))
+            passed = set().union(*Resolved(variant, candidate, op.forms[0], 90).arguments.values())
             assert set(op.signature.reports) - passed <= {"total_too_long"} and passed & set(op.signature.reports)
 
 

@@ -2,6 +2,7 @@ import pytest
 
 from autotune.errors import UserError
 from autotune.spaces.space import load_space
+from autotune.tables.catalog import Listing
 from tests.samples import A100, H100, LAUNCH, OP, TINY, shape, write_space
 
 ONLY = {"only": True}
@@ -23,6 +24,16 @@ def test_constraints_and_heuristics_both_prune_but_only_constraints_bind(tmp_pat
 def test_a_users_variants_join_the_built_in_ones(tmp_path):
     built_in = names(load_space(OP), shape(8))
     assert names(load_space(OP, [write_space(tmp_path)]), shape(8)) == [*built_in, "tiny.tile8", "tiny.tile16"]
+
+
+def test_a_fallback_is_built_only_for_the_cards_that_its_condition_names(tmp_path):
+    fallbacks = [{"variant": "tiny", "config": {"tile": 8}, "when": "gpu.arch == 100"}, {"variant": "cublas"}]
+    listing = Listing(load_space(OP, [write_space(tmp_path, file={"fallbacks": fallbacks})]), {}, [90, 100])
+
+    chosen = [listing.choose(shape(8), gpu).kernel for gpu in (H100, H100._replace(arch=100))]
+
+    assert chosen == ["sm_90/qkv_a_gemm/cublas.bf16", "sm_100/qkv_a_gemm/tiny.tile8.bf16"]
+    assert {order.arch for order in listing.orders.values() if order.candidate.variant == "tiny"} == {100}
 
 
 def test_a_grid_that_cannot_launch_is_a_broken_constraint(tmp_path):
@@ -53,6 +64,8 @@ def test_a_users_file_must_fit_one_of_the_planned_shapes(tmp_path):
         ({"file": {"op": "qkv_gemm"}}, "unknown operation 'qkv_gemm'. Did you mean qkv_a_gemm"),
         ({"file": {"format": 2}}, "reads format 1, not 2"),
         ({"file": {"fallbacks": [{"variant": "tiny"}]}}, r"a fallback is unusable: the knobs of tiny are \['tile'\]"),
+        ({"file": {"fallbacks": [{"variant": "cublas", "when": "m > 1"}]}}, r"fallbacks\[0\].when: m is not known"),
+        ({"file": {"invariant": [{"kernels": [{"variant": "tiny", "when": True}]}]}}, "unknown key 'when'"),
         ({"file": {"variants": {"../up": TINY}}}, "'../up' is not a usable name"),
         ({"knob": {}}, "unknown key 'knob'. Did you mean knobs"),
         ({"knobs": {"tile": []}}, "knobs.tile: the list is empty"),
@@ -70,6 +83,8 @@ def test_a_users_file_must_fit_one_of_the_planned_shapes(tmp_path):
         ({"launches": [LAUNCH | {"entry": "fill()"}]}, "is not a usable name"),
         ({"launches": [LAUNCH | {"grid": ["cdiv(n", "tile)"]}]}, "unless it is in quotes"),
         ({"launches": [LAUNCH | {"grid": ["out"]}]}, "out is not defined here"),
+        ({"launches": [LAUNCH | {"args": {"out": "part"}}]}, "part is not defined here"),
+        ({"launches": [LAUNCH | {"cooperative": "m > 1"}]}, "m is not known when the kernel is compiled"),
         ({"launches": [LAUNCH | {"when": "m > 1"}]}, "m is not known when the kernel is compiled"),
     ],
 )

@@ -5,7 +5,7 @@
 
 constexpr int kLatent = 512, kRope = 64, kPairs = kRope / 2, kWidth = kLatent + kRope;
 
-// In the order of the search space's `args`. Strides are in elements.
+// Strides are in elements.
 #define QUERY_ARGUMENTS(X)                                                                                     \
   X(const char*, weight) X(i64, weight_stride) X(int, first_row) X(int, heads)                                 \
   X(const float*, weight_scale) X(i64, scale_stride) X(const Element*, w_uk) X(i64, w_uk_stride)               \
