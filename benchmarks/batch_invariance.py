@@ -64,7 +64,7 @@ def times(kernels: ModuleType, name: str, given: Shape) -> list[float]:
 
 def layer_times(kernels: ModuleType, given: Shape) -> list[float]:
     """As `times`. Each side is first compared with a float32 answer."""
-    stage = Stage(LayerCall("deepseek-v3", MODEL, int(given["batch"]), 1, int(given["kv_len"])), kernels)
+    stage = Stage(LayerCall("deepseek-v3", MODEL, int(given["batch"]), 1, int(given["kv_len"])), kernels.MLALayer)
     sides = [functools.partial(as_emitted, batch_invariant=flag) for flag in (False, True)]
     for side in sides:
         stage.error(side)

@@ -132,7 +132,8 @@ def main(folder: str | None = None) -> None:
         sys.exit(f"Install the peers first. {'; '.join(lacking)}.")
     kernels, lines = autotune.load(folder), []
     for batch, length in SIZES:
-        stage, sides = Stage(LayerCall("deepseek-v3", MODEL, batch, 1, length), kernels), {"tilefit": as_emitted}
+        stage = Stage(LayerCall("deepseek-v3", MODEL, batch, 1, length), kernels.MLALayer)
+        sides = {"tilefit": as_emitted}
         for (name, multiply), attention in itertools.product(products(batch).items(), ATTENTIONS):
             sides[f"{name} and {attention.name}"] = mix(stage, multiply, attention)
         errors, timings = [stage.error(side) for side in sides.values()], stage.timings(list(sides.values()))

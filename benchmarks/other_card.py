@@ -20,11 +20,13 @@ from autotune.measure.layer_judge import LayerJudge
 from autotune.measure.reports import Failure
 from autotune.measure.worker import Worker
 from autotune.ops import Use
+from autotune.ops.layer_step import OPERATION
+from autotune.ops.layer_step.steps import SWITCH
 from autotune.runtime.signature import describe
 from autotune.spaces.space import load_space
-from autotune.tables.arrangements import SWITCH, arrangement_of, layer_spaces
 from autotune.tables.catalog import Listing
 from autotune.tables.format import Result, Table
+from autotune.tables.row_kernels import load_spaces, row_kernels
 from autotune.tables.store import Results
 
 
@@ -48,10 +50,10 @@ def layer_ratios(theirs: Table, rows: list[Result], judge: LayerJudge) -> Iterat
     for row, other in itertools.product(rows, theirs.rows):
         if row.variant == SWITCH or other.shape != row.shape:
             continue
-        pair = [arrangement_of(one, judge.spaces, judge.gpu) for one in (other, row)]
+        pair = [row_kernels(OPERATION, one, judge.spaces, judge.gpu) for one in (other, row)]
         if pair[0] == pair[1]:
             yield None
-        elif isinstance(answer := judge.race_steps(row.shape, pair), Failure):
+        elif isinstance(answer := judge.race(row.shape, pair), Failure):
             sys.exit(f"the layer at {describe(row.shape)} failed: {answer.reason}")
         else:
             other_us, own_us = (timing.chained_us for timing in answer.race.kernels)
@@ -74,7 +76,7 @@ def main(folder: str, other: str) -> None:
             if not rows or other not in tables:
                 continue
             if op.use is Use.LAYER:
-                judge = LayerJudge(layer_spaces(), results, builder, worker)
+                judge = LayerJudge(load_spaces([op]), results, builder, worker)
                 found[op.name] = list(layer_ratios(tables[other], rows, judge))
             else:
                 theirs = Listing(load_space(op), {other: tables[other]})

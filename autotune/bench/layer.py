@@ -16,7 +16,7 @@ def time_layer(call: LayerCall, package: Path) -> LayerTime | Failure | None:
     """None if the call does not fit in memory."""
 
     def measure() -> LayerTime:
-        stage = Stage(call, import_package(package))
+        stage = Stage(call, import_package(package).MLALayer)
         error, [(time_us, spread_us, chained_us)] = stage.error(as_emitted), stage.timings([as_emitted])
         return LayerTime(round(time_us, 3), round(spread_us, 3), error, chained_us and round(chained_us, 3))
 

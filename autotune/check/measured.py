@@ -1,13 +1,11 @@
 """Verifies and times a row again on the GPU."""
 
-from collections.abc import Callable
+import itertools
 
 from ..measure.reports import Failure, Host, TooLarge
-from ..measure.worker import Worker
+from ..measure.row_judge import RowJudge
 from ..ops import Operation
 from ..tables.format import Result, Table
-from ..tables.rows import lowest_served, measured
-from ..tables.served import served_probes
 from ..tables.store import Results
 from .static import Finding
 
@@ -26,34 +24,20 @@ def slowdown(stored: Result, now: Result, *, has_library: bool = True) -> float:
     return now.time_us / stored.time_us / max(excuse, 1) - 1
 
 
-def check_on_gpu(op: Operation, table: Table, static: Finding, worker: Worker, tolerance: float) -> Finding:
+def check_on_gpu(op: Operation, table: Table, static: Finding, judge: RowJudge, tolerance: float) -> Finding:
     """The finding's row holds the new measurements, unless it failed."""
-    row, kernels = static.row, static.kernels
+    row = static.row
     if static.status == "broken":
         return static
-    lowest = lowest_served(op, row.shape, (other.shape for other in table.rows))
     try:
-        error = worker.verify(op.name, served_probes(op, kernels, row.shape, lowest, worker.host.gpu))
+        for answer in itertools.islice(judge.measurements(op, table, row, static.kernels), ATTEMPTS):
+            if isinstance(answer, Failure):
+                return Finding(row, "wrong", answer.reason)
+            now = answer
+            if (rise := slowdown(row, now, has_library=op.has_library)) <= tolerance:
+                return _passed(op, static, now, tolerance)
     except TooLarge as problem:
         return Finding(row, "broken", f"{problem}; free the GPU, and check again")
-    if isinstance(error, Failure):
-        return Finding(row, "wrong", error.reason)
-
-    def measure() -> Result | Failure:
-        race = worker.race(op.name, row.shape, [kernels[0].folder])
-        return race if isinstance(race, Failure) else measured(row, kernels, race, 0, error)
-
-    return timed_again(op, static, measure, tolerance)
-
-
-def timed_again(op: Operation, static: Finding, measure: Callable[[], Result | Failure], tolerance: float) -> Finding:
-    row = static.row
-    for _ in range(ATTEMPTS):
-        if isinstance(answer := measure(), Failure):
-            return Finding(row, "wrong", answer.reason)
-        now = answer
-        if (rise := slowdown(row, now, has_library=op.has_library)) <= tolerance:
-            return _passed(op, static, now, tolerance)
     return Finding(
         row,
         "slower",

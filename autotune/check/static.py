@@ -7,9 +7,10 @@ from typing import NamedTuple
 from ..codegen.builder import Builder
 from ..codegen.kernel import Kernel
 from ..codegen.recipe import CompileError
-from ..spaces.space import Space
+from ..ops import Operation
 from ..tables.format import Result, Table
-from ..tables.rows import build_forms, compilers, freshness
+from ..tables.row_kernels import Spaces, row_kernels
+from ..tables.rows import build_row, compilers, freshness
 
 FAILURES = ("broken", "wrong", "slower", "stale")
 _DETAILS = {
@@ -27,23 +28,18 @@ class Finding(NamedTuple):
     baseline_faster: bool = False  # the row lost ground to it, through no fault of its own
 
 
-def check_static(space: Space, table: Table, builder: Builder) -> list[Finding]:
+def check_static(op: Operation, table: Table, spaces: Spaces, builder: Builder) -> list[Finding]:
     """One finding for each row, in order."""
     gpu, findings, builds = table.gpu.as_gpu(), {}, {}
     for i, row in enumerate(table.rows):
         try:
-            candidate = space.candidate(row.variant, row.config)
+            builds[i] = build_row(builder, op, row_kernels(op, row, spaces, gpu), gpu.arch)
         except LookupError as error:
             findings[i] = Finding(row, "broken", f"{error}; tune it again")
-            continue
-        if broken := space.broken_constraint(candidate, row.shape, gpu):
-            findings[i] = Finding(row, "broken", f"{candidate} breaks its constraint {broken}; tune it again")
-        else:
-            builds[i] = build_forms(builder, space, candidate, row.shape, gpu.arch)
-    return [findings.get(i) or finding_of(row, builds[i]) for i, row in enumerate(table.rows)]
+    return [findings.get(i) or _finding(row, builds[i]) for i, row in enumerate(table.rows)]
 
 
-def finding_of(row: Result, builds: Sequence[Future[Kernel]]) -> Finding:
+def _finding(row: Result, builds: Sequence[Future[Kernel]]) -> Finding:
     try:
         kernels = [build.result() for build in builds]
     except CompileError as error:

@@ -8,12 +8,12 @@ from typer import Exit, Option
 
 from ..errors import UserError, choices
 from ..files import require_writable
-from ..ops import Operation, operations
-from ..runtime import layer
+from ..ops.layer_step import OPERATION as WHOLE_LAYER
+from ..ops.layer_step.steps import RUNS
 from ..runtime.selection import Gpu
 from ..runtime.signature import Shape, describe
-from ..spaces.space import load_space
-from ..tables.catalog import Listing
+from ..tables.catalog import Listing, package_listings
+from ..tables.row_kernels import load_spaces
 from ..workloads.layer import LAYER
 from . import options
 from .output import print_json, say
@@ -60,23 +60,22 @@ def bench(
         raise UserError(f"unknown --export-backend {export_backend!r}. {choices(export_backend, BACKENDS)}")
     if export:
         require_writable(export, FIX)
-    if layer.TABLE in (ops or ()) or any(work.shapes.get(layer.TABLE) for work in works):
-        raise UserError(f"{layer.TABLE} is a table, and no function. Run `tilefit bench {LAYER} --model NAME` instead.")
-    timed = [op for op in works[0].ops if op.name != layer.TABLE]
     calls = distinct_calls(call for work in works for call in work.layers)
-    steps = operations([*layer.OPERATIONS, *layer.FUSED, layer.TABLE]) if calls else []
-    parts = {op.name: (load_space(op, spaces or ()), overlay.layers(op)) for op in (*timed, *steps)}
+    loaded = load_spaces([*works[0].ops, *([WHOLE_LAYER] if calls else [])], spaces or ())
+    layers = {name: overlay.layers(space.op) for name, space in loaded.items()}
+    timed = [op.name for op in works[0].ops if loaded[op.name].variants]  # the others have no function in a package
+    for name in (op.name for op in works[0].ops if op.name not in timed):
+        if name in (ops or ()) or any(work.shapes[name] for work in works):
+            raise UserError(f"{name} is a table, and no function. Run `tilefit bench {LAYER} --model NAME` instead.")
     options.require_compiling(spaces)
     with Builder() as builder, Worker(builder, admit=options.admission(allow_busy)) as worker:
         gpu, session = worker.host.gpu, Session(builder, worker, say)
         destination, findings = export and Export(export, export_backend, gpu), session.findings
 
-        def listing_of(op: Operation) -> Listing:
-            space, layers = parts[op.name]
-            shipped, own = layers.for_chip(gpu)
-            return Listing(space, shipped, [gpu.arch], own, builder)
+        def listings(*names: str) -> list[Listing]:
+            return package_listings([(loaded[name], layers[name].for_chip(gpu)) for name in names], [gpu.arch], builder)
 
-        plan = [(one, _wanted(one, gpu, works, not (models or shapes or workloads))) for one in map(listing_of, timed)]
+        plan = [(one, _wanted(one, gpu, works, not (models or shapes or workloads))) for one in listings(*timed)]
         if destination:
             planned = [(listing.space.op.name, shape) for listing, wanted in plan for shape in wanted]
             destination.require_room([*planned, *((LAYER, call.shape) for call in calls)])
@@ -86,7 +85,7 @@ def bench(
                 if wanted:
                     session.time_operation(listing, wanted, peers)
             if calls:
-                session.time_layers(list(map(listing_of, steps)), calls)
+                session.time_layers(listings(*RUNS, WHOLE_LAYER.name), calls)
         except BaseException:
             if destination:  # an interrupted run keeps what it has measured
                 destination.write(findings.rows, say)

@@ -8,10 +8,9 @@ from typer import Exit, Option
 
 from ..errors import UserError
 from ..files import require_writable
-from ..ops import Use
 from ..runtime.signature import describe
-from ..spaces.space import load_space
 from ..tables.narrowing import narrowed
+from ..tables.row_kernels import load_spaces
 from . import options
 from .output import print_json, require_output, say, tell, write_output
 
@@ -32,15 +31,13 @@ def check(
     allow_busy: options.AllowBusy = False,
 ) -> None:
     """Fail if a row is wrong, slower, stale or does not compile."""
-    from ..check.layer import check_layer_on_gpu, check_layer_static
     from ..check.measured import check_on_gpu, store_update
     from ..check.static import check_static
     from ..check.summaries import as_junit, as_markdown
     from ..check.verdicts import Verdict, Verdicts
     from ..codegen.builder import Builder
-    from ..measure.layer_judge import LayerJudge
+    from ..measure.row_judge import RowJudge
     from ..measure.worker import Worker
-    from ..tables.arrangements import layer_spaces
 
     deployments, results = options.deployments(models, tps), options.readable(folder)
     if update and (static or results.shipped):
@@ -50,30 +47,25 @@ def check(
     summaries = [(path, write) for path, write in ((junit, as_junit), (markdown, as_markdown)) if path]
     for path, _ in summaries:
         require_output(path)
-    jobs = [(load_space(op, spaces or ()), results.tables(op)) for op in options.tuned_operations(ops)]
-    own = ((s.op, row) for s, tables in jobs for t in tables.values() for row in narrowed(s.op, t, deployments).rows)
+    chosen = options.tuned_operations(ops)
+    loaded, jobs = load_spaces(chosen, spaces or ()), [(op, results.tables(op)) for op in chosen]
+    own = ((op, row) for op, tables in jobs for t in tables.values() for row in narrowed(op, t, deployments).rows)
     options.require_compiling(spaces, but={(op.name, row.variant) for op, row in own})  # those get a verdict
 
     flags = [f"--results={folder}"] * bool(folder) + [f"--space={space}" for space in spaces or ()]
     verdicts = Verdicts(static, allow_stale, flags)
-    admit, steps = options.admission(allow_busy), layer_spaces(spaces or ())
+    admit = options.admission(allow_busy)
     with Builder() as builder, contextlib.nullcontext() if static else Worker(builder, admit=admit) as worker:
-        judge = worker and LayerJudge(steps, results, builder, worker)
-        for space, tables in jobs:
-            op = space.op
+        judge = worker and RowJudge(loaded, results, builder, worker)
+        for op, tables in jobs:
             for slug, whole in tables.items():
                 table = narrowed(op, whole, deployments)
                 if not table.rows or (worker and table.gpu.as_gpu() != worker.host.gpu):
                     continue
                 say(f"Checking {slug}/{op.name}.")
-                is_layer = op.use is Use.LAYER
-                statics = check_layer_static(steps, table, builder) if is_layer else check_static(space, table, builder)
-                for stored, finding in zip(table.rows, statics, strict=True):
+                for stored, finding in zip(table.rows, check_static(op, table, loaded, builder), strict=True):
                     if worker and judge:
-                        if is_layer:
-                            finding = check_layer_on_gpu(finding, judge, tolerance / 100)
-                        else:
-                            finding = check_on_gpu(op, whole, finding, worker, tolerance / 100)
+                        finding = check_on_gpu(op, whole, finding, judge, tolerance / 100)
                         finding = store_update(results, op, worker.host, finding) if update else finding
                     verdicts.rows.append(Verdict(slug, op, whole, stored, finding))
                     if finding.detail and not json:
@@ -82,9 +74,9 @@ def check(
         subject = f" for {worker.host.gpu.name}" if worker else ""
     if not verdicts.rows:
         raise UserError(f"{results.folder} has no row to check{subject}. Run `tilefit tune`, or give --results.")
-    for space, _ in jobs if ops else ():
-        if all(verdict.op.name != space.op.name for verdict in verdicts.rows):
-            say(f"warning: {results.folder} has no row of {space.op.name}{subject}, so that was not checked.")
+    for op in chosen if ops else ():
+        if all(verdict.op.name != op.name for verdict in verdicts.rows):
+            say(f"warning: {results.folder} has no row of {op.name}{subject}, so that was not checked.")
     for path in results.strays():
         say(f"warning: {path} is no operation's table, so it was not checked.")
 

@@ -8,7 +8,6 @@ from typer import Argument, Exit
 
 from ..errors import UserError
 from ..runtime.signature import describe
-from ..spaces.space import Candidate
 from ..tables.changes import REGRESSIONS, Change, changes
 from ..tables.format import as_json
 from ..tables.store import Results
@@ -53,11 +52,8 @@ def _line(change: Change) -> list[object]:
     rises = ["", ""]
     if old and new:
         rises = [f"{new.time_us / old.time_us - 1:+.1%}", f"{new.baseline_us / old.baseline_us - 1:+.1%}"]
-    kernels = dict.fromkeys(str(Candidate(row.variant, tuple(row.config.items()))) for row in (old, new) if row)
-    kernel = " -> ".join(kernels)
-    if old and new and old.steps != new.steps:
-        before, after = old.steps or {}, new.steps or {}
-        others = [step for step in before | after if before.get(step) != after.get(step)]
-        kernel += f" (new kernels for {', '.join(others)})"
+    kernel = " -> ".join(dict.fromkeys(str(row.winner) for row in (old, new) if row))
+    if change.new_steps:
+        kernel += f" (new kernels for {', '.join(change.new_steps)})"
     shape = describe(change.row.shape) + " (edge)" * change.row.edge
     return [status, f"{gpu}/{op}", shape, *times, *rises, kernel]

@@ -10,10 +10,10 @@ from typer import Option
 
 from ..errors import UserError
 from ..ops import operations
-from ..spaces.space import load_space
 from ..tables.catalog import package_listings
 from ..tables.narrowing import narrowed
 from ..tables.overlay import merged
+from ..tables.row_kernels import load_spaces
 from . import options
 from .output import print_json, say, tell
 
@@ -41,9 +41,9 @@ def emit(
     check_name(name)
     deployments, untuned = options.deployments(models, tps), {*map(parse_arch, archs or ()), *visible_archs()}
     overlay, parts = options.overlaid(folder), []
-    for op in operations(ops):
-        layers = overlay.layers(op, slugs).mapped(functools.partial(narrowed, op, wanted=deployments))
-        parts.append((load_space(op, spaces or ()), layers))
+    for space in load_spaces(operations(ops), spaces or ()).values():
+        narrow = functools.partial(narrowed, space.op, wanted=deployments)
+        parts.append((space, overlay.layers(space.op, slugs).mapped(narrow)))
     cards = [card for space, layers in parts for card in merged(space.op, layers)]
     rows, own = sum(len(card.table.rows) for card in cards), sum(len(card.own) for card in cards)
     if not rows and not archs:

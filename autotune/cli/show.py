@@ -6,16 +6,17 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from ..errors import UserError
-from ..ops import Use
 from ..runtime.selection import Gpu, NotTunedError
 from ..runtime.signature import Shape, describe
-from ..spaces.space import Candidate, Space, load_space
-from ..tables.catalog import Listing
+from ..tables.catalog import Listing, package_listings
 from ..tables.format import as_json
-from ..tables.overlay import Merged, Overlay, merged
+from ..tables.overlay import Layers, Merged, Overlay, merged
+from ..tables.row_kernels import Spaces, load_spaces, timed_shape
 from . import options
 from .output import print_columns, print_json, tell
 from .shapes import Settings, asked_shapes
+
+NO_SOURCE = "The vendor library serves this call, or its row names no kernel, so there is no source."
 
 
 def show(
@@ -53,13 +54,11 @@ def show(
             _print_table(overlay, card, op.baseline)
         return None
 
-    for op in (op for op in ops if op.use is Use.LAYER):
-        raise UserError(f"a row of {op.name} names several kernels. Run `tilefit show {op.name} --json` for them.")
     answers = [
         answer
         for op in ops
         for shape in asked[op.name]
-        for answer in _explain_on_cards(load_space(op, spaces or ()), overlay, slugs, shape, source)
+        for answer in _explain_on_cards(load_spaces([op], spaces or ()), overlay, slugs, shape, source)
     ]
     if not answers:
         raise no_table
@@ -69,7 +68,7 @@ def show(
         tell(f"{answer['op']} at {describe(answer['shape'])} on {answer['gpu']}: {answer['kernel']}")
         tell(*(f"  {step}" for step in answer["why"]))
         if source:
-            tell(f"\n{answer['source'] or 'The vendor library serves this call, so there is no source.'}")
+            tell(f"\n{answer['source'] or NO_SOURCE}")
     return None
 
 
@@ -83,7 +82,7 @@ def _print_table(overlay: Overlay, card: Merged, baseline: str) -> None:
     lines = [
         [
             describe(row.shape), *map(float, (row.time_us, row.baseline_us)), row.baseline_us / row.time_us,
-            float(row.floor_us), f"{Candidate(row.variant, tuple(row.config.items()))}{' (edge)' if row.edge else ''}",
+            float(row.floor_us), f"{row.winner}{' (edge)' if row.edge else ''}",
             _origin(overlay, row in own),
         ]
         for row in table.rows
@@ -92,15 +91,17 @@ def _print_table(overlay: Overlay, card: Merged, baseline: str) -> None:
 
 
 def _explain_on_cards(
-    space: Space, overlay: Overlay, slugs: list[str] | None, shape: Shape, with_source: bool
+    spaces: Spaces, overlay: Overlay, slugs: list[str] | None, shape: Shape, with_source: bool
 ) -> Iterator[dict[str, Any]]:
     """For the named cards, or those with a table. Each may borrow from the tables of cards with the same chip."""
+    space, *steps = spaces.values()
     layers = overlay.layers(space.op)
     cards = {slug: table.gpu.as_gpu() for _, slug, table in layers.each()}
     for slug in dict.fromkeys(slugs or sorted(cards)):
         if (gpu := cards.get(slug) or _card_named(overlay, slug)) and any(like := layers.for_chip(gpu)):
             own = {other: table for other, table in like.own.items() if other == slug or table.gpu.as_gpu() != gpu}
-            yield _explain(Listing(space, like.shipped, own=own), overlay, slug, gpu, shape, with_source)
+            parts = [(space, like._replace(own=own)), *((step, Layers({}, {})) for step in steps)]
+            yield _explain(package_listings(parts)[0], overlay, slug, gpu, shape, with_source)
 
 
 def _card_named(overlay: Overlay, slug: str) -> Gpu | None:
@@ -112,26 +113,21 @@ def _card_named(overlay: Overlay, slug: str) -> Gpu | None:
 def _explain(
     listing: Listing, overlay: Overlay, slug: str, gpu: Gpu, shape: Shape, with_source: bool
 ) -> dict[str, Any]:
-    space = listing.space
+    op = listing.space.op
     try:
-        choice = listing.choose(shape, gpu)
+        winner, kernels, steps, row, is_own, warning = listing.explain(shape, gpu)
     except NotTunedError as error:
         raise UserError(str(error)) from None
-    order, why = listing.orders[choice.kernel], choice.steps
-    answer: dict[str, Any] = {"gpu": slug, "op": space.op.name, "shape": shape, "kernel": str(order.candidate)}
-    answer |= {"variant": order.candidate.variant, "config": order.candidate.config, "why": why}
-    answer |= {"row": None, "origin": None}
-    if found := choice.found:
-        result, origin = listing.result(found), _origin(overlay, found.is_own)
-        answer |= {"row": as_json(result), "origin": origin}
-        why.append(f"that row is yours, from {origin}" if found.is_own else "that row ships with tilefit")
-        why.append(
-            f"at {describe(result.shape)} it took {result.time_us} us, and {space.op.baseline} {result.baseline_us}"
-        )
-    if choice.warning:
-        why.append(f"the warning: {choice.warning}")
+    why, answer = list(steps), dict[str, Any](gpu=slug, op=op.name, shape=shape, kernel=str(winner))
+    answer |= {"variant": winner.variant, "config": winner.config, "why": why, "row": None, "origin": None}
+    if row:
+        answer |= {"row": as_json(row), "origin": _origin(overlay, is_own)}
+        why.append(f"that row is yours, from {answer['origin']}" if is_own else "that row ships with tilefit")
+        why.append(f"at {describe(timed_shape(row))} it took {row.time_us} us, and {op.baseline} {row.baseline_us}")
+    if warning:
+        why.append(f"the warning: {warning}")
     if with_source:
         from ..codegen.recipe import recipe_for
 
-        answer["source"] = recipe_for(space, *order).source
+        answer["source"] = "\n".join(filter(None, (recipe_for(*one, gpu.arch).source for one in kernels.values())))
     return answer

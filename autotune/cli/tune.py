@@ -12,14 +12,14 @@ from typer import Exit, Option
 
 from ..errors import UserError
 from ..files import require_writable
-from ..ops import Operation, Scope, operations
+from ..ops import Operation, Scope
 from ..paths import SHIPPED_RESULTS
-from ..runtime import layer
 from ..runtime.signature import Shape, describe
 from ..search.ranges import are_too_many, attention_rows, layer_rows
 from ..search.schedule import planned_shapes
 from ..spaces.space import load_space
 from ..tables.format import as_json
+from ..tables.row_kernels import load_spaces
 from ..tables.store import DEFAULT, Results
 from ..workloads.layer import LAYER
 from ..workloads.models import Deployment
@@ -109,8 +109,8 @@ def tune(
     by_name = {space.op.name: planned for space, planned in jobs}
     sources = results, Results(SHIPPED_RESULTS)
     known = {
-        op.name: [row for source in sources for table in source.tables(op).values() for row in table.rows]
-        for op in operations([*by_name, *(layer.OPERATIONS if layer.TABLE in by_name else ())])
+        name: [row for source in sources for table in source.tables(space.op).values() for row in table.rows]
+        for name, space in load_spaces([space.op for space, _ in jobs]).items()
     }
 
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the sampler's small solves would wait for busy cores

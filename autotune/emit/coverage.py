@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from ..errors import UserError
-from ..ops import Use
 from ..runtime.selection import Gpu
 from ..runtime.signature import describe
 from ..spaces.space import Space
@@ -28,7 +27,7 @@ def untuned_keys(parts: Parts, deployments: Sequence[Deployment]) -> Iterator[st
         tuned = {describe(op.key(r.shape)): op.key(r.shape) for *_, t in layers.for_chip(gpu).each() for r in t.rows}
         keys = [heir for key in tuned.values() for heir in (key, *op.heirs(key))]
         wanted = {describe(op.key(fixed)): op.key(fixed) for one in deployments for fixed in op.keys_for(one)}
-        for text, key in wanted.items() if op.use is not Use.LAYER else ():
+        for text, key in wanted.items() if space.fallbacks else ():
             if not any(serving in keys for serving in op.signature.serving_keys(key)):
                 yield f"{op.name} has no rows for {text} on {gpu.name}, so fallbacks will serve it."
 

@@ -1,18 +1,15 @@
 """Assembles the files of a dispatch package. The same tables and code always give the same bytes."""
 
-import functools
 import keyword
 import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
 from posixpath import normpath
 
 from .. import __version__
 from ..codegen.builder import Builder
-from ..codegen.kernel import Kernel
 from ..codegen.recipe import CompileError, recipe_for
 from ..codegen.render import environment
 from ..errors import UserError
@@ -20,12 +17,8 @@ from ..files import digest
 from ..ops import operation_names
 from ..paths import PACKAGE
 from ..runtime import layer
-from ..runtime.selection import ARCHS, Found, Gpu
-from ..tables.arrangements import build_steps, buildable_arrangement, layer_catalog
+from ..runtime.selection import ARCHS, Found
 from ..tables.catalog import Listing
-from ..tables.format import Result
-from ..tables.overlay import Layers
-from ..tables.rows import build_forms
 from .row_warnings import row_warnings
 
 Files = dict[str, bytes]  # by path within the package
@@ -59,12 +52,7 @@ def visible_archs() -> set[int]:
 
 def package_files(listings: Sequence[Listing], builder: Builder, say: Callable[[str], None]) -> tuple[Files, str]:
     """The files, and the package's version, which ends in a hash of them so that pip sees each change."""
-    by_name = {listing.space.op.name: listing for listing in listings}
-    layer_tables = by_name.pop(layer.TABLE).layers if layer.TABLE in by_name else Layers({}, {})
-    if missing := [name for name in (*layer.OPERATIONS, *layer.FUSED) if any(layer_tables) and name not in by_name]:
-        raise UserError(f"the rows of {layer.TABLE} run {', '.join(missing)}. Name those too, or name no operation.")
-    listings, layer_rows = list(by_name.values()), layer_catalog(layer_tables, by_name)
-    ops = {listing.space.op.name: listing.space.op.signature.calls for listing in listings}
+    ops = {listing.space.op.name: listing.space.op.signature.calls for listing in listings if listing.space.variants}
     files: Files = {"py.typed": b""}
     has_layer = set(layer.OPERATIONS) <= set(ops)
     left_out = set(operation_names()) - set(ops) | (set() if has_layer else {"layer"})
@@ -73,10 +61,9 @@ def package_files(listings: Sequence[Listing], builder: Builder, say: Callable[[
             files[str(path.relative_to(PACKAGE))] = path.read_bytes()
     for listing in listings:
         files |= _kernel_files(listing, builder)
-    for warning in _warnings(by_name, layer_tables, builder):
+    for warning in (one for listing in listings for one in row_warnings(listing, builder)):
         say(warning)
-    rows = {"listings": listings, "layer": layer_rows if has_layer else None}
-    files["table.py"] = render("table.py", **rows, python=ascii, Found=Found)
+    files["table.py"] = render("table.py", listings=listings, has_layer=has_layer, python=ascii, Found=Found)
     contents = {
         "ops": ops,
         "glue": (*layer.GLUE, *layer.SPARSE_GLUE, *layer.FUSED),
@@ -105,17 +92,3 @@ def _kernel_files(listing: Listing, builder: Builder) -> Files:
         headers = recipes[name].headers.items()
         files |= {normpath(f"kernels/include/{path.replace('..', '_')}"): text.encode() for path, text in headers}
     return files
-
-
-def _warnings(listings: Mapping[str, Listing], layer_tables: Layers, builder: Builder) -> Iterator[str]:
-    spaces = {name: listing.space for name, listing in listings.items()}
-
-    def forms(listing: Listing, row: Result, gpu: Gpu) -> Iterable[Future[Kernel]]:
-        return build_forms(builder, listing.space, listing.candidate(row, gpu), row.shape, gpu.arch)
-
-    def steps(row: Result, gpu: Gpu) -> Iterable[Future[Kernel]]:
-        return build_steps(builder, spaces, buildable_arrangement(row, listings, gpu), row.shape, gpu.arch).values()
-
-    for listing in listings.values():
-        yield from row_warnings(listing.layers, functools.partial(forms, listing))
-    yield from row_warnings(layer_tables, steps)

@@ -1,27 +1,23 @@
 """Says which rows of a package no longer have the kernel that was measured."""
 
 import shlex
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
+from collections.abc import Iterator
 
-from ..codegen.kernel import Kernel
+from ..codegen.builder import Builder
 from ..paths import SHIPPED_RESULTS
-from ..runtime.selection import Gpu
 from ..runtime.signature import describe
-from ..tables.format import Result
-from ..tables.overlay import Layers
-from ..tables.rows import freshness
+from ..tables.catalog import Listing
+from ..tables.rows import build_row, freshness
 
 _CAUSES = {"stale": "their code has changed", "unverified": "another compiler built them"}
 
 
-def row_warnings(layers: Layers, builds_of: Callable[[Result, Gpu], Iterable[Future[Kernel]]]) -> Iterator[str]:
-    """`builds_of` raises LookupError for a row whose kernel is gone."""
-    for is_own, slug, table in layers.each():
-        states, gone = [], []
+def row_warnings(listing: Listing, builder: Builder) -> Iterator[str]:
+    for is_own, slug, table in listing.layers.each():
+        gpu, states, gone = table.gpu.as_gpu(), [], []
         for row in table.rows:
             try:
-                builds = builds_of(row, table.gpu.as_gpu())
+                builds = build_row(builder, listing.space.op, listing.kernels(row, gpu), gpu.arch)
             except LookupError as error:
                 gone.append(f"At {describe(row.shape)}, {error}")
             else:

@@ -18,7 +18,7 @@ from .reports import Failure, Host, LayerRace, Probe, Race, TooLarge
 
 START_LIMIT_S = 180
 TRIAL_LIMIT_S = 20.0
-LAYER_LIMITS = 9  # in those limits. Its first call also imports the package and makes the weights.
+LAYER_LIMITS = 9  # in those limits. Its first call also makes the weights.
 
 
 def _forward(module: str, function: str, *arguments: Any) -> Any:
@@ -101,11 +101,11 @@ class Worker:
         answer: float | Failure = self._call(len(probes), self._module, "verify", op, probes)
         return answer
 
-    def race_layer(self, function: str, shape: Shape, package: Path, *arguments: Any) -> LayerRace | Failure | None:
+    def race_layer(self, shape: Shape, *arguments: Any) -> LayerRace | Failure | None:
         """None if the shape does not fit."""
         self._has_staged = True
         answer: LayerRace | Failure | None = self._call(
-            LAYER_LIMITS, self._layer_module, function, shape, package, self.reader, *arguments
+            LAYER_LIMITS, self._layer_module, "race", shape, self.reader, *arguments
         )
         return answer
 

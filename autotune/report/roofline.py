@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..ops import Operation
-from ..tables.arrangements import timed_shape
 from ..tables.format import Result
+from ..tables.row_kernels import timed_shape
 
 
 class Roofline(NamedTuple):

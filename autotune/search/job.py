@@ -1,6 +1,7 @@
 """A run of `tune`: in this process on the first GPU, or in a process for each of several."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -12,11 +13,10 @@ from ..measure.layer_judge import LayerJudge
 from ..measure.worker import Worker
 from ..ops import operation
 from ..process import ChildFailed, call_together
-from ..runtime import layer
 from ..runtime.signature import Shape
-from ..spaces.space import Space, load_space
-from ..tables.arrangements import layer_spaces
+from ..spaces.space import Space
 from ..tables.format import Result
+from ..tables.row_kernels import load_spaces
 from ..tables.store import Results
 from .claims import Team
 from .layer_search import LayerTuner
@@ -51,27 +51,23 @@ def run_here(job: Job, label: str = "", workers: int = 1) -> Summary:
     def say(message: str) -> None:
         job.say(label + message)
 
-    summary, deciders = Summary(), list[Tuner | LayerTuner]()
+    summary, spaces = Summary(), load_spaces(list(map(operation, job.shapes)), job.spaces)
     with contextlib.closing(_team(job, say)) as team, Builder(workers) as builder, job.open_worker(builder) as worker:
         say(f"Tuning on {worker.host.gpu.name}, {job.budget.trials} trials a shape.")
-        tuners: dict[str, Tuner] = {}
+        tuners, layer = dict[str, Tuner](), LayerJudge(spaces, job.results, builder, worker)
 
         def tuner_of(space: Space) -> Tuner:
             if (name := space.op.name) not in tuners:
+                kind = Tuner if space.variants else functools.partial(LayerTuner, layer=layer, tuner_of=tuner_of)
                 judge, shapes = Judge(space, builder, worker, say), job.shapes.get(name, [])
-                tuners[name] = Tuner(judge, team, job.results, job.budget, shapes, job.known.get(name, ()))
+                tuners[name] = kind(judge, team, job.results, job.budget, shapes, job.known.get(name, ()))
             return tuners[name]
 
-        own = [tuner_of(load_space(operation(name), job.spaces)) for name in job.shapes if name != layer.TABLE]
-        deciders += own
+        deciders = [tuner_of(spaces[name]) for name in job.shapes]
         try:
-            team.finish(task for tuner in own for task in tuner.tasks(summary, quietly=workers > 1))
-            if shapes := job.shapes.get(layer.TABLE):
-                judge = LayerJudge(layer_spaces(job.spaces), job.results, builder, worker)
-                known = job.known.get(layer.TABLE, ())
-                whole = LayerTuner(judge, team, job.results, job.budget, shapes, known, tuner_of, say)
-                deciders.append(whole)
-                team.finish(whole.tasks(summary))
+            for kind in (Tuner, LayerTuner):
+                turn = [tuner for tuner in deciders if type(tuner) is kind]
+                team.finish(task for tuner in turn for task in tuner.tasks(summary, quietly=workers > 1))
         except OutOfTime:
             summary.finished = False
     summary.rows = {tuner.place(row.shape): row for tuner in deciders for row in tuner.rows()}

@@ -1,29 +1,24 @@
 """Tunes the whole layer. The best kernel alone is not always the best in company, so each step's are tried in there."""
 
 import bisect
-import functools
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from typing import Any, TypeVar
 
 from ..errors import UserError
 from ..files import digest
 from ..measure.layer_judge import LayerJudge
-from ..measure.reports import Failure, LayerRace, TooLarge
-from ..ops.layer_step import OPERATION
-from ..ops.layer_step.steps import step_shapes
+from ..measure.reports import Failure
+from ..ops.layer_step import asks_for_switch
+from ..ops.layer_step.steps import ABSORB_UP_TO, SWITCH, step_shapes, variant_of, without_replaced
 from ..runtime.layer.signature import FUSES, STEPS
 from ..runtime.signature import Shape, describe
 from ..spaces.space import Candidate, Space
-from ..tables.arrangements import ABSORB_UP_TO, SWITCH, Arrangement, arrangement_of, variant_of, without_replaced
 from ..tables.format import Result, StepKernel, slug
-from ..tables.store import Results
-from .claims import Task, Team
-from .edge_rows import with_searched_row
+from ..tables.row_kernels import RowKernel, RowKernels, row_kernels
 from .playoff import HOLDERS_MARGIN, LEAST_MARGIN
 from .study import study_name, trial_count
 from .trials import check_time
-from .tuner import Budget, Place, Tally, Tuner
+from .tuner import Search, Tuner
 
 # The layer tries the best of each variant that is close by itself, since variants overlap their neighbours differently.
 BEST, MOST_BEHIND = 3, 1.2
@@ -31,137 +26,92 @@ BEST, MOST_BEHIND = 3, 1.2
 TURNS = (*STEPS, "o", "qkv_a")
 SWITCH_SIZES = (1, 8, 16, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 768, 1024)
 
+Answer = TypeVar("Answer")
 
-class LayerTuner:
+
+class LayerTuner(Tuner):
     """It needs the rows of the layer's operations, so it comes after them."""
 
-    def __init__(
-        self, judge: LayerJudge, team: Team, results: Results, budget: Budget, shapes: Sequence[Shape],
-        known: Sequence[Result], tuner_of: Callable[[Space], Tuner], say: Callable[[str], None],
-    ) -> None:  # fmt: skip
-        """`known` are rows from any card or folder."""
-        self._judge, self._team, self._results, self._budget = judge, team, results, budget
-        self._shapes, self._known, self._tuner_of, self._say = shapes, known, tuner_of, say
-        self._decided: list[Result] = []
+    def __init__(self, *arguments: Any, layer: LayerJudge, tuner_of: Callable[[Space], Tuner]) -> None:
+        super().__init__(*arguments)
+        self._layer, self._tuner_of = layer, tuner_of
         self._faults: dict[tuple[str, str, Candidate], Failure | None] = {}
 
-    def place(self, shape: Shape) -> Place:
-        return slug(self._judge.gpu), OPERATION.name, describe(shape)
+    def _searches(self, shapes: Sequence[Shape]) -> Iterator[Search]:
+        """No call is clamped to a row, so none waits for another."""
+        for shape in shapes:
+            names = (study_name(self._layer.space(shape, step), shape, *self._host) for step in STEPS)
+            name = f"{slug(self._host.gpu)}.{self._op.name}.{digest(*names, *self._layer.usual_kernels(shape))}"
+            # The rows of one batch share the searches of their products, so one worker has them at a time.
+            yield Search(shape, name, claim=f"{slug(self._host.gpu)}.{describe({**shape, 'kv_len': 0})}")
 
-    def rows(self) -> list[Result]:
-        return self._decided
-
-    def tasks(self, tally: Tally) -> Iterator[Task]:
-        """They raise OutOfTime at the deadline."""
-        return (functools.partial(self._settle, shape, tally) for shape in self._shapes)
-
-    def _settle(self, shape: Shape, tally: Tally) -> bool:
-        check_time(self._budget.deadline)
-        judge, start = self._judge, time.monotonic()
-        names = (study_name(judge.space(shape, step), shape, *judge.worker.host) for step in STEPS)
-        name = f"{slug(judge.gpu)}.{OPERATION.name}.{digest(*names, *judge.usual_kernels(shape))}"
-        study = f"{name}.trials{self._budget.trials}"
-        # The rows of one batch share the searches of their products, so one worker has them at a time.
-        with self._team.claim(f"{slug(judge.gpu)}.{describe({**shape, 'kv_len': 0})}") as is_ours:
-            if not is_ours:
-                return False
-            rows = self._results.table(OPERATION, judge.gpu).rows
-            row = None if self._budget.redo else next((row for row in rows if row.shape == shape), None)
-            if is_new := not row or not row.study.startswith(name) or trial_count(row.study) < self._budget.trials:
-                try:
-                    row = replace(
-                        self._decode(shape, row) if shape["q_len"] == 1 else self._switch(shape, row), study=study
-                    )
-                except TooLarge as error:
-                    tally.skipped[self.place(shape)] = str(error)
-                    self._say(f"Skipped: {error}")
-                    return True
-                self._store(row)
-                tally.seconds.append(time.monotonic() - start)
-        assert row
-        self._decided.append(row)
-        figures = f"{row.time_us:.2f} us, {OPERATION.baseline} {row.baseline_us:.2f}, {row.variant}"
-        if row.variant == SWITCH:
-            figures = f"absorbed up to {row.config[ABSORB_UP_TO]} new tokens"
-        progress = f"[{len(self._decided)}/{len(self._shapes)}]"
-        self._say(f"{progress} {OPERATION.name} {describe(shape)}: {figures}{'' if is_new else ' (already tuned)'}")
-        return True
-
-    def _store(self, new: Result) -> None:
-        host, redo = self._judge.worker.host, self._budget.redo
-        self._results.update(OPERATION, *host, lambda rows: with_searched_row(OPERATION, rows, new, redo))
+    def _find_row(self, search: Search, is_early: bool) -> tuple[Result, bool]:
+        shape, trials = search.shape, self._budget.trials
+        stored = None if self._budget.redo else self._row_at(shape, self._stored())
+        if stored and stored.study.startswith(search.study) and trial_count(stored.study) >= trials:
+            return stored, False
+        row = self._switch(shape, stored) if asks_for_switch(shape) else self._decode(shape, stored)
+        return self._store(_required(self._layer.measure(row), shape), f"{search.study}.trials{trials}"), True
 
     def _decode(self, shape: Shape, stored: Result | None) -> Result:
         """Each step in turn takes the kernel under which the chained layer is fastest.
 
         That misses two kernels that pay only together, so the known rows of the shape then challenge it whole.
         """
-        best: Arrangement = {}
+        best: RowKernels = {}
         for step in TURNS:
-            if step in without_replaced({**best, step: Candidate("", ())}):
-                rivals = [without_replaced({**best, step: one}) for one in self._candidates(shape, step)]
+            if step in step_shapes(shape) and step in without_replaced(dict.fromkeys([*best, step])):
+                rivals = [without_replaced({**best, step: kernel}) for kernel in self._on_trial(shape, step)]
                 best = self._fastest(shape, best, rivals, LEAST_MARGIN)
-        best = self._fastest(shape, best, self._lent(shape), LEAST_MARGIN)
-        if (holder := self._holder(shape, stored)) is not None:
-            best = self._fastest(shape, holder, [best], HOLDERS_MARGIN)
-        steps = {step: StepKernel(candidate.variant, candidate.config) for step, candidate in best.items()}
-        row = Result(dict(shape), variant_of(best), "cuda", {}, 0, 0, 0, steps=steps or None)
-        return self._judge.with_times(row, best, _required(self._judge.race_steps(shape, [best]), shape))
+        lent = (self._kernels(row) for row in self._known if row.shape == shape)
+        best = self._fastest(shape, best, [one for one in lent if one and _is_searched(one)], LEAST_MARGIN)
+        # As for an operation, a longer search starts with no favourite.
+        held = self._kernels(stored) if stored and trial_count(stored.study) >= self._budget.trials else None
+        if held is not None and self._is_right(shape, held):
+            best = self._fastest(shape, held, [best], HOLDERS_MARGIN)
+        steps = {step: StepKernel(candidate.variant, candidate.config) for step, (_, candidate, _) in best.items()}
+        return Result(dict(shape), variant_of(best), "cuda", {}, 0, 0, 0, steps=steps or None)
 
-    def _candidates(self, shape: Shape, step: str) -> list[Candidate]:
+    def _on_trial(self, shape: Shape, step: str) -> list[RowKernel]:
         """What a fused kernel gains shows only in the layer, so it has no search of its own."""
-        judge, own = self._judge, step_shapes(shape)[step]
-        space = judge.space(shape, step)
-        candidates = space.offered(own, judge.gpu)
-        if step not in FUSES:
-            return _leaders(self._tuner_of(space).times(own)) if candidates else []
+        space, own, gpu = self._layer.space(shape, step), step_shapes(shape)[step], self._host.gpu
+        candidates = space.offered(own, gpu)
+        if candidates and step not in FUSES:
+            candidates = _leaders(self._tuner_of(space).times(own))
         for candidate in candidates:
-            judge.builder.build(space, candidate, own, judge.gpu.arch)
-        return candidates
+            self._judge.builder.build(space, candidate, own, gpu.arch)
+        return [RowKernel(space, candidate, own) for candidate in candidates]
 
-    def _lent(self, shape: Shape) -> list[Arrangement]:
-        """What the known rows of the shape hold, each once, unless a kernel is not being searched."""
-        lent: list[Arrangement] = []
-        for one in (self._arrangement(row) for row in self._known if row.shape == shape):
-            if not one or one in lent:
-                continue
-            if all(self._judge.space(shape, step).searchable(c.variant, c.config) for step, c in one.items()):
-                lent.append(one)
-        return lent
-
-    def _fastest(self, shape: Shape, holder: Arrangement, rivals: Sequence[Arrangement], margin: float) -> Arrangement:
+    def _fastest(self, shape: Shape, holder: RowKernels, rivals: Sequence[RowKernels], margin: float) -> RowKernels:
         """A rival must be right, and faster by `margin`."""
         check_time(self._budget.deadline)
-        field = [holder, *(one for one in rivals if one != holder and self._is_right(shape, one))]
+        field = [holder]
+        for rival in rivals:
+            if rival not in field and self._is_right(shape, rival):
+                field.append(rival)
         if len(field) == 1:
             return holder
-        if isinstance(answer := self._judge.race_steps(shape, field), Failure):
-            alone = [self._judge.race_steps(shape, [one]) for one in field[1:]]
-            self._say(f"  a kernel is out at {describe(shape)}: {answer.reason}")
-            field[1:] = [one for one, own in zip(field[1:], alone, strict=True) if not isinstance(own, Failure)]
-            answer = self._judge.race_steps(shape, field)
+        if isinstance(answer := self._layer.race(shape, field), Failure):
+            self._judge.say(f"  a kernel is out at {describe(shape)}: {answer.reason}")
+            field[1:] = [one for one in field[1:] if not isinstance(self._layer.race(shape, [one]), Failure)]
+            answer = self._layer.race(shape, field)
         times = [timing.chained_us or timing.time_us for timing in _required(answer, shape).race.kernels]
         return holder if times[0] <= min(times) * (1 + margin) else field[times.index(min(times))]
 
-    def _is_right(self, shape: Shape, arrangement: Arrangement) -> bool:
-        keys = [(step, describe(step_shapes(shape)[step]), candidate) for step, candidate in arrangement.items()]
-        for step, sizes, candidate in (key for key in keys if key not in self._faults):
-            fault = self._faults[step, sizes, candidate] = self._judge.fault(shape, step, candidate)
-            if fault:
-                self._say(f"  {candidate} is out at {sizes}: {fault.reason}")
-        return not any(self._faults[key] for key in keys)
+    def _is_right(self, shape: Shape, kernels: RowKernels) -> bool:
+        def fault(step: str, kernel: RowKernel) -> Failure | None:
+            if (key := (step, describe(kernel.shape), kernel.candidate)) not in self._faults:
+                self._faults[key] = found = self._layer.fault(shape, step, kernel)
+                if found:
+                    self._judge.report(kernel.candidate, kernel.shape, found)
+            return self._faults[key]
 
-    def _holder(self, shape: Shape, stored: Result | None) -> Arrangement | None:
-        """As for an operation, a longer search starts with no favourite."""
-        if not stored or trial_count(stored.study) < self._budget.trials:
-            return None
-        held = self._arrangement(stored)
-        return held if held is not None and self._is_right(shape, held) else None
+        return not any(fault(step, kernel) for step, kernel in kernels.items())
 
-    def _arrangement(self, row: Result) -> Arrangement | None:
+    def _kernels(self, row: Result) -> RowKernels | None:
         """None if this card or these spaces cannot build it."""
         try:
-            return arrangement_of(row, self._judge.spaces, self._judge.gpu)
+            return row_kernels(self._op, row, self._layer.spaces, self._host.gpu)
         except LookupError:
             return None
 
@@ -169,19 +119,19 @@ class LayerTuner:
         """Bisects for the most new tokens at which the absorbed form is the faster. A stored limit wins near ties."""
         held = stored.config.get(ABSORB_UP_TO) if stored else None
 
-        @functools.cache
-        def race(q_len: int) -> LayerRace:
-            check_time(self._budget.deadline)
-            return _required(self._judge.race_forms({**shape, "q_len": q_len}), shape)
-
         def loses(q_len: int) -> bool:
-            [absorbed], expanded, _ = race(q_len).race
+            check_time(self._budget.deadline)
+            answer = self._layer.race({**shape, "q_len": q_len}, [{}], "expanded")
+            [absorbed], expanded, _ = _required(answer, shape).race
             favour = 0 if held is None else HOLDERS_MARGIN if q_len <= held else -HOLDERS_MARGIN
             return absorbed.time_us > expanded.time_us * (1 + favour)
 
         q_len = SWITCH_SIZES[bisect.bisect_left(SWITCH_SIZES, True, lo=1, key=loses) - 1]
-        row = Result(dict(shape), SWITCH, "cuda", {ABSORB_UP_TO: q_len}, 0, 0, 0)
-        return self._judge.with_times(row, {}, race(q_len))
+        return Result(dict(shape), SWITCH, "cuda", {ABSORB_UP_TO: q_len}, 0, 0, 0)
+
+
+def _is_searched(kernels: RowKernels) -> bool:
+    return all(space.searchable(candidate.variant, candidate.config) for space, candidate, _ in kernels.values())
 
 
 def _leaders(times: Mapping[Candidate, float]) -> list[Candidate]:
@@ -190,7 +140,7 @@ def _leaders(times: Mapping[Candidate, float]) -> list[Candidate]:
     return [one for name in variants for one in [one for one in close if one.variant == name][:BEST]]
 
 
-def _required(answer: LayerRace | Failure, shape: Shape) -> LayerRace:
+def _required(answer: Answer | Failure, shape: Shape) -> Answer:
     if isinstance(answer, Failure):
         raise UserError(
             f"the layer fails at {describe(shape)}: {answer.reason}. Run `tilefit check` on the rows of its operations."

@@ -42,11 +42,14 @@ class Tally:
 
 
 @dataclass
-class _Task:
+class Search:
+    """That of one row."""
+
     shape: Shape
     study: str
-    feasible: list[Candidate]
-    tops: list[Shape]  # its trials may run before their rows exist, but its own row waits for them
+    claim: str  # what a worker holds meanwhile
+    feasible: list[Candidate] = field(default_factory=list)
+    tops: Sequence[Shape] = ()  # its trials may run before their rows exist, but its own row waits for them
     is_searched: bool = False  # by this worker
     seconds: float = 0
 
@@ -77,24 +80,30 @@ class Tuner:
         return [row for row in self._stored() if row.shape in self._decided]
 
     def tasks(self, tally: Tally, *, quietly: bool = False) -> Iterator[Task]:
-        """They raise OutOfTime at the deadline. `quietly` leaves out the rows that take no search here.
+        """They raise OutOfTime at the deadline. `quietly` leaves out the rows that take no search here."""
+        op = self._op
+        self._space.require_own_candidates(self._shapes, self._host.gpu)
+        keys = {describe(op.key(shape)): op.key(shape) for shape in self._shapes}.values()
+        groups = [(key, list(self._searches([s for s in self._shapes if op.key(s) == key]))) for key in keys]
+        self._began = time.monotonic()
+        for key, searches in groups:
+            for search in searches:
+                yield functools.partial(self._settle, search, tally, quietly)
+                if op.edge_step and search.tops:
+                    yield functools.partial(self._settle_edges, key, search.shape)
+            if op.edge_step:
+                yield functools.partial(self._settle_edges, key, None)
+
+    def _searches(self, shapes: Sequence[Shape]) -> Iterator[Search]:
+        """For the shapes of one key.
 
         An axis's top row comes first, and the others follow from the bottom up, each with its edges. So in a table that
         was cut off, every size above the last finished row goes to the top row.
         """
-        op, shapes = self._op, self._shapes
-        self._space.require_own_candidates(shapes, self._host.gpu)
-        feasible = {describe(shape): self._space.feasible(shape, self._host.gpu) for shape in shapes}
-        self._began = time.monotonic()
-        for key in dict.fromkeys(describe(op.key(shape)) for shape in shapes):
-            ordered = tops_first(op, [s for s in shapes if describe(op.key(s)) == key], op.signature.axes)
-            for shape, tops in zip(ordered, tops_above(op, ordered), strict=True):
-                task = _Task(shape, study_name(self._space, shape, *self._host), feasible[describe(shape)], tops)
-                yield functools.partial(self._settle, task, tally, quietly)
-                if op.edge_step and tops:
-                    yield functools.partial(self._settle_edges, op.key(shape), shape)
-            if op.edge_step:
-                yield functools.partial(self._settle_edges, op.key(ordered[0]), None)
+        ordered = tops_first(self._op, shapes, self._op.signature.axes)
+        for shape, tops in zip(ordered, tops_above(self._op, ordered), strict=True):
+            name = study_name(self._space, shape, *self._host)
+            yield Search(shape, name, name, self._space.feasible(shape, self._host.gpu), tops)
 
     def times(self, shape: Shape) -> dict[Candidate, float]:
         """Searches a shape that need not get a row, unless that has been done. Gives the trials that passed."""
@@ -102,30 +111,30 @@ class Tuner:
         study, _ = self._finished_study(shape, name, feasible)
         return study.times()
 
-    def _settle(self, task: _Task, tally: Tally, quietly: bool) -> bool:
+    def _settle(self, search: Search, tally: Tally, quietly: bool) -> bool:
         check_time(self._budget.deadline)
-        shape, is_early = task.shape, any(top in self._waiting for top in task.tops)
-        if is_early and task.is_searched:
+        shape, is_early = search.shape, any(top in self._waiting for top in search.tops)
+        if is_early and search.is_searched:
             return False
         start = time.monotonic()
-        with self._team.claim(task.study) as is_claimed:
+        with self._team.claim(search.claim) as is_claimed:
             try:
-                found = self._find_row(task, is_early) if is_claimed else None
+                found = self._find_row(search, is_early) if is_claimed else None
             except TooLarge as error:
                 tally.skipped[self.place(shape)] = str(error)
                 self._judge.say(f"{self._cross_off(shape)} skipped: {error}")
                 return True
-        task.seconds += time.monotonic() - start
+        search.seconds += time.monotonic() - start
         if found is None:
             return False
         (row, is_ours), progress = found, self._cross_off(shape)
         self._decided.append(shape)
-        tally.seconds += [task.seconds] * is_ours
+        tally.seconds += [search.seconds] * is_ours
         remark = self._count(row, is_ours)
         if is_ours or not quietly:
             self._judge.say(
                 f"{progress} {self._op.name} {describe(shape)}: {row.time_us:.2f} us, {self._op.baseline} "
-                f"{row.baseline_us:.2f}, {self._kernel(row)} ({remark})"
+                f"{row.baseline_us:.2f}, {row.winner} ({remark})"
             )
         return True
 
@@ -148,16 +157,16 @@ class Tuner:
             return False
         return measure_edges(self._judge, self._team, self._results, key, self._budget.deadline, up_to)
 
-    def _find_row(self, task: _Task, is_early: bool) -> tuple[Result, bool] | None:
+    def _find_row(self, search: Search, is_early: bool) -> tuple[Result, bool] | None:
         """The row, and whether this worker decided it. None if it is too early for one."""
-        study, was_finished = self._finished_study(task.shape, task.study, task.feasible)
-        task.is_searched = True
+        study, was_finished = self._finished_study(search.shape, search.study, search.feasible)
+        search.is_searched = True
         if is_early:
             return None
         rows, announced = self._stored(), next(iter(self._team.decision(study.name, _question(study))), None)
-        if was_finished and not self._budget.redo and (row := self._reuse(task.shape, study, rows, announced)):
+        if was_finished and not self._budget.redo and (row := self._reuse(search.shape, study, rows, announced)):
             return row, False
-        return self._decide(task, study, rows, announced), True
+        return self._decide(search, study, rows, announced), True
 
     def _finished_study(self, shape: Shape, name: str, feasible: list[Candidate]) -> tuple[Study, bool]:
         """Runs the trials that it lacks. Also gives whether it had them all already."""
@@ -189,14 +198,14 @@ class Tuner:
         if not announced:
             return None
         is_right = all(self._judge.is_right(self._kernel(announced), shape, low) for low in self._lows(shape, rows))
-        return self._store(announced, study) if is_right else None
+        return self._store(announced, study.state) if is_right else None
 
-    def _decide(self, task: _Task, study: Study, rows: list[Result], announced: Result | None) -> Result:
+    def _decide(self, search: Search, study: Study, rows: list[Result], announced: Result | None) -> Result:
         """Ties go to another host's winner, so that hosts come to agree."""
-        op, shape, lows = self._op, task.shape, self._lows(task.shape, rows)
+        op, shape, lows = self._op, search.shape, self._lows(search.shape, rows)
         neighbours = self._nearest([row for row in rows if op.key(row.shape) == op.key(shape)], shape)
         # With no edges to measure, only the heuristics say that a kernel suits the whole range of a row.
-        suitable = [c for c in neighbours[:3] if op.edge_step or c in task.feasible]
+        suitable = [c for c in neighbours[:3] if op.edge_step or c in search.feasible]
         suitable = [*self._nearest([announced] if announced else [], shape), *suitable]
         incumbents = [c for c in suitable if not isinstance(study.outcomes.get(c), Failure)]
         holder = self._holder(announced or self._row_at(shape, rows), study)
@@ -206,7 +215,7 @@ class Tuner:
                 f"no candidate for {op.name} at {describe(shape)} passed, for the reasons above. "
                 "Correct the template, or leave out --space to search the built-in variants."
             )
-        row = self._store(row, study)
+        row = self._store(row, study.state)
         self._team.announce(study.name, _question(study), [row])
         return row
 
@@ -228,8 +237,8 @@ class Tuner:
         lowest, lowest_now = (lowest_served(self._op, shape, others) for others in ([*self._shapes, *present], present))
         return [lowest] if lowest == lowest_now else [lowest, lowest_now]
 
-    def _store(self, row: Result, study: Study) -> Result:
-        new, redo = replace(row, study=study.state), self._budget.redo
+    def _store(self, row: Result, study: str) -> Result:
+        new, redo = replace(row, study=study), self._budget.redo
         self._results.update(self._op, *self._host, lambda rows: with_searched_row(self._op, rows, new, redo))
         return new
 

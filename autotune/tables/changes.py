@@ -21,6 +21,12 @@ class Change(NamedTuple):
     def row(self) -> Result:
         return next(filter(None, (self.new, self.old)))
 
+    @property
+    def new_steps(self) -> list[str]:
+        """Those whose kernel differs between the two rows."""
+        before, after = (self.old.steps or {}, self.new.steps or {}) if self.old and self.new else ({}, {})
+        return [step for step in before | after if before.get(step) != after.get(step)]
+
 
 def changes(op: Operation, old: Results, new: Results, tolerance: float) -> Iterator[Change]:
     """One for each row of either folder, in order. Two rows are the same one if they serve the same calls."""

@@ -12,6 +12,7 @@ from ..ops import Operation
 from ..records import parse, require_format
 from ..runtime.selection import Gpu
 from ..runtime.signature import describe
+from ..spaces.space import Candidate
 
 FORMAT = 1
 BACKENDS = ("cuda", "triton", "vendor")
@@ -44,6 +45,11 @@ class Result:
     edges_measured: bool = False  # between this row and the searched one below it
     steps: dict[str, StepKernel] | None = None  # in a row of the whole layer: the kernels that it chose
     extra: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def winner(self) -> Candidate:
+        """As it is stored, whether or not a space still has it."""
+        return Candidate(self.variant, tuple(self.config.items()))
 
 
 @dataclass(frozen=True)

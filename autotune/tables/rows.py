@@ -13,11 +13,21 @@ from ..ops import Operation
 from ..runtime.signature import Shape
 from ..spaces.space import Candidate, Space
 from .format import Result
+from .row_kernels import RowKernel, RowKernels
+
+
+def build_row(builder: Builder, op: Operation, kernels: RowKernels, arch: int) -> list[Future[Kernel]]:
+    """All that a row's fingerprint covers: each of its kernels, followed by its heirs where it is `op`'s own."""
+    return [
+        builder.build(space, candidate, form, arch)
+        for space, candidate, shape in kernels.values()
+        for form in (shape, *(op.heirs(shape) if space.op.name == op.name else ()))
+    ]
 
 
 def build_forms(builder: Builder, space: Space, candidate: Candidate, shape: Shape, arch: int) -> list[Future[Kernel]]:
-    """A row's own kernel, then its heirs'."""
-    return [builder.build(space, candidate, form, arch) for form in (shape, *space.op.heirs(shape))]
+    """`build_row` for the plain row that a candidate would give."""
+    return build_row(builder, space.op, {space.op.name: RowKernel(space, candidate, shape)}, arch)
 
 
 def fingerprint(kernels: Iterable[Kernel]) -> str:

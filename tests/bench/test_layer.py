@@ -10,7 +10,9 @@ import torch
 from autotune.bench import layer
 from autotune.measure import layer_on_gpu, layer_problem, timer
 from autotune.measure.gate import Wrong
+from autotune.ops.layer_step.steps import RUNS
 from autotune.runtime.layer import OPERATIONS
+from autotune.runtime.selection import Catalog
 from autotune.workloads.layer import LayerCall
 from autotune.workloads.models import deploy
 from tests.fake_gpu.rig import GPU
@@ -101,7 +103,7 @@ def test_the_timed_sets_push_weights_and_inputs_out_of_l2(kernels, replays):
 
 def test_a_decode_step_with_no_real_bound_is_timed_on_uneven_lengths_and_chained_too(kernels, replays):
     lengths = [[70, 3], [1, 200]]
-    stage = layer_on_gpu.Stage(small(sizes=(2, 1, 4096), fp8_weights=False), kernels, lengths)
+    stage = layer_on_gpu.Stage(small(sizes=(2, 1, 4096), fp8_weights=False), kernels.MLALayer, lengths)
 
     assert 0 < stage.error(layer_on_gpu.as_emitted) < 0.015
     assert stage.timings([layer_on_gpu.as_emitted])[0].chained_us == 6.0
@@ -132,14 +134,19 @@ def test_on_a_gpu_more_tokens_take_longer_and_too_many_are_skipped(cli):
     assert [row["shape"]["batch"] for row in report["skipped"]] == [65536]
 
 
-@pytest.mark.parametrize("q_len", [1, 9])
-def test_a_race_has_a_time_and_an_error_for_each_entry_but_the_baseline(kernels, replays, monkeypatch, q_len):
+@pytest.mark.parametrize(
+    ("q_len", "baseline", "chained_us"), [(1, "absorbed", 6.0), (3, "absorbed", 6.0), (9, "expanded", None)]
+)
+def test_a_race_has_a_time_and_an_error_for_each_entry_but_the_baseline(
+    replays, monkeypatch, q_len, baseline, chained_us
+):
     monkeypatch.setattr(layer_on_gpu, "describe_gpu", lambda index: GPU)
     monkeypatch.setattr(layer_on_gpu.floor, "reader", lambda folder: lambda source: source)
-    sizes = {"q_len": q_len, "batch": 1, "kv_len": 70, "n": 704, "k": 256, "heads": 2, "nope": 128, "value": 128}
-    arguments = sizes | dict.fromkeys(("weights", "dtype", "kv_dtype"), "bf16"), Path(kernels.__file__).parent, Path()
+    sizes = {"q_len": q_len, "batch": 2, "kv_len": 70, "n": 704, "k": 256, "heads": 2, "nope": 128, "value": 128}
+    shape = sizes | dict.fromkeys(("weights", "dtype", "kv_dtype"), "bf16")
 
-    race, errors = layer_on_gpu.race_steps(*arguments, [{}]) if q_len == 1 else layer_on_gpu.race_forms(*arguments)
+    race, errors = layer_on_gpu.race(shape, Path(), dict.fromkeys(RUNS, Catalog({}, {})), [{}, {}], baseline)
 
-    assert (len(race.kernels), race.baseline.time_us, race.floor_us) == (1, 6.0, 6.0)
-    assert len(errors) == 1 and 0 < errors[0] < 0.015
+    assert [timing.chained_us for timing in race.kernels] == [chained_us] * 2
+    assert (race.baseline.time_us, race.floor_us) == (6.0, 6.0)
+    assert len(errors) == 2 and 0 < errors[0] < 0.015

@@ -5,7 +5,7 @@ import importlib
 import pytest
 
 from autotune.bench import session
-from autotune.tables.catalog import Listing
+from autotune.tables.catalog import package_listings
 from tests.samples import B200_TABLE, assert_refused
 
 TABLE = f"--workload={B200_TABLE}"
@@ -15,7 +15,7 @@ TABLE = f"--workload={B200_TABLE}"
 def card(card, monkeypatch):
     """The package is real, but has no cubins, because the layer's fallbacks are many and slow to compile."""
     command = importlib.import_module("autotune.cli.bench")
-    monkeypatch.setattr(command, "Listing", lambda space, tables, archs, *more: Listing(space, tables, [], *more))
+    monkeypatch.setattr(command, "package_listings", lambda parts, archs, builder: package_listings(parts, [], builder))
     card.script_bench()
     card.results.mkdir()
     return card
@@ -77,6 +77,7 @@ def test_an_interrupted_run_exports_what_it_has(card, tmp_path, monkeypatch):
         (["layer"], "the layer needs a model"),
         ([TABLE, f"--export={B200_TABLE}/out"], "Give --export a folder"),
         ([TABLE, "--export-backend=tilefit"], "unknown --export-backend"),
+        (["layer_step", "--model=kimi-k2"], "layer_step is a table, and no function"),
         (["mla_decode", TABLE], "has no row of mla_decode"),
     ],
 )

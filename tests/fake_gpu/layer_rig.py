@@ -8,13 +8,26 @@ absorbs     the most new tokens at which the absorbed form is the faster
 too_large   whether no call fits
 """
 
+from pathlib import Path
+
 from autotune.measure.reports import Failure, LayerRace, Race, Timing
-from tests.fake_gpu.rig import ERROR, SPREAD_US, identify, note, script
+from autotune.ops import operation
+from autotune.ops.layer_step.steps import step_shapes
+from autotune.runtime.selection import select
+from tests.fake_gpu.rig import ERROR, GPU, SPREAD_US, identify, note, script
 
 BASELINE_US = 100.0
 
 
-def race_steps(shape, package, reader, arrangements):
+def race(shape, reader, catalogs, field, baseline):
+    """Also notes the kernel that the catalogs give o_proj, which a row may leave open."""
+    signature, call = operation("qkv_a_gemm").signature, step_shapes(shape)["o"]
+    choice = select(catalogs["qkv_a_gemm"], signature, signature.dense_call(**call), GPU, lambda _: None)
+    note("usual", o=identify(Path(choice.kernel))[0])
+    return race_forms(shape) if baseline == "expanded" else race_steps(shape, field)
+
+
+def race_steps(shape, arrangements):
     layer, times = script().get("layer", {}), []
     named = [{f"{step}:{identify(folder)[0]}" for step, folder in one.items()} for one in arrangements]
     note("steps", arrangements=[sorted(names) for names in named], **shape)
@@ -29,7 +42,7 @@ def race_steps(shape, package, reader, arrangements):
     return LayerRace(Race(times, Timing(BASELINE_US + 1, SPREAD_US), 1.0), [ERROR] * len(times))
 
 
-def race_forms(shape, package, reader):
+def race_forms(shape):
     note("forms", **shape)
     absorbed = BASELINE_US * shape["q_len"] / script().get("layer", {}).get("absorbs", 200)
     return LayerRace(Race([Timing(absorbed, SPREAD_US)], Timing(BASELINE_US, SPREAD_US), 1.0), [ERROR])

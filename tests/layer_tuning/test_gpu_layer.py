@@ -7,11 +7,13 @@ import importlib
 import pytest
 import torch
 
-from autotune.measure.layer_on_gpu import arranged
-from autotune.ops.layer_step.steps import step_shapes
+from autotune.measure import layer_problem
+from autotune.measure.layer_on_gpu import one_row
+from autotune.ops.layer_step.steps import deployment_of, step_shapes
 from autotune.runtime import layer as names
 from autotune.runtime.launcher import describe_gpu
 from autotune.runtime.layer.signature import STEPS
+from autotune.workloads.layer import LayerCall
 from tests.covering import space_of
 from tests.layer.models import checkpoint, config_of, quantized
 from tests.layer.serving import E4M3_ERROR, FP16_ERROR, Server, error, requests_for
@@ -47,6 +49,21 @@ def kernel_for(builder, shape, step, gpu):
     return builder.build(space, space.offered(own, gpu)[-1], own, gpu.arch)
 
 
+def arranged(package, shape, folders):
+    """Calls a layer of the package under a table whose one row names those kernels."""
+    kernels_of = importlib.import_module(f"{package.__name__}.runtime.layer.kernels").kernels_of
+    kernels = kernels_of(package._DISPATCHERS, one_row(shape, folders))
+
+    def call(layer, *tensors, **options):
+        layer.kernels = kernels
+        try:
+            return layer(*tensors, **options)
+        finally:
+            del layer.kernels
+
+    return call
+
+
 @pytest.mark.parametrize("steps", [["queries"], ["attend"], ["queries", "attend"]], ids="+".join)
 @pytest.mark.parametrize("model", MODELS)
 def test_a_graph_of_the_fused_layer_gives_the_same_outputs_and_cache(builder, package, model, steps, monkeypatch):
@@ -80,3 +97,17 @@ def test_a_graph_of_the_fused_layer_gives_the_same_outputs_and_cache(builder, pa
         assert not real.any() or error(out[real], expected[real]) < (E4M3_ERROR if fp8 or kv_dtype else FP16_ERROR)
     step = torch.finfo(cache.dtype).eps
     torch.testing.assert_close(cache.float(), plain.cache.float(), rtol=step, atol=step / 32, equal_nan=True)
+
+
+def test_a_call_follows_the_row_of_its_own_q_len_and_no_other(package, tmp_path):
+    """The row names a kernel that is missing, so a call that follows it fails."""
+    shape = shape_of(MODELS["lite"][0], False, None) | {"q_len": 3}
+    model, arrangement = deployment_of(shape), arranged(package, shape, {"o": tmp_path / "missing"})
+    layer = package.MLALayer.from_state_dict(layer_problem.config(model), layer_problem.checkpoint(model, "cuda"))
+
+    def call(q_len):
+        return arrangement(layer, **layer_problem.inputs(LayerCall("", model, 8, q_len, 100), "cuda"), form="absorbed")
+
+    assert [len(call(q_len)) for q_len in (1, 2, 4)] == [8, 16, 32]
+    with pytest.raises(FileNotFoundError, match="missing"):
+        call(3)

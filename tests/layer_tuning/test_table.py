@@ -1,6 +1,7 @@
 """The layer's own table, from `tune` to `check` and `emit`."""
 
 import json
+import re
 import runpy
 import shutil
 import sys
@@ -16,7 +17,7 @@ from autotune.tables.narrowing import narrowed
 from autotune.tables.store import Results
 from autotune.workloads.models import deploy
 from tests.fake_gpu.rig import GPU
-from tests.layer_tuning.conftest import DECODE, SWITCH
+from tests.layer_tuning.conftest import DECODE, KEY, SWITCH
 
 GAINS = {
     "o:toy.id3": 5,
@@ -26,6 +27,15 @@ GAINS = {
     "q_b:toy.id2": 3,
     "queries:toy.id1": 2,
 }
+
+SPECULATIVE = f"--shape=q_len=3,batch=8,kv_len=1024,{KEY}"
+
+
+def emitted_rows(package, monkeypatch):
+    """The package's __init__ is skipped, as that imports torch."""
+    monkeypatch.setitem(sys.modules, package.name, types.ModuleType(package.name))
+    sys.modules[package.name].__path__ = [str(package)]
+    return runpy.run_module(f"{package.name}.table")["LAYER_STEP"][GPU]
 
 
 def test_each_step_takes_the_one_of_its_best_three_that_suits_the_layer_and_fuses_only_where_that_pays(company):
@@ -132,6 +142,7 @@ def test_a_new_row_of_an_operation_reopens_the_layers_and_a_broken_one_does_not_
     assert company.run("tune", "qkv_a_gemm", "--shape=m=16384,n=7168,k=2048").status == 0
     company.tune(DECODE)
     assert company.chosen()["o"] == 2
+    assert {race["o"] for race in company.card.log("usual")} == {"toy.id2"}
     assert "new kernels for o" in cli("diff", tmp_path / "old", company.card.results).stdout
 
     company.card.table.write_text(company.card.table.read_text().replace('"id": 2', '"id": 99'))
@@ -142,15 +153,11 @@ def test_a_new_row_of_an_operation_reopens_the_layers_and_a_broken_one_does_not_
 def test_the_package_holds_each_row_and_the_kernels_that_it_names(company, tmp_path, monkeypatch):
     company.script(gains=GAINS, absorbs=200)
     company.tune(DECODE, SWITCH)
-    ops = [space.split("/")[-2] for space in company.spaces]
 
-    assert company.run("emit", "layer_step", f"--out={tmp_path / 'few'}").status == 2
-    assert company.run("emit", "layer_step", *ops, f"--out={tmp_path}/out", "--name=with_steps").status == 0
+    assert company.run("emit", "layer_step", f"--out={tmp_path}/out", "--name=with_steps").status == 0
 
     package = tmp_path / "out" / "with_steps"
-    monkeypatch.setitem(sys.modules, "with_steps", types.ModuleType("with_steps"))
-    sys.modules["with_steps"].__path__ = [str(package)]
-    [rows] = runpy.run_module("with_steps.table")["LAYER_STEP"][GPU]
+    [rows] = emitted_rows(package, monkeypatch)
     assert list(rows.switches) == [(2048, 192), (32768, 192)]
     assert [row.kv_len for row in rows.decode if row.batch == 8] == [1024, 2**31 - 1]
     assert rows.decode[0].kernels.keys() == {"q_b", "o", "attend"}
@@ -163,15 +170,64 @@ def test_a_row_whose_kernel_is_gone_leaves_its_calls_to_the_shipped_row(company,
     shutil.copytree(company.card.results, shipped)
     company.table.write_text(company.table.read_text().replace('"toy"', '"retired"'))
 
-    ops = [space.split("/")[-2] for space in company.spaces]
-    outcome = company.run("emit", "layer_step", *ops, f"--out={tmp_path}/out", "--name=with_a_gap")
+    outcome = company.run("emit", "layer_step", f"--out={tmp_path}/out", "--name=with_a_gap")
 
     assert outcome.status == 0 and "the kernels of 1 of 2 rows of fake-card/layer_step are gone" in outcome.stderr
-    monkeypatch.setitem(sys.modules, "with_a_gap", types.ModuleType("with_a_gap"))
-    sys.modules["with_a_gap"].__path__ = [str(tmp_path / "out" / "with_a_gap")]
-    own, beneath = runpy.run_module("with_a_gap.table")["LAYER_STEP"][GPU]
+    own, beneath = emitted_rows(tmp_path / "out" / "with_a_gap", monkeypatch)
     assert (own.is_own, own.decode, beneath.is_own) == (True, (), False)
     assert rows_on({GPU: [own, beneath]}, own.key, GPU).decode_row(1, 8, 1024).kernels.keys() == {"q_b", "o", "attend"}
+
+
+def test_several_tokens_a_sequence_get_a_row_of_separate_steps_that_were_searched_at_those_sizes(
+    company, tmp_path, monkeypatch
+):
+    company.script(gains=GAINS)
+    company.tune("--redo", SPECULATIVE)
+
+    assert (company.rows()[0]["variant"], company.chosen()) == ("unfused", {"q_b": 2, "decode": 2, "o": 3})
+    trials = company.card.log("trial")
+    assert {one.get("m") or one.get("tokens") or one["batch"] * one["q_len"] for one in trials} == {24}
+    assert company.run("check", "--json").json()["counts"] == {"ok": 1}
+
+    company.run("emit", "layer_step", f"--out={tmp_path}/out", "--name=speculative")
+    [rows] = emitted_rows(tmp_path / "out" / "speculative", monkeypatch)
+    assert rows.decode_row(3, 8, 1024).kernels["decode"] == "sm_90/mla_decode/toy.id2.bf16.bf16"
+    assert (rows.switches, rows.decode_row(1, 8, 1024)) == ([], None)
+
+    company.table.write_text(
+        company.table.read_text().replace('"decode"', '"attend"').replace("unfused", "fused_attend")
+    )
+    [row] = company.run("check", "--static", "--json").json()["rows"]
+    assert row["status"] == "broken" and "at that q_len the layer has no step named 'attend'" in row["detail"]
+
+
+def test_a_switch_is_known_by_its_variant(company, tmp_path, monkeypatch):
+    company.script(gains=GAINS, absorbs=200)
+    company.tune("--redo", SWITCH, SWITCH.replace("batch=1", "batch=2"))
+    company.table.write_text(company.table.read_text().replace('"q_len": 1024, "batch": 1', '"q_len": 512, "batch": 1'))
+
+    assert company.run("check", "--json").json()["counts"] == {"ok": 2}
+    company.run("emit", "layer_step", f"--out={tmp_path}/out", "--name=by_variant")
+    [rows] = emitted_rows(tmp_path / "out" / "by_variant", monkeypatch)
+    assert ([row[:3] for row in rows.decode], rows.switches) == ([(1024, 2, 2048)], [(2048, 192)])
+
+
+@pytest.mark.parametrize(
+    ("sizes", "kernel", "reason"),
+    [
+        ("q_len=1,batch=5,kv_len=100", "fused_attend", "its step attend runs layer_attend toy.id4"),
+        ("q_len=1,batch=9,kv_len=100", "unfused", "no decode row serves q_len=1,batch=9,kv_len=100"),
+        ("q_len=3,batch=5,kv_len=100", "switch.absorb_up_to192", "takes its form from the row q_len=1024,batch=1"),
+    ],
+)
+def test_show_explains_a_call_of_the_layer(company, sizes, kernel, reason):
+    company.script(gains=GAINS, absorbs=200)
+    company.tune("--redo", DECODE, SWITCH)
+
+    [answer] = company.run("show", "layer_step", f"--shape={sizes},{KEY}", "--source", "--json").json()
+
+    assert answer["kernel"] == kernel and any(reason in line for line in answer["why"])
+    assert re.findall(r"kValue \+ (\d)", answer["source"]) == (["2", "3", "4"] if kernel == "fused_attend" else [])
 
 
 def test_a_shape_that_does_not_fit_is_named(company):
@@ -188,6 +244,23 @@ def test_a_model_plans_decode_steps_and_switches_unless_it_is_sparse(cli):
 
     assert planned("deepseek-v3") == [(1, "fp8")] * 9 + [(1024, "fp8")] * 2
     assert planned("deepseek-v3.2") == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "sizes"),
+    [
+        ("--model=kimi-k2 --q-len=3", [(1, 1), (1, 8), (1, 32), (3, 1), (3, 8), (3, 32), (1024, 1)]),
+        ("--model=kimi-k2 --q-len=16", [(1, 1), (1, 8), (1, 32), (16, 1), (16, 8), (1024, 1)]),
+        ("--model=kimi-k2 --q-len=1024", [(1, 1), (1, 8), (1, 32), (1024, 1)]),
+        (f"--shape={KEY} --q-len=3", [(3, 1), (3, 8), (3, 32)]),
+        (f"--shape={KEY},q_len=200000", [(200000, 1)]),
+        (f"--shape={KEY},q_len=1024", [(1024, 1)]),
+        (f"--shape={KEY},batch=8", [(1, 8), (1, 32)]),
+    ],
+)
+def test_the_grid_follows_q_len(cli, flags, sizes):
+    listed = cli("tune", "layer_step", *flags.split(), "--quick", "--dry-run", "--json").json()
+    assert [(row["shape"]["q_len"], row["shape"]["batch"]) for row in listed] == sizes
 
 
 @pytest.mark.parametrize(("model", "rows"), [("deepseek-v3", 22), ("glm-5", 0)])

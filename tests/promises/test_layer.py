@@ -6,11 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from autotune.measure.layer_on_gpu import arranged
 from autotune.runtime import layer as names
 from autotune.runtime.launcher import describe_gpu
 from tests.layer.models import checkpoint, config_of
-from tests.layer_tuning.test_gpu_layer import kernel_for, shape_of
+from tests.layer_tuning.test_gpu_layer import arranged, kernel_for, shape_of
 from tests.packages import untuned_package
 from tests.promises.cases import Trial
 from tests.promises.interpreted import FP16, run_layer_case

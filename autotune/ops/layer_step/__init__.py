@@ -1,8 +1,9 @@
 """The shapes at which the whole layer is measured. It has no kernels of its own: a row chooses among those of others.
 
-A row with q_len 1 is a decode step. One with SWITCH_Q_LEN holds how many new tokens are best absorbed.
+A row is a decode step, or else a switch, which holds how many new tokens are best absorbed.
 """
 
+import itertools
 from dataclasses import replace
 
 from ...runtime.cache.layout import LATENT, ROPE, WIDTH
@@ -15,7 +16,8 @@ from ..definition import Operation, Scope, Use, up_to
 from ..mla_decode.lengths import flops, mean_keys
 
 BATCHES = (1, 8, 32)  # larger ones gain little from fusion, and get no row
-SWITCH_Q_LEN, SWITCH_BOUNDS = 1024, (2048, 32768)
+MOST_TOKENS = 256  # of a step in the usual grid
+LONE_PREFILL, SWITCH_BOUNDS = {"q_len": 1024, "batch": 1}, (2048, 32768)
 
 
 def keys_for(deployment: Deployment) -> list[Shape]:
@@ -40,25 +42,32 @@ def further_keys(deployment: Deployment) -> list[Shape]:
 def flaw(shape: Shape) -> str | None:
     if VALUE_WIDTHS.get(shape["nope"] + ROPE) != shape["value"] or shape["n"] < WIDTH or (shape["n"] | shape["k"]) % 8:
         return "MLALayer serves no model of those sizes. Give --model instead."
-    if shape.get("batch", 1) > (BATCHES[-1] if shape.get("q_len", 1) == 1 else 1):
-        return f"batch is at most {BATCHES[-1]}, and 1 where q_len is not. Give a smaller one."
-    if shape.get("q_len", 1) not in (1, SWITCH_Q_LEN) or shape.get("kv_len", SWITCH_Q_LEN) < shape.get("q_len", 1):
-        return (
-            f"q_len is 1 for a decode step, or {SWITCH_Q_LEN} for the switch of forms, and at most kv_len. Give either."
-        )
+    if shape.get("batch", 1) > BATCHES[-1]:
+        return f"batch is at most {BATCHES[-1]}. Give a smaller one."
+    if "kv_len" in shape and shape["kv_len"] < shape.get("q_len", 1):
+        return f"kv_len is {shape['kv_len']}, but it counts the new tokens too. Give at least {shape['q_len']}."
     return None
 
 
+def asks_for_switch(shape: Shape) -> bool:
+    """For the tuner, which has no variant to go by yet."""
+    return LONE_PREFILL.items() <= shape.items()
+
+
 def grid(fixed: Shape, scope: Scope) -> list[Shape]:
+    """A q_len that is asked for by name keeps its least batch, however many tokens that makes."""
+    q_lens = [fixed["q_len"]] if "q_len" in fixed else [1, scope.q_len]
+    batches = [fixed["batch"]] if "batch" in fixed else up_to(BATCHES, scope.max_batch)
     bounds = mla_decode.BOUNDS[-1:] if scope.quick else up_to(mla_decode.BOUNDS, scope.max_len)
-    decode = [{"q_len": 1, "batch": b, "kv_len": kv} for b in up_to(BATCHES, scope.max_batch) for kv in bounds]
-    switches = [{"q_len": SWITCH_Q_LEN, "batch": 1, "kv_len": kv} for kv in SWITCH_BOUNDS[scope.quick :]]
-    shapes = [*decode, *switches]
-    return [
-        shape
-        for shape in shapes
-        if shape["q_len"] == fixed.get("q_len", shape["q_len"]) and not flaw({**shape, **fixed})
+    decode = [
+        {"q_len": q_len, "batch": batch, "kv_len": max(bound, q_len)}
+        for q_len, batch, bound in itertools.product(q_lens, batches, bounds)
+        if batch * q_len <= MOST_TOKENS or ("q_len" in fixed and batch == batches[0])
     ]
+    shapes = [shape for shape in decode if not asks_for_switch(shape)]
+    if asks_for_switch({**LONE_PREFILL, **fixed}):
+        shapes += [{**LONE_PREFILL, "kv_len": bound} for bound in SWITCH_BOUNDS[scope.quick :]]
+    return [shape for shape in shapes if not flaw({**shape, **fixed})]
 
 
 def weight_count(shape: Shape) -> int:

@@ -1,9 +1,29 @@
 """From a row of layer_step to the model that it stands for, and to the calls of its steps."""
 
+from collections.abc import Collection, Mapping
+from typing import TypeVar
+
 from ...runtime.absorb.signature import POST, PRE
 from ...runtime.cache.layout import LATENT, PAGE_SIZE, ROPE, WIDTH
+from ...runtime.layer import FUSED, OPERATIONS
+from ...runtime.layer.signature import FUSES, STEPS
 from ...runtime.signature import Shape
 from ...workloads.models import Deployment, Model
+
+RUNS = (*OPERATIONS, *FUSED)  # every operation of a dense layer
+SWITCH, ABSORB_UP_TO = "switch", "absorb_up_to"  # the variant and the one knob of a row that is not a decode step
+
+Chosen = TypeVar("Chosen")
+
+
+def without_replaced(steps: Mapping[str, Chosen]) -> dict[str, Chosen]:
+    """In the order of STEPS."""
+    replaced = {step for fused in FUSES.keys() & steps.keys() for step in FUSES[fused]}
+    return {step: steps[step] for step in STEPS if step in steps.keys() - replaced}
+
+
+def variant_of(steps: Collection[str]) -> str:
+    return "_".join(["fused", *fused]) if (fused := [step for step in FUSES if step in steps]) else "unfused"
 
 
 def deployment_of(shape: Shape) -> Deployment:
@@ -14,23 +34,18 @@ def deployment_of(shape: Shape) -> Deployment:
 
 
 def step_shapes(shape: Shape) -> dict[str, Shape]:
-    """For each step of decode, the shape of its operation."""
-    batch, heads, dtype, sizes = shape["batch"], shape["heads"], shape["dtype"], deployment_of(shape).projections
+    """For each step of decode, the shape of its operation. The fused ones take only one token a sequence."""
+    batch, q_len, dtype, sizes = shape["batch"], shape["q_len"], shape["dtype"], deployment_of(shape).projections
     product = {"dtype": dtype, "x_dtype": dtype} if shape["weights"] == "fp8" else {"dtype": dtype}
-    cache, tokens = {"dtype": dtype, "kv_dtype": shape["kv_dtype"]}, {"heads": heads, "tokens": batch}
+    cache, tokens = {"dtype": dtype, "kv_dtype": shape["kv_dtype"]}, {"heads": shape["heads"], "tokens": batch * q_len}
     sequences = {"batch": batch, "kv_len": shape["kv_len"], "page_size": PAGE_SIZE}
-    return {
-        **{step: {"m": batch, "n": sizes[step][0], "k": sizes[step][1], **product} for step in ("qkv_a", "q_b", "o")},
+    projections = {step: sizes[step] for step in ("qkv_a", "q_b", "o")}
+    separate: dict[str, Shape] = {
+        **{step: {"m": batch * q_len, "n": n, "k": k, **product} for step, (n, k) in projections.items()},
         "gen_pre": {**tokens, "k": shape["nope"], "n": LATENT, "layout": PRE.layout, "dtype": dtype},
         "gen_post": {**tokens, "k": LATENT, "n": shape["value"], "layout": POST.layout, "dtype": dtype},
-        "decode": {"heads": heads, "q_len": 1, **sequences, **cache},
-        "queries": {
-            **tokens,
-            "batch": batch,
-            "k": sizes["q_b"][1],
-            "nope": shape["nope"],
-            "weights": shape["weights"],
-            **cache,
-        },
-        "attend": {**tokens, "value": shape["value"], **sequences, **cache},
+        "decode": {"heads": shape["heads"], "q_len": q_len, **sequences, **cache},
     }
+    queries = {**tokens, "batch": batch, "k": sizes["q_b"][1], "nope": shape["nope"], "weights": shape["weights"]}
+    fused = {"queries": {**queries, **cache}, "attend": {**tokens, "value": shape["value"], **sequences, **cache}}
+    return {**separate, **fused} if q_len == 1 else separate
