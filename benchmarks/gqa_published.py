@@ -21,7 +21,7 @@ from autotune.measure.gate import checked_error
 from autotune.measure.worker import reader_recipe
 from autotune.ops.problem import Function, Tensors, problem, timing_inputs
 from autotune.runtime.launcher import describe_gpu
-from autotune.runtime.sparse_gqa.signature import LISTED
+from autotune.runtime.ops.sparse_gqa import LISTED
 
 PUBLISHED_US = {1: 9.5, 8: 13.3, 128: 63.0, 2048: 832.0, 8192: 2830.0}
 QWEN = {"heads": 24, "kv_heads": 2, "head_dim": 256, "k": LISTED, "dtype": "bf16"}

@@ -26,7 +26,7 @@ from autotune.cli.output import print_columns
 from autotune.measure.layer_on_gpu import Stage, as_emitted
 from autotune.measure.layer_problem import EPS, THETA
 from autotune.ops.problem import Function, Tensors
-from autotune.runtime.cache.layout import LATENT, PAGE_SIZE, ROPE, WIDTH
+from autotune.runtime.formats import MLA, PAGE_SIZE
 from autotune.runtime.launcher import describe_gpu
 from autotune.workloads.layer import LayerCall, with_heads
 from autotune.workloads.models import deploy
@@ -94,26 +94,26 @@ def planned(weights: Tensors, multiply: Product, attention: Peer, tensors: Tenso
     own = {name.removesuffix(".weight"): weight.clone() for name, weight in weights.items()}
     qkv_a = torch.cat([own["q_a_proj"], own["kv_a_proj_with_mqa"]])
     scales = torch.cat([own["q_a_layernorm"], own["kv_a_layernorm"]])
-    w_uk, w_uv = (part.contiguous() for part in own["kv_b_proj"].view(HEADS, -1, LATENT).split([NOPE, VALUE], 1))
+    w_uk, w_uv = (part.contiguous() for part in own["kv_b_proj"].view(HEADS, -1, MLA.latent).split([NOPE, VALUE], 1))
     hidden, cache, table, lengths = (tensors[name] for name in ("hidden", "kv_cache", "block_table", "seq_lens"))
     batch, positions = len(hidden), lengths.long()[:, None] - 1
     slots = table.gather(1, positions // PAGE_SIZE) * PAGE_SIZE + positions % PAGE_SIZE
-    angles = positions * THETA ** -torch.arange(0, ROPE, 2, device=hidden.device).double().div(ROPE)
+    angles = positions * THETA ** -torch.arange(0, MLA.rope, 2, device=hidden.device).double().div(MLA.rope)
     turns = torch.stack([angles.cos(), angles.sin()], 2).float()
-    shapes = [len(qkv_a)], [Q_RANK], [HEADS, NOPE + ROPE], [HEADS, WIDTH], [HEADS, VALUE], hidden.shape[1:]
+    shapes = [len(qkv_a)], [Q_RANK], [HEADS, NOPE + MLA.rope], [HEADS, MLA.width], [HEADS, VALUE], hidden.shape[1:]
     qkv, q_a, q, joined, values, out = (hidden.new_zeros(batch, *shape) for shape in shapes)
-    step = {"kv_cache": cache, "block_table": table, "seq_lens": lengths, "softmax_scale": (NOPE + ROPE) ** -0.5}
+    step = {"kv_cache": cache, "block_table": table, "seq_lens": lengths, "softmax_scale": (NOPE + MLA.rope) ** -0.5}
     attend = attention.prepare(q=joined[:, None], **step)
 
     def call() -> Tensor:
         multiply(hidden, qkv_a, qkv)
-        norms[batch,](qkv, scales, q_a, EPS, Q_RANK, LATENT, len(qkv_a), num_warps=8, launch_pdl=True)
+        norms[batch,](qkv, scales, q_a, EPS, Q_RANK, MLA.latent, len(qkv_a), num_warps=8, launch_pdl=True)
         multiply(q_a, own["q_b_proj"], q.flatten(1))
         turn_and_cache[batch, HEADS + 1](
             qkv[:, Q_RANK:], len(qkv_a), q, joined, cache, slots, turns, NOPE, launch_pdl=True
         )
-        torch.bmm(q[..., :NOPE].transpose(0, 1), w_uk, out=joined[..., :LATENT].transpose(0, 1))
-        torch.bmm(attend().view(batch, HEADS, LATENT).transpose(0, 1), w_uv.mT, out=values.transpose(0, 1))
+        torch.bmm(q[..., :NOPE].transpose(0, 1), w_uk, out=joined[..., :MLA.latent].transpose(0, 1))
+        torch.bmm(attend().view(batch, HEADS, MLA.latent).transpose(0, 1), w_uv.mT, out=values.transpose(0, 1))
         multiply(values.flatten(1), own["o_proj"], out)
         return out
 

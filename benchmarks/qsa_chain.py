@@ -20,7 +20,7 @@ from autotune.cli.output import print_columns
 from autotune.measure import timer
 from autotune.measure.gate import relative_error
 from autotune.runtime.launcher import describe_gpu
-from autotune.runtime.qsa.sizes import BUDGET, EPS, HEAD_DIM, HEADS, RATIO, ROTARY_PAIRS
+from autotune.runtime.ops._qsa import BUDGET, EPS, HEAD_DIM, HEADS, RATIO, ROTARY_PAIRS
 
 CONTEXTS = (32768, 131072)
 QUERY_HEADS, KV_HEADS, WIDTH, SLOTS, THETA = 24, 2, 256, 8, 1e7

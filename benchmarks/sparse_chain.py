@@ -22,7 +22,7 @@ from autotune.measure.gate import relative_error
 from autotune.ops.paged_indexer_logits import problem as indexer
 from autotune.ops.problem import Tensors
 from autotune.ops.sparse_mla import problem as attention
-from autotune.runtime.cache.layout import PAGE_SIZE, TOP_K
+from autotune.runtime.formats import PAGE_SIZE, TOP_K
 from autotune.runtime.launcher import describe_gpu
 
 LENGTH, INDEX_HEADS, COLD_KEYS = 32768, 64, 1 << 21

@@ -12,7 +12,7 @@ from autotune.bench.peers import peers_for
 from autotune.cli.output import print_columns
 from autotune.measure import timer
 from autotune.ops.topk_indices import problem
-from autotune.runtime.cache.layout import TOP_K
+from autotune.runtime.formats import TOP_K
 from autotune.runtime.launcher import describe_gpu
 
 SHAPES = [(1, 32768), (1, 131072), (64, 32768), (4096, 8192)]

@@ -13,7 +13,7 @@ from typing import Any
 from .. import __version__
 from ..errors import UserError
 from ..files import locked, require_writable, write_atomically
-from ..runtime.cache.layout import PAGE_SIZE
+from ..runtime.formats import PAGE_SIZE
 from ..runtime.selection import Gpu
 from ..runtime.signature import Shape
 from ..tables.format import slug

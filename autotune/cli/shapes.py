@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..errors import UserError
 from ..ops import Operation, Use
-from ..runtime.cache.layout import PAGE_SIZE
+from ..runtime.formats import PAGE_SIZE
 from ..runtime.signature import Shape
 from ..workloads.models import Deployment, deploy, kv_dtype_name
 from ..workloads.shapes import Request

@@ -10,13 +10,14 @@ from posixpath import normpath
 
 from .. import __version__
 from ..codegen.builder import Builder
+from ..codegen.functions import functions_source
 from ..codegen.recipe import CompileError, recipe_for
 from ..codegen.render import environment
 from ..errors import UserError
 from ..files import digest
-from ..ops import operation_names
 from ..paths import PACKAGE
 from ..runtime import layer
+from ..runtime.declare import Op
 from ..runtime.selection import ARCHS, Found
 from ..tables.catalog import Listing
 from .row_warnings import row_warnings
@@ -52,24 +53,18 @@ def visible_archs() -> set[int]:
 
 def package_files(listings: Sequence[Listing], builder: Builder, say: Callable[[str], None]) -> tuple[Files, str]:
     """The files, and the package's version, which ends in a hash of them so that pip sees each change."""
-    ops = {listing.space.op.name: listing.space.op.signature.calls for listing in listings if listing.space.variants}
+    ops = {one.space.op.name: op for one in listings if isinstance(op := one.space.op.signature, Op)}
     files: Files = {"py.typed": b""}
+    files |= {str(path.relative_to(PACKAGE)): path.read_bytes() for path in (PACKAGE / "runtime").rglob("*.py")}
     has_layer = set(layer.OPERATIONS) <= set(ops)
-    left_out = set(operation_names()) - set(ops) | (set() if has_layer else {"layer"})
-    for path in (PACKAGE / "runtime").rglob("*.py"):
-        if path.parent.name not in left_out:
-            files[str(path.relative_to(PACKAGE))] = path.read_bytes()
     for listing in listings:
         files |= _kernel_files(listing, builder)
     for warning in (one for listing in listings for one in row_warnings(listing, builder)):
         say(warning)
     files["table.py"] = render("table.py", listings=listings, has_layer=has_layer, python=ascii, Found=Found)
-    contents = {
-        "ops": ops,
-        "glue": (*layer.GLUE, *layer.SPARSE_GLUE, *layer.FUSED),
-        "layer_ops": layer.OPERATIONS if has_layer else (),
-        "sparse_ops": layer.SPARSE_OPERATIONS if has_layer and set(layer.SPARSE_OPERATIONS) <= set(ops) else (),
-    }
+    public = [name for name in ops if name not in (*layer.GLUE, *layer.SPARSE_GLUE, *layer.FUSED)]
+    functions = functions_source(map(ops.__getitem__, public), is_public=True)
+    contents = {"ops": ops, "public": public, "has_layer": has_layer, "functions": functions}
     files["__init__.py"] = render("__init__.py", **contents, version="")  # so that the hash covers it too
     version = f"{__version__}+h{digest(*(part for item in sorted(files.items()) for part in item))[:8]}"
     files["__init__.py"] = render("__init__.py", **contents, version=version)

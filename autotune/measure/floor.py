@@ -1,13 +1,15 @@
 """The time that no kernel can beat: only reading the largest input, or the tensor cores at their top clock."""
 
 import functools
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from ..ops.problem import Function
-from ..runtime.launcher import Device, describe_gpu
+from ..runtime.launcher import card, describe_gpu
+from ..runtime.symbols import Trace
 
 THREADS, VECTORS_PER_BLOCK = 256, 1024  # as in common/read.cu
 
@@ -23,10 +25,18 @@ def compute_floor_us(flops: int) -> float:
 
 def reader(folder: Path) -> Function:
     """Reads as many bytes as `source` has, from where it starts, with the kernel in `folder`."""
-    launch = functools.cache(functools.partial(Device(folder, 0).launch, "read", threads=THREADS))
+    own = card(0)
+
+    @functools.cache
+    def bound(vectors: int) -> Callable[[int, int], None]:
+        trace, grid = Trace(), [max(1, -(-vectors // VECTORS_PER_BLOCK))]
+        with own.current(folder):
+            launch = own.launch(folder / "read.cubin", grid, threads=THREADS)
+        launch.write(trace, trace.parameter(), trace.parameter(), vectors, 0)
+        run: Callable[[int, int], None] = (trace.compile("read")() or ())[0]
+        return run
 
     def read(source: Tensor) -> None:
-        vectors = source.nbytes // 16
-        launch((max(1, -(-vectors // VECTORS_PER_BLOCK)),))(source.data_ptr(), vectors, 0)
+        bound(source.nbytes // 16)(own.current_stream(0), source.data_ptr())
 
     return read

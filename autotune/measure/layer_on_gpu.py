@@ -19,7 +19,7 @@ from ..ops.problem import Function
 from ..paths import cache_folder
 from ..runtime.dispatch import Dispatcher
 from ..runtime.launcher import describe_gpu
-from ..runtime.layer.kernels import kernels_of
+from ..runtime.layer.kernels import Kernels
 from ..runtime.layer.module import Layer
 from ..runtime.layer.rows import DecodeRow, LayerCatalog, LayerRows
 from ..runtime.selection import Catalog
@@ -135,7 +135,7 @@ def race(
     """The absorbed form on the kernels of each of `field`, beside the layer with no row in the form `baseline`."""
     dispatchers = {name: Dispatcher(operation(name).signature, one, cache_folder()) for name, one in catalogs.items()}
     functions = [
-        functools.partial(_call_on, kernels_of(dispatchers, one_row(shape, folders)), form)
+        functools.partial(_call_on, Kernels(dispatchers, one_row(shape, folders)), form)
         for folders, form in (*((folders, "absorbed") for folders in field), ({}, baseline))
     ]
 

@@ -10,9 +10,9 @@ from torch.nn.functional import rms_norm
 
 from ..ops.fp8_block_gemm.problem import inputs as product_inputs
 from ..ops.problem import Function, Tensors
-from ..runtime.arguments import DTYPES
-from ..runtime.cache.layout import LATENT, ROPE, WIDTH
-from ..runtime.fp8_block_gemm.reference import dequantized
+from ..runtime.formats import MLA
+from ..runtime.reference.codes import dequantized
+from ..runtime.tensors import DTYPES
 from ..workloads.layer import LayerCall
 from ..workloads.models import MLA_KEYS, Deployment
 from .gate import Wrong, relative_error
@@ -31,8 +31,8 @@ def config(deployment: Deployment) -> dict[str, Any]:
 def checkpoint(deployment: Deployment, device: str) -> dict[str, Tensor]:
     """Each projection keeps its input's size, so that scores are near 1 and the softmax is not flat."""
     model, sizes, dtype = deployment.model, deployment.projections, DTYPES[deployment.dtype]
-    matrices = {"kv_a_proj_with_mqa": (WIDTH, model.hidden_size), "kv_b_proj": sizes["kv_b"], "o_proj": sizes["o"]}
-    norms = {"kv_a_layernorm": LATENT}
+    matrices = {"kv_a_proj_with_mqa": (MLA.width, model.hidden_size), "kv_b_proj": sizes["kv_b"], "o_proj": sizes["o"]}
+    norms = {"kv_a_layernorm": MLA.latent}
     if model.q_lora_rank:
         matrices |= {"q_a_proj": (model.q_lora_rank, model.hidden_size), "q_b_proj": sizes["q_b"]}
         norms["q_a_layernorm"] = model.q_lora_rank
@@ -53,7 +53,7 @@ def checkpoint(deployment: Deployment, device: str) -> dict[str, Tensor]:
 def input_bytes(call: LayerCall, keys: int) -> int:
     """Of the hidden states and the cached rows."""
     own = call.deployment
-    return 2 * call.batch * call.q_len * own.model.hidden_size + keys * WIDTH * DTYPES[own.kv_dtype].itemsize
+    return 2 * call.batch * call.q_len * own.model.hidden_size + keys * MLA.width * DTYPES[own.kv_dtype].itemsize
 
 
 def inputs(call: LayerCall, device: str, lengths: Sequence[int] = ()) -> Tensors:
@@ -63,7 +63,7 @@ def inputs(call: LayerCall, device: str, lengths: Sequence[int] = ()) -> Tensors
     seq_lens = torch.tensor(lengths or [kv_len] * batch, dtype=torch.int32, device=device)
     used = torch.arange(0, kv_len, own.page_size, device=device) < seq_lens[:, None]
     pages = int(used.sum())
-    kv_cache = torch.empty(pages, own.page_size, WIDTH, dtype=DTYPES[own.kv_dtype], device=device)
+    kv_cache = torch.empty(pages, own.page_size, MLA.width, dtype=DTYPES[own.kv_dtype], device=device)
     for part in kv_cache.split(FILL_PAGES):
         part.copy_(normal(part.shape))
     return {
@@ -79,7 +79,9 @@ def inputs(call: LayerCall, device: str, lengths: Sequence[int] = ()) -> Tensors
 
 def _rotated(x: Tensor, positions: Tensor) -> Tensor:
     """`positions` has the shape of x, less its channels."""
-    angles = positions[..., None] * THETA ** -torch.arange(0, ROPE, 2, dtype=torch.float64, device=x.device).div(ROPE)
+    angles = positions[..., None] * THETA ** -torch.arange(0, MLA.rope, 2, dtype=torch.float64, device=x.device).div(
+        MLA.rope
+    )
     pairs = torch.view_as_complex(x.unflatten(-1, (-1, 2)).contiguous())
     return torch.view_as_real(pairs * torch.complex(angles.cos().float(), angles.sin().float())).flatten(-2)
 
@@ -98,7 +100,7 @@ def expected(call: LayerCall, weights: Tensors, tensors: Tensors, sequence: int,
 
     x = tensors["hidden"][sequence * call.q_len :][: call.q_len].float()
     positions = torch.arange(length, device=x.device)
-    latent, k_rope = (x @ matrix("kv_a_proj_with_mqa").T).split([LATENT, ROPE], 1)
+    latent, k_rope = (x @ matrix("kv_a_proj_with_mqa").T).split([MLA.latent, MLA.rope], 1)
     new = torch.cat([normed(latent, "kv_a_layernorm"), _rotated(k_rope, positions[cached:])], 1)
     pages = cache.view(torch.uint8)[tensors["block_table"][sequence]].view(cache.dtype)
     keys, own = torch.cat([pages.flatten(0, 1)[:cached].float(), new]), positions[cached:][tokens]
@@ -107,11 +109,11 @@ def expected(call: LayerCall, weights: Tensors, tensors: Tensors, sequence: int,
         q = normed(x[tokens] @ matrix("q_a_proj").T, "q_a_layernorm") @ matrix("q_b_proj").T
     else:
         q = x[tokens] @ matrix("q_proj").T
-    q_nope, q_rope = q.view(len(tokens), heads, -1).split([nope, ROPE], 2)
-    w_uk, w_uv = matrix("kv_b_proj").view(heads, -1, LATENT).split([nope, model.v_head_dim], 1)
+    q_nope, q_rope = q.view(len(tokens), heads, -1).split([nope, MLA.rope], 2)
+    w_uk, w_uv = matrix("kv_b_proj").view(heads, -1, MLA.latent).split([nope, model.v_head_dim], 1)
     q = torch.cat([torch.einsum("thp,hpc->thc", q_nope, w_uk), _rotated(q_rope, own[:, None])], 2)
-    scores = (q @ keys.T * (nope + ROPE) ** -0.5).masked_fill_(positions > own[:, None, None], -torch.inf)
-    attended: Tensor = torch.einsum("thc,hvc->thv", scores.softmax(2) @ keys[:, :LATENT], w_uv)
+    scores = (q @ keys.T * (nope + MLA.rope) ** -0.5).masked_fill_(positions > own[:, None, None], -torch.inf)
+    attended: Tensor = torch.einsum("thc,hvc->thv", scores.softmax(2) @ keys[:, : MLA.latent], w_uv)
     return attended.flatten(1) @ matrix("o_proj").T
 
 

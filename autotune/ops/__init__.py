@@ -1,4 +1,4 @@
-"""What only tuning needs to know about each operation. An operation is a folder here, found by its name."""
+"""What only tuning needs to know about each operation. One that has nothing to tune needs no folder here."""
 
 import functools
 import importlib
@@ -6,6 +6,7 @@ import pkgutil
 from collections.abc import Sequence
 
 from ..errors import UserError, choices
+from ..runtime import ops as declarations
 from .definition import Operation, Scope, Use
 
 __all__ = ["Operation", "Scope", "Use", "operation", "operation_names", "operations"]
@@ -13,14 +14,21 @@ __all__ = ["Operation", "Scope", "Use", "operation", "operation_names", "operati
 
 @functools.cache
 def operation_names() -> list[str]:
-    return sorted(module.name for module in pkgutil.iter_modules(__path__) if module.ispkg)
+    declared = (module.name for module in pkgutil.iter_modules(declarations.__path__) if module.name[0] != "_")
+    return sorted({*declared, *_folders()})
 
 
+@functools.cache
+def _folders() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(__path__) if module.ispkg]
+
+
+@functools.cache
 def operation(name: str) -> Operation:
     if name not in operation_names():
         raise UserError(f"unknown operation {name!r}. {choices(name, operation_names())}")
-    found: Operation = importlib.import_module(f"{__name__}.{name}").OPERATION
-    return found
+    tuned = getattr(importlib.import_module(f"{__name__}.{name}"), "OPERATION", None) if name in _folders() else None
+    return tuned or Operation(importlib.import_module(f"{declarations.__name__}.{name}").OP)
 
 
 def operations(names: Sequence[str] | None) -> list[Operation]:

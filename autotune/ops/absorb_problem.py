@@ -5,18 +5,23 @@ import functools
 import torch
 from torch import Tensor
 
-from ..runtime.absorb.signature import K_MAJOR, Product
-from ..runtime.arguments import DTYPES
+from ..runtime.declare import Op
+from ..runtime.ops._absorb import K_MAJOR
 from ..runtime.signature import Shape
+from ..runtime.tensors import DTYPES
 from .problem import Expected, Function, Tensors
 from .qkv_a_gemm.problem import expected_product
 
 
-def inputs(product: Product, shape: Shape, device: str) -> Tensors:
+def _operands(product: Op, inputs: Tensors) -> list[Tensor]:
+    return [inputs[name] for name in product.positional.split()]
+
+
+def inputs(product: Op, shape: Shape, device: str) -> Tensors:
     normal = functools.partial(torch.randn, dtype=DTYPES[shape["dtype"]], device=device)
     heads, k, n = shape["heads"], shape["k"], shape["n"]
     weight = normal(heads, n, k).mT if shape["layout"] == K_MAJOR else normal(heads, k, n)
-    return {product.x: normal(shape["tokens"], heads, k), product.weight: weight}
+    return dict(zip(product.positional.split(), (normal(shape["tokens"], heads, k), weight), strict=True))
 
 
 def outputs(shape: Shape, device: str) -> Tensors:
@@ -24,22 +29,23 @@ def outputs(shape: Shape, device: str) -> Tensors:
     return {"out": torch.empty(size, dtype=DTYPES[shape["dtype"]], device=device)}
 
 
-def expected(product: Product, inputs: Tensors) -> dict[str, Expected]:
-    x, weight = inputs[product.x], inputs[product.weight]
+def expected(product: Op, inputs: Tensors) -> dict[str, Expected]:
+    x, weight = _operands(product, inputs)
     return {"out": expected_product(torch.einsum("thk,hkn->thn", x.float(), weight.float()), x.dtype)}
 
 
-def streamed(product: Product, inputs: Tensors) -> Tensor:
-    weight: Tensor = inputs[product.weight]
-    return weight
+def streamed(product: Op, inputs: Tensors) -> Tensor:
+    return _operands(product, inputs)[1]
 
 
-def baseline(product: Product, out: Tensor, **inputs: Tensor) -> Tensor:
-    return torch.bmm(inputs[product.x].transpose(0, 1), inputs[product.weight], out=out.transpose(0, 1))
+def baseline(product: Op, out: Tensor, **inputs: Tensor) -> Tensor:
+    x, weight = _operands(product, inputs)
+    return torch.bmm(x.transpose(0, 1), weight, out=out.transpose(0, 1))
 
 
-def eager_baseline(product: Product, **inputs: Tensor) -> Function:
-    return functools.partial(torch.bmm, inputs[product.x].transpose(0, 1), inputs[product.weight])
+def eager_baseline(product: Op, **inputs: Tensor) -> Function:
+    x, weight = _operands(product, inputs)
+    return functools.partial(torch.bmm, x.transpose(0, 1), weight)
 
 
 def as_served(function: Function) -> Function:

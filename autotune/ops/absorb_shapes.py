@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ..runtime.absorb.signature import LAYOUTS, Product
+from ..runtime.declare import Op
 from ..runtime.signature import Shape
 from ..workloads.models import Deployment, Model
 from .definition import Operation, Scope
@@ -29,22 +29,19 @@ def traffic(shape: Shape) -> int:
     return int(2 * shape["heads"] * (shape["k"] * shape["n"] + shape["tokens"] * (shape["k"] + shape["n"])))
 
 
-def operation(product: Product, widths: Callable[[Model], tuple[int, int]]) -> Operation:
+def operation(product: Op, widths: Callable[[Model], tuple[int, int]]) -> Operation:
     """`widths` gives a model's k and n. The other layout and dtype inherit each row."""
 
     def keys_for(deployment: Deployment) -> list[Shape]:
         if not deployment.model.is_mla:
             return []
         k, n = widths(deployment.model)
-        return [{"heads": deployment.heads, "k": k, "n": n, "layout": product.layout, "dtype": deployment.dtype}]
+        return [{"heads": deployment.heads, "k": k, "n": n, **product.forms[0], "dtype": deployment.dtype}]
 
-    layouts = dict.fromkeys((product.layout, *LAYOUTS))
     return Operation(
-        signature=product.signature(),
+        signature=product,
         keys_for=keys_for,
         grid=grid,
-        forms=[{"layout": layout, "dtype": dtype} for layout in layouts for dtype in ("bf16", "fp16")],
-        defaults={"k": product.k, "n": product.n},
         flops=lambda shape: int(2 * shape["heads"] * shape["tokens"] * shape["k"] * shape["n"]),
         traffic=traffic,
         baseline="torch.bmm",

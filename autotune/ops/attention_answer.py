@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from ..runtime.attention.softmax import Piece
-from ..runtime.cache.layout import LATENT
+from ..runtime.formats import MLA
+from ..runtime.reference.softmax import Piece
 from .problem import Expected
 
 # Rounding the weights and the splits' outputs gives independent errors, each at most one rounding of a term p * v.
@@ -22,7 +22,7 @@ QUERY_ROUNDINGS = ROUNDINGS_OF_THE_TERMS * 2**-11
 
 
 def answer(
-    q: Tensor, pieces: Iterable[Piece], width: int = LATENT, rounded: Tensor | None = None
+    q: Tensor, pieces: Iterable[Piece], width: int = MLA.latent, rounded: Tensor | None = None
 ) -> dict[str, Expected]:
     """For q [batch, q_len, heads, any] and values of that `width`. A row that sees no key must be exactly 0 and -inf.
 

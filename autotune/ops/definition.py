@@ -1,7 +1,7 @@
 """The part of an operation that needs no torch. Its tensors and reference are in its `problem` module."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -57,14 +57,13 @@ def up_to(usual: Sequence[int], most: int | None) -> list[int]:
 
 @dataclass(frozen=True)
 class Operation:
-    """One that is not tuned needs only `signature` and `forms`."""
+    """One that is not tuned needs only `signature`, which is its declaration."""
 
     signature: Signature
     # What a deployment fixes of the shapes that it calls: every key, and sizes such as its heads.
     keys_for: Callable[[Deployment], list[Shape]] = lambda deployment: []
     # Keys that a deployment calls too, but that are tuned only when asked for. `emit --model` keeps their rows.
     further_keys: Callable[[Deployment], list[Shape]] = lambda deployment: []
-    forms: Sequence[Shape] = ({},)  # the values that the compiled keys can take; the first that fits is the default
     flops: Callable[[Shape], int] = lambda shape: 0  # of the mean timed call
     traffic: Callable[[Shape], int] = lambda shape: 0  # the bytes of its large tensors, each moved once
     baseline: str = "fallback"  # its name in reports
@@ -75,7 +74,6 @@ class Operation:
     # (a shape, a value for every axis) -> a shape with the same key that has exactly those values.
     at_axes: Callable[[Shape, Mapping[str, int]], Shape] = lambda shape, values: {**shape, **values}
     family: Callable[[Shape], Hashable] = lambda form: None  # forms of one family inherit each other's configs
-    defaults: Mapping[str, int] = field(default_factory=dict)  # for sizes and keys that a user leaves out
     implied: Callable[[Shape], Shape] = lambda given: {}  # defaults that follow from the sizes that were given
     # Other shapes that a row's cubin serves, such as other page sizes. A winner passes the gate on those that it takes.
     also_serves: Callable[[Shape], list[Shape]] = lambda shape: []
@@ -86,6 +84,14 @@ class Operation:
     @property
     def name(self) -> str:
         return self.signature.name
+
+    @property
+    def forms(self) -> Sequence[Shape]:
+        return self.signature.forms
+
+    @property
+    def defaults(self) -> Mapping[str, int]:
+        return self.signature.defaults
 
     def key(self, shape: Shape) -> Shape:
         return {name: shape[name] for name in self.signature.keys}

@@ -3,16 +3,16 @@
 import torch
 from torch import Tensor
 
-from ..runtime.cache.layout import INDEX_WIDTH
-from ..runtime.cache.scaled import E4M3
-from ..runtime.indexer.scores import as_floats
+from ..runtime.formats import INDEX
+from ..runtime.reference.codes import E4M3
+from ..runtime.reference.indexer import as_floats
 
 # Of |q| * |k|. Hopper adds e4m3 products in about 14 bits, cutting off the rest, and the heads' errors are independent.
 PRODUCT_NOISE = 2**-10
 
 
 def codes(device: str, *sizes: int) -> Tensor:
-    return torch.randn(*sizes, INDEX_WIDTH, dtype=torch.bfloat16, device=device).mul_(100).clamp_(-448, 448).to(E4M3)
+    return torch.randn(*sizes, INDEX.width, dtype=torch.bfloat16, device=device).mul_(100).clamp_(-448, 448).to(E4M3)
 
 
 def scales(device: str, *sizes: int) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor
 
-from ..runtime.cache.layout import PAGE_SIZE, WIDTH
+from ..runtime.formats import MLA, PAGE_SIZE
 from .steps import ForwardPass
 from .support import check_part
 from .tying import Projection, Tied, views_of
@@ -98,7 +98,7 @@ class LatentAttention(torch.nn.Module):
         """Padding gives zeros. The decoder has brought the layer up to date."""
         assert self.tied
         buffers, cu_seqlens, seq_lens, bounds, tokens = latent_step
-        rows, kv_cache = hidden_states.detach().flatten(0, 1), buffers.rows[self.index].view(-1, PAGE_SIZE, WIDTH)
+        rows, kv_cache = hidden_states.detach().flatten(0, 1), buffers.rows[self.index].view(-1, PAGE_SIZE, MLA.width)
         hidden = rows.contiguous() if tokens is None else rows[tokens]
         out = self.tied.layer(hidden, kv_cache, buffers.block_table, cu_seqlens, seq_lens, **bounds)
         if tokens is not None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..runtime.cache.layout import PAGE_SIZE, WIDTH
+from ..runtime.formats import MLA, PAGE_SIZE
 from .graphs import Replayed, is_capturing
 
 SPARE = 8  # a cache that grows takes 1/SPARE more than it needs, so that copies are rare
@@ -116,7 +116,9 @@ class Pages:
     def _allocate(self, batch: int, capacity: int) -> Buffers:
         (layers, dtype, device), pages = self.kind, -(-capacity // PAGE_SIZE)
         shape = batch, pages * PAGE_SIZE
-        rows = [torch.empty((*shape, WIDTH), dtype=dtype, device=device) for _ in range(layers if self.is_kept else 1)]
+        rows = [
+            torch.empty((*shape, MLA.width), dtype=dtype, device=device) for _ in range(layers if self.is_kept else 1)
+        ]
         lengths = torch.zeros(batch, dtype=torch.int32, device=device)
         return Buffers(
             rows=rows if self.is_kept else rows * layers,

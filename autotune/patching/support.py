@@ -5,8 +5,8 @@ from typing import Any
 import torch
 import transformers
 
-from ..runtime.arguments import ACTIVATIONS
 from ..runtime.layer.config import read_config
+from ..runtime.tensors import ACTIVATIONS
 
 OLDEST, TOO_NEW = (5, 17), (6, 0)
 FAMILIES = {"deepseek_v2": "DeepseekV2", "deepseek_v3": "DeepseekV3", "glm4_moe_lite": "Glm4MoeLite"}

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
-from ..runtime.cache.layout import GROUP, WIDTH
-from ..runtime.cache.scaled import E4M3
+from ..runtime.formats import GROUP, MLA
 from ..runtime.layer.state import without_cast
 from ..runtime.layer.weights import Matrix
+from ..runtime.reference.codes import E4M3
 
 BUFFERS = {
     "q_a_proj": "qkv_a", "kv_a_proj_with_mqa": "qkv_a", "q_b_proj": "q_b", "q_proj": "q_b", "kv_b_proj": "kv_b",
@@ -42,7 +42,7 @@ def views_of(layer: Any, attention: torch.nn.Module) -> dict[str, Tensor]:
     views = {}
     for name, part in attention.named_children():
         weight, scale = getattr(layer, BUFFERS[name]), getattr(layer, f"{BUFFERS[name]}_scale", None)
-        first = len(weight) - WIDTH if name == "kv_a_proj_with_mqa" else 0
+        first = len(weight) - MLA.width if name == "kv_a_proj_with_mqa" else 0
         rows = weight[first : first + len(part.get_parameter("weight"))]
         views[f"{name}.weight"] = rows if scale is None else rows.view(E4M3)
         if scale is not None:

@@ -1,6 +1,7 @@
 """The CUDA driver's errors, version and contexts."""
 
 import contextlib
+import ctypes
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -16,6 +17,16 @@ def checked(result: tuple[Any, ...], action: str) -> Any:
     if status:
         raise RuntimeError(f"{action} failed with {status.name}")
     return values[0] if len(values) == 1 else values
+
+
+def checked_status(status: int, action: str) -> None:
+    checked((cu.CUresult(status),), action)
+
+
+@functools.cache
+def libcuda() -> Any:
+    """For calls whose arguments lie ready in our own memory. cuda-bindings would convert them each time."""
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def supported_cuda() -> str:
@@ -48,3 +59,14 @@ def inside(context: Any) -> Iterator[None]:
         yield
     finally:
         cu.cuCtxPopCurrent()
+
+
+@contextlib.contextmanager
+def beside_a_capture() -> Iterator[None]:
+    """Lets this thread allocate. What earlier calls did not need may first be needed in a graph capture."""
+    relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    mode = checked(cu.cuThreadExchangeStreamCaptureMode(relaxed), "setting the capture mode")
+    try:
+        yield
+    finally:
+        cu.cuThreadExchangeStreamCaptureMode(mode)

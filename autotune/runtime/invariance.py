@@ -1,11 +1,9 @@
-"""What serves `batch_invariant=True`: the rule that takes a call to a kernel, and a product for CPU tensors."""
+"""The rule that takes a call with `batch_invariant=True` to a kernel."""
 
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor
-
+from .declare import Op
 from .selection import Catalog, Gpu, NotTunedError, Series, arch_advice
 from .signature import Signature, describe
 
@@ -20,9 +18,9 @@ def series_for(catalog: Catalog, signature: Signature, call: Any, gpu: Gpu, brok
     )
 
 
-def largest_piece(series: Series, signature: Signature, call: Any, broken: BrokenConstraint) -> Any:
+def largest_piece(series: Series, op: Op, call: Any, broken: BrokenConstraint) -> Any:
     """The call itself, unless it is too large for the series and the operation can serve it in pieces."""
-    while broken(series[-1].kernel, call) and (half := signature.halved(call)):
+    while broken(series[-1].kernel, call) and (half := op.halved(call)):
         call = half
     return call
 
@@ -47,10 +45,3 @@ def select_invariant(catalog: Catalog, signature: Signature, call: Any, gpu: Gpu
         f"{signature.name} at {sizes} is too large for batch_invariant=True, whose kernel needs "
         f"`{broken(series[-1].kernel, call)}`. Make several smaller calls."
     )
-
-
-def matmul(x: Tensor, weight: Tensor, batch_invariant: bool) -> Tensor:
-    """x[..., M, K] @ weight. A CPU's order of summing follows M and alignment, so an invariant row is copied out."""
-    if not batch_invariant:
-        return x @ weight
-    return torch.cat([row.clone(memory_format=torch.contiguous_format) @ weight for row in x.split(1, -2)], -2)

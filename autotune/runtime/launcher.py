@@ -5,22 +5,28 @@ import ctypes
 import functools
 import itertools
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from ctypes import c_void_p
 from pathlib import Path
 from typing import Any
 
 import torch
 from cuda.bindings import driver as cu
 
-from .arguments import DTYPES
+from . import cublas
 from .cubin import parameter_count
-from .driver import checked, ensure_context, inside, primary_context
-from .plans import ClusterTooLarge
-from .promises import Reports
+from .driver import beside_a_capture, checked, checked_status, ensure_context, inside, libcuda, primary_context
+from .plans import Unfit
+from .promises import REPORTS, Reports
 from .selection import Gpu
+from .symbols import Number, Symbol, Trace
 from .tensor_map import TENSOR_MAP_BYTES, TensorMap
 
 PORTABLE_CLUSTER = 8  # blocks; a kernel has to opt in to more, and not every part of a GPU has room for them
+
+# From cuda.h: a CUlaunchConfig, and a CUlaunchAttribute whose value is up to three numbers.
+CONFIG, ATTRIBUTE, STREAM_AT = "7I4xQQI4x", "I4x3I52x", 32
+COOPERATIVE, CLUSTER_DIMENSION, PROGRAMMATIC_STREAM_SERIALIZATION = 2, 4, 6
 
 _PACKING = {(int, 4): "i", (int, 8): "q", (float, 4): "f", (bytes, TENSOR_MAP_BYTES): f"{TENSOR_MAP_BYTES}s"}
 
@@ -61,21 +67,10 @@ def _parameter_sizes(cubin: Path, index: int) -> list[int]:
     return [checked(cu.cuFuncGetParamInfo(function, position), "reading a kernel")[1] for position in range(count)]
 
 
-@contextlib.contextmanager
-def _beside_a_capture() -> Iterator[None]:
-    """Lets this thread allocate. What earlier calls did not need may first be needed in a graph capture."""
-    relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    mode = checked(cu.cuThreadExchangeStreamCaptureMode(relaxed), "setting the capture mode")
-    try:
-        yield
-    finally:
-        cu.cuThreadExchangeStreamCaptureMode(mode)
-
-
-def pinned_reports(index: int) -> Reports:
+def _pinned_reports(index: int) -> Reports:
     """Their memory is never freed, as a captured graph may still write there."""
     flags = cu.CU_MEMHOSTALLOC_PORTABLE | cu.CU_MEMHOSTALLOC_DEVICEMAP
-    with inside(primary_context(index)), _beside_a_capture():
+    with inside(primary_context(index)), beside_a_capture():
         return Reports(int(checked(cu.cuMemHostAlloc(Reports.SIZE, flags), "pinning memory")))
 
 
@@ -83,117 +78,122 @@ class Launch:
     """One entry point with its grid. It owns its argument buffer, so it belongs to one thread."""
 
     def __init__(
-        self, cubin: Path, index: int, grid: Sequence[int], threads: int, shared: int, chained: bool, cluster: int = 1
-    ) -> None:
-        self._name, self._index = cubin.stem, index
-        self._function, self._sizes = _load(cubin, index), _parameter_sizes(cubin, index)
-        self._buffer = ctypes.create_string_buffer(sum(self._sizes))
-        addresses = itertools.accumulate(self._sizes, initial=ctypes.addressof(self._buffer))
-        self._pointers = (ctypes.c_void_p * (len(self._sizes) + 1))(*addresses)
-        self._address = ctypes.addressof(self._pointers)
-        self._pack: Callable[..., None] | None = None
-        self._config = config = cu.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
-        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-        config.sharedMemBytes = shared
-        self._stream: int | None = None
-        attributes = []
-        if chained:
-            overlap = cu.CUlaunchAttribute()
-            overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            overlap.value.programmaticStreamSerializationAllowed = 1
-            attributes.append(overlap)
-        if cluster > 1:
-            blocks = cu.CUlaunchAttribute()
-            blocks.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-            blocks.value.clusterDim.x, blocks.value.clusterDim.y, blocks.value.clusterDim.z = cluster, 1, 1
-            attributes.append(blocks)
-        if attributes:
-            config.attrs, config.numAttrs = attributes, len(attributes)
+        self, cubin: Path, index: int, grid: Sequence[Number], threads: Number, shared: Number = 0,
+        chained: bool = False, cluster: Number = 1, cooperative: bool = False,
+    ) -> None:  # fmt: skip
+        self._name, self._function, self._sizes = cubin.stem, _load(cubin, index), _parameter_sizes(cubin, index)
+        self.may_not_fit, self._roomy_streams = bool(cluster > PORTABLE_CLUSTER), set[int]()
+        if self.may_not_fit:
+            threads, shared, cluster = int(threads), int(shared), int(cluster)  # so that one answer holds for a stream
+            allowed = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+            checked(cu.cuFuncSetAttribute(self._function, allowed, 1), "allowing a large cluster")
+        self._geometry = *(*grid, 1, 1)[:3], threads, 1, 1, shared
+        self._attributes = [
+            *[(PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0)] * chained,
+            *[(CLUSTER_DIMENSION, cluster, 1, 1)] * bool(cluster > 1),
+            *[(COOPERATIVE, 1, 0, 0)] * cooperative,
+        ]
 
-    def __call__(self, *arguments: int | float | bytes) -> None:
-        pack = self._pack or self._match(arguments)
-        pack(self._buffer, 0, *arguments)
-        stream = torch._C._cuda_getCurrentRawStream(self._index)
-        if stream != self._stream:
-            self._move_to(stream)
-        result = cu.cuLaunchKernelEx(self._config, self._function, self._address, 0)
-        if result[0]:
-            self._fail(result)
+    def write(self, trace: Trace, stream: Number, *arguments: Any) -> None:
+        """A run packs the configuration and the Symbols. `struct` refuses a number too large for its slot."""
+        codes, header = self._codes(arguments), f"={CONFIG}{ATTRIBUTE * len(self._attributes)}"
+        changing = [i for i, argument in enumerate(arguments) if isinstance(argument, Symbol)]
+        order = [*changing, *(i for i in range(len(arguments)) if i not in changing)]
+        *starts, size = itertools.accumulate((self._sizes[i] for i in order), initial=struct.calcsize(header))
+        self._buffer = buffer = ctypes.create_string_buffer(size)
+        config, places = ctypes.addressof(buffer), dict(zip(order, starts, strict=True))
+        for i in order[len(changing) :]:
+            struct.pack_into(f"={codes[i]}", buffer, places[i], arguments[i])
+        pointers = (c_void_p * (len(order) + 1))(*(config + places[i] for i in range(len(order))))
+        attributes = config + struct.calcsize(CONFIG), len(self._attributes), *itertools.chain(*self._attributes)
+        pack = struct.Struct(header + "".join(codes[i] for i in changing)).pack_into
+        trace.do(pack, buffer, 0, *self._geometry, stream, *attributes, *(arguments[i] for i in changing))
+        if self.may_not_fit:
+            trace.write("if {0} not in {1}: {2}({0})", stream, self._roomy_streams, self._require_room)
+        handles = buffer, c_void_p(int(self._function)), pointers, None
+        trace.write(
+            "if status := {}({}, {}, {}, {}): {}(status, {})", libcuda().cuLaunchKernelEx, *handles, self._fail, stream
+        )
 
-    def _move_to(self, stream: int) -> None:
-        self._config.hStream = self._stream = stream
-
-    def _fail(self, result: tuple[Any, ...]) -> None:
-        checked(result, f"launching {self._name}")
-
-    def _match(self, arguments: Sequence[int | float | bytes]) -> Callable[..., None]:
-        """Checks the arguments against the cubin. From then on `struct` refuses a number too large for its slot."""
-        kinds = [int if isinstance(argument, int) else type(argument) for argument in arguments]
+    def _codes(self, arguments: Sequence[Any]) -> list[str]:
+        """Checks the arguments against the cubin."""
+        examples = (argument.value if isinstance(argument, Symbol) else argument for argument in arguments)
+        kinds = [float if isinstance(one, float) else bytes if isinstance(one, bytes) else int for one in examples]
         codes = [_PACKING.get(pair, "") for pair in zip(kinds, self._sizes, strict=False)]
         if len(kinds) != len(self._sizes) or not all(codes):
             passed = ", ".join(kind.__name__ for kind in kinds)
             raise RuntimeError(f"{self._name} has parameters of {self._sizes} bytes, but its plan passes {passed}")
-        self._pack = struct.Struct("=" + "".join(codes)).pack_into
-        return self._pack
+        return codes
 
-
-class LargeClusterLaunch(Launch):
-    """Raises ClusterTooLarge, with nothing launched, where the current stream has no room for one cluster."""
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        allowed = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
-        checked(cu.cuFuncSetAttribute(self._function, allowed, 1), "allowing a large cluster")
-        self._roomy_streams: set[int] = set()
-
-    def _move_to(self, stream: int) -> None:
-        if stream not in self._roomy_streams:
-            self._require_room(stream)
-        super()._move_to(stream)
-
-    def _fail(self, result: tuple[Any, ...]) -> None:
+    def _fail(self, status: int, stream: int) -> None:
         """The default stream is that of whichever context is current, so an earlier answer may no longer hold."""
-        self._require_room(self._stream or 0)
-        super()._fail(result)
+        if self.may_not_fit:
+            self._require_room(stream)
+        checked_status(status, f"launching {self._name}")
 
     def _require_room(self, stream: int) -> None:
         self._roomy_streams.discard(stream)
-        self._stream, self._config.hStream = None, 0  # the stream itself may be capturing, so ask its context
+        config = ctypes.create_string_buffer(self._buffer.raw)
+        struct.pack_into("Q", config, STREAM_AT, 0)  # the stream itself may be capturing, so ask its context
+        clusters = ctypes.c_int()
         with inside(checked(cu.cuStreamGetCtx(stream), "finding a stream's context")):
-            result = cu.cuOccupancyMaxActiveClusters(self._function, self._config)
-        if result[0] == cu.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE or not checked(result, "fitting a cluster"):
-            raise ClusterTooLarge(f"the SMs of this stream have no room for a cluster of {self._name}")
+            status = libcuda().cuOccupancyMaxActiveClusters(
+                ctypes.byref(clusters), c_void_p(int(self._function)), config
+            )
+        if status != cu.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE:
+            checked_status(status, "fitting a cluster")
+        if status or not clusters.value:
+            message = f"the SMs of this stream have no room for a cluster of {self._name}"
+            raise Unfit(message, "a stream with room for its cluster")
         self._roomy_streams.add(stream)
 
 
-class Device:
-    """What a launch plan asks of the GPU. `folder` holds the plan's cubins."""
+class Card:
+    """What a program asks of one GPU."""
 
-    reports: Mapping[str, int]  # the address of each promise's word, by its name
+    require_multipliable = staticmethod(cublas.require_multipliable)
 
-    def __init__(self, folder: Path, index: int, vendor: Callable[..., None] | None = None) -> None:
-        self.folder, self.index, self._vendor = folder, index, vendor
-        self.has_large_cluster = False
-        ensure_context(index)
+    def __init__(self, index: int) -> None:
+        self.index, self.gpu, self.has_others = index, describe_gpu(index), torch.cuda.device_count() > 1
+        self.current_stream = torch._C._cuda_getCurrentRawStream
+        self.empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]  # as Inductor does
+        self.multiplier = functools.partial(cublas.multiplier, index)
+        self.reports = REPORTS.get(index) or REPORTS.setdefault(index, _pinned_reports(index))
 
-    @property
-    def vendor(self) -> Callable[..., None] | None:
-        """Starts cuBLAS, which allocates."""
-        with _beside_a_capture():
-            torch.cuda.current_blas_handle()
-        return self._vendor
+    def runs(self, op: str) -> bool:
+        return True
 
-    def launch(
-        self, entry: str, grid: Sequence[int], threads: int, shared: int = 0, chained: bool = False, cluster: int = 1
-    ) -> Launch:
-        self.has_large_cluster |= cluster > PORTABLE_CLUSTER
-        kind = LargeClusterLaunch if cluster > PORTABLE_CLUSTER else Launch
-        return kind(self.folder / f"{entry}.cubin", self.index, grid, threads, shared, chained, cluster)
-
-    def tensor_map(self, shape: Sequence[int], strides: Sequence[int], box: Sequence[int], swizzle: int) -> TensorMap:
-        return TensorMap(describe_gpu(self.index).arch, shape, strides, box, swizzle)
-
-    def scratch(self, shape: Sequence[int], dtype: str) -> torch.Tensor:
+    def scratch(self, size: int) -> torch.Tensor:
         """From torch's allocator, so it belongs to this stream, or to the graph being captured."""
-        return torch.empty(shape, dtype=DTYPES[dtype], device=self.index)
+        tensor: torch.Tensor = self.empty((size,), (1,), torch.uint8)
+        return tensor
+
+    @contextlib.contextmanager
+    def current(self, kernels: Path) -> Iterator[None]:
+        """For binding one of those kernels."""
+        with torch.cuda.device(self.index):
+            ensure_context(self.index)
+            load_kernels(kernels, self.index)
+            yield
+
+    def on_this(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        index, current = self.index, torch._C._cuda_getDevice
+
+        def run_on_its_device(*arguments: Any) -> Any:
+            if current() == index:
+                return run(*arguments)
+            with torch.cuda.device(index):
+                return run(*arguments)
+
+        return run_on_its_device
+
+    def launch(self, cubin: Path, grid: Sequence[Number], **geometry: Any) -> Launch:
+        return Launch(cubin, self.index, grid, **geometry)
+
+    def tensor_map(self, trace: Trace, address: Symbol, itemsize: int, *layout: Any) -> Symbol:
+        *sizes, swizzle = layout
+        encode = trace.early(TensorMap(self.gpu.arch, itemsize, len(sizes[0]), swizzle).of_layout, *sizes)
+        return trace.derive("{}({})", [encode, address], b"")
+
+
+card = functools.cache(Card)

@@ -7,21 +7,25 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .selection import Gpu
+from .symbols import least, most
 
-Run = Callable[..., None]  # takes the operation's tensors, then its scalars, and launches
 
+class Unfit(RuntimeError):
+    """A kernel cannot serve after all, and has launched nothing. `needs` says what it lacks, as a constraint would."""
 
-class ClusterTooLarge(RuntimeError):
-    """A Run raises it on a stream that has only a part of the GPU, as in a green context."""
+    def __init__(self, message: str, needs: str) -> None:
+        super().__init__(message)
+        self.needs = needs
 
 
 class Plan(NamedTuple):
     broken_constraint: Callable[[Any, Gpu], str | None]
     scratch_bytes: Callable[[Any, Gpu], int]
-    bind: Callable[[Any, Gpu, Any], Run]
+    bind: Callable[[Any, Gpu, Any], Callable[..., None]]  # what it gives takes the tensors, then the scalars
 
 
 @functools.cache
 def load_plan(folder: Path) -> Plan:
-    functions = runpy.run_path(str(folder / "plan.py"))
+    """Its arithmetic takes Symbols too."""
+    functions = runpy.run_path(str(folder / "plan.py"), {"min": least, "max": most, "float": lambda scalar: scalar})
     return Plan(*(functions[name] for name in Plan._fields))

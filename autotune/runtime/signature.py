@@ -1,7 +1,8 @@
-"""What dispatch and launch plans know about an operation."""
+"""What dispatch, launch plans and tables know about an operation."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
 
 from .promises import Promise
 
@@ -9,33 +10,35 @@ Shape = Mapping[str, Any]  # sizes, and dtypes by name
 
 MAX_POSITIONS = 2**31 - 1  # lengths and indices are int32, so a kernel sees no more of a cache than this
 
+ACTIVATIONS: tuple[Shape, ...] = ({"dtype": "bf16"}, {"dtype": "fp16"})
+CACHED = tuple({**form, "kv_dtype": narrow or form["dtype"]} for narrow in ("", "fp8") for form in ACTIVATIONS)
 
-def _no_facts(form: Shape) -> Mapping[str, int]:
-    return {}
 
-
-class Signature(NamedTuple):
+@dataclass(eq=False)
+class Signature:
     name: str
-    keys: tuple[str, ...]  # a row serves only calls that equal it in these
-    axes: tuple[str, ...]  # a call rounds up on each of these in turn
-    compiled: tuple[str, ...]  # the keys that are built into a kernel
-    tensors: Mapping[str, str]  # a plan's arguments in order, each with its dtype or the key that holds it
-    variables: tuple[str, ...]  # the fields of a call, which expressions may use
-    dense_call: Callable[..., Any]  # from a shape's entries to the call on contiguous tensors
+    _: KW_ONLY
+    keys: tuple[str, ...] = ()  # a row serves only calls that equal it in these
+    axes: tuple[str, ...] = ()  # a call rounds up on each of these in turn
     sizes: tuple[str, ...] = ()  # a shape's other names, where an axis is a field of the call that follows from them
-    scalars: tuple[str, ...] = ()  # floats that a plan takes after its tensors
-    optional: tuple[str, ...] = ()  # tensors that may be None, which a kernel gets as a null pointer
+    forms: Sequence[Shape] = ({},)  # the values of the keys that are built into a kernel. The first that fits is usual.
+    facts: Mapping[str, Callable[[Shape], int]] = field(default_factory=dict)  # numbers that follow from a form
+    defaults: Mapping[str, int] = field(default_factory=dict)  # for sizes and keys that a shape leaves out
+    # For a key that is not compiled: the value whose rows serve those that have none.
+    lenders: Mapping[str, int] = field(default_factory=dict)
     promises: tuple[Promise, ...] = ()  # that its kernels check. Where several are broken, the first is raised.
-    lenders: Mapping[str, int] = {}  # for a key that is not compiled: the value whose rows serve those that have none
     tuned: bool = True  # False where there is nothing to search, and the first fallback that fits is the kernel
-    form_facts: Callable[[Shape], Mapping[str, int]] = _no_facts  # fields of a call that follow from the compiled keys
-    # Operations that it runs. Its `launcher`, `define` and `scratch_bytes` take their dispatchers after its own.
-    calls: tuple[str, ...] = ()
-    narrow_cache: str = "fp8"  # what `kv_dtype` may be besides 16 bits
-    # Fields of a call that scratch grows with and that no shape gives, each with its greatest value.
-    open_sizes: Mapping[str, int] = {}
-    # Where a batch-invariant call can be served in pieces: from a call to its larger half, or None from the least.
-    halved: Callable[[Any], Any] = lambda call: None
+    calls: tuple[str, ...] = ()  # operations that it runs
+    # An Op works these out from its arguments.
+    tensors: Mapping[str, str] = field(default_factory=dict)  # a plan's, each with its dtype or the key that holds it
+    optional: tuple[str, ...] = ()  # tensors that may be None, which a kernel gets as a null pointer
+    scalars: tuple[str, ...] = ()  # floats that a plan takes after its tensors
+    variables: tuple[str, ...] = ()  # the fields of a call, which expressions may use
+    dense_call: Callable[..., Any] = dict  # from a shape's entries to the call on contiguous tensors
+
+    @property
+    def compiled(self) -> tuple[str, ...]:
+        return tuple(self.forms[0])
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -47,9 +50,19 @@ class Signature(NamedTuple):
         """The names that stand for its promises' words."""
         return [promise.name for promise in self.promises]
 
+    def form_facts(self, form: Shape) -> dict[str, int]:
+        """The numbers that are known when a kernel is compiled."""
+        sizes = {name: form[name] for name in self.compiled if isinstance(form[name], int)}
+        return sizes | {name: fact(form) for name, fact in self.facts.items()}
+
     def serving_keys(self, key: Shape) -> list[Shape]:
         """The keys whose rows may serve a call, its own first."""
         return [key, {**key, **self.lenders}]
+
+
+def bytes_of(key: str) -> Callable[[Shape], int]:
+    """The fact of how wide that dtype is."""
+    return lambda form: 1 if form[key] in ("fp8", "int8") else 2
 
 
 def describe(shape: Shape) -> str:

@@ -2,73 +2,59 @@
 
 import ctypes
 import functools
-from collections.abc import Sequence
-from typing import Any
+import math
+import struct
+from collections.abc import Callable
+from ctypes import c_int, c_ubyte, c_void_p
 
-import torch
-from cuda.bindings import driver as cu
+from .binder import remember
+from .driver import checked_status, libcuda
 
-from .driver import checked
-
-MAX_CACHED_MAPS = 4096
 TENSOR_MAP_BYTES = 128  # and its alignment
 
 # NVIDIA's release notes: a Blackwell card can fault on the map of a small tensor that is not dense, unless bit 85 is 0.
 BLACKWELL, SMALL_BYTES, FAULTY_BIT = range(100, 130), 128 << 10, 85
 
-_ELEMENTS = {1: "UINT8", 2: "UINT16", 4: "UINT32"}  # a copy needs only the width
+# From cuda.h. A copy needs only the width of an element.
+ELEMENTS, SWIZZLES, L2_PROMOTION_256B = {1: 0, 2: 1, 4: 2}, {0: 0, 32: 1, 64: 2, 128: 3}, 3
 
-
-@functools.cache
-def _encoder() -> Any:
-    """cuda-bindings would encode into memory of its own, which it does not align as the driver requires."""
-    return ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled
-
-
-def _innermost_first(kind: Any, sizes: Sequence[int]) -> Any:
-    return (kind * len(sizes))(*reversed(sizes))
+Sizes = tuple[int, ...]  # outermost first, in elements
 
 
 class TensorMap:
-    """Encodes the descriptor of one layout, once for each address. Sizes go outermost first, in elements."""
+    """One of a plan's. It owns the driver's arguments, so it belongs to one thread."""
 
-    def __init__(
-        self, arch: int, shape: Sequence[int], strides: Sequence[int], box: Sequence[int], swizzle: int
-    ) -> None:
-        self._arch, self._shape, self._strides, self._box = arch, shape, strides, box
-        self._swizzle = getattr(
-            cu.CUtensorMapSwizzle, "CU_TENSOR_MAP_SWIZZLE_" + (f"{swizzle}B" if swizzle else "NONE")
-        )
-        self._encoded: dict[int, bytes] = {}
+    def __init__(self, arch: int, itemsize: int, rank: int, swizzle: int) -> None:
+        self._is_faulty, self._itemsize = arch in BLACKWELL, itemsize
+        self._sizes = struct.Struct(f"={2 * rank}Q{2 * rank}I")
+        self._room = room = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES + self._sizes.size)
+        self._at = -ctypes.addressof(room) % TENSOR_MAP_BYTES
+        encoded, self._address = ctypes.addressof(room) + self._at, c_void_p()
+        arrays = (c_void_p(encoded + TENSOR_MAP_BYTES + rank * offset) for offset in (0, 8, 16, 20))
+        modes = map(c_int, (0, SWIZZLES[swizzle], L2_PROMOTION_256B, 0))
+        arguments = c_void_p(encoded), c_int(ELEMENTS[itemsize]), c_int(rank), self._address, *arrays, *modes
+        self._encode = functools.partial(libcuda().cuTensorMapEncodeTiled, *arguments)
 
-    def __call__(self, tensor: torch.Tensor) -> bytes:
-        return self._encoded.get(tensor.data_ptr()) or self._encode(tensor)
+    def of_layout(self, shape: Sizes, strides: Sizes, box: Sizes) -> Callable[[int], bytes]:
+        """It encodes once for each address."""
+        known, room, at, itemsize = dict[int, bytes](), self._room, self._at, self._itemsize
+        sizes = *shape[::-1], *[stride * itemsize for stride in strides[::-1]], 0, *box[::-1], *[1] * len(box)
+        is_small = self._is_faulty and _is_small(shape, strides, itemsize)
 
-    def _encode(self, tensor: torch.Tensor) -> bytes:
-        address, width, room = tensor.data_ptr(), tensor.itemsize, ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
-        encoded = (ctypes.c_ubyte * TENSOR_MAP_BYTES).from_buffer(room, -ctypes.addressof(room) % TENSOR_MAP_BYTES)
-        status = _encoder()(
-            encoded,
-            int(getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_ELEMENTS[width]}")),
-            len(self._shape),
-            ctypes.c_void_p(address),
-            _innermost_first(ctypes.c_uint64, self._shape),
-            _innermost_first(ctypes.c_uint64, [stride * width for stride in self._strides]),
-            _innermost_first(ctypes.c_uint32, self._box),
-            _innermost_first(ctypes.c_uint32, [1] * len(self._shape)),
-            int(cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
-            int(self._swizzle),
-            int(cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B),
-            int(cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-        )
-        checked((cu.CUresult(status),), "encoding a tensor map")
-        if self._arch in BLACKWELL and min(self._reach() * width, tensor.nbytes) < SMALL_BYTES:
-            encoded[FAULTY_BIT // 8] &= ~(1 << FAULTY_BIT % 8)
-        if len(self._encoded) >= MAX_CACHED_MAPS:
-            self._encoded.clear()
-        self._encoded[address] = bytes(encoded)
-        return self._encoded[address]
+        def encode(address: int) -> bytes:
+            self._sizes.pack_into(room, at + TENSOR_MAP_BYTES, *sizes)
+            self._address.value = address
+            if status := self._encode():
+                checked_status(status, "encoding a tensor map")
+            if is_small:
+                c_ubyte.from_buffer(room, at + FAULTY_BIT // 8).value &= ~(1 << FAULTY_BIT % 8)
+            encoded: bytes = remember(known, address, room[at : at + TENSOR_MAP_BYTES])
+            return encoded
 
-    def _reach(self) -> int:
-        """In elements. It is more than the tensor has where two axes of the map overlap."""
-        return 1 + sum((size - 1) * stride for size, stride in zip(self._shape, [*self._strides, 1], strict=True))
+        return lambda address: known.get(address) or encode(address)
+
+
+def _is_small(shape: Sizes, strides: Sizes, itemsize: int) -> bool:
+    """Where axes overlap, the map does not tell how small the tensor is."""
+    reach = 1 + sum((size - 1) * stride for size, stride in zip(shape, [*strides, 1], strict=True))
+    return reach < math.prod(shape) or math.prod(shape) * itemsize < SMALL_BYTES

@@ -32,7 +32,7 @@ Outcome = float | Failure
 # What launches, judges and times a trial.
 _APPARATUS = (
     TEMPLATES / "dispatch/plan.py.j2",
-    *(PACKAGE / name for name in ("runtime/launcher.py", "runtime/tensor_map.py")),
+    *(PACKAGE / name for name in ("runtime/launcher.py", "runtime/site.py", "runtime/tensor_map.py")),
     *(PACKAGE / name for name in ("measure/gate.py", "measure/timer.py", "measure/on_gpu.py")),
 )
 _STATE = re.compile(r"([\w.-]{1,240})\.trials(\d{1,9})", re.ASCII)

@@ -7,7 +7,7 @@ from typing import Any
 from ..errors import UserError, choices
 from ..files import read_json, read_yaml
 from ..paths import SEARCH_SPACES
-from ..runtime.cache.layout import INDEX_WIDTH, LATENT, PAGE_SIZE, ROPE
+from ..runtime.formats import INDEX, MLA, PAGE_SIZE
 from ..runtime.layer.config import read_config
 from ..runtime.layer.families import ModelConfig
 from ..runtime.layer.quantization import quantizes_attention, require_block_fp8
@@ -32,7 +32,7 @@ class Model:
     qk_nope_head_dim: int = 128
     v_head_dim: int = 128
     index_n_heads: int | None = None  # of a sparse model, like index_topk
-    index_head_dim: int | None = INDEX_WIDTH
+    index_head_dim: int | None = INDEX.width
     index_topk: int | None = None
     num_key_value_heads: int | None = None
     head_dim: int | None = None
@@ -94,8 +94,8 @@ class Deployment:
         if not (model.index_topk and heads and model.q_lora_rank):
             return {}
         return {
-            "index_q": (heads * INDEX_WIDTH, model.q_lora_rank),
-            "index_kw": (INDEX_WIDTH + heads, model.hidden_size),
+            "index_q": (heads * INDEX.width, model.q_lora_rank),
+            "index_kw": (INDEX.width + heads, model.hidden_size),
         }
 
 
@@ -150,7 +150,7 @@ def _model(config: ModelConfig, path: Path, own_weights: bool) -> Model:
     if is_quantized := own_weights and quantizes_attention(scheme, read.projections, layers):
         require_block_fp8(scheme)
     return Model(
-        read.hidden, read.heads, LATENT, ROPE, read.q_rank or None, read.nope, read.value,
+        read.hidden, read.heads, MLA.latent, MLA.rope, read.q_rank or None, read.nope, read.value,
         index_n_heads=read.sparse.heads if read.sparse else None,
         index_topk=read.sparse.topk if read.sparse else None,
         dtype=read.dtype,

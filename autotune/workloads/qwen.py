@@ -2,8 +2,8 @@
 
 from ..runtime.layer import rope
 from ..runtime.layer.families import ModelConfig
-from ..runtime.qsa.sizes import MAX_HEAD_DIM
-from ..runtime.sparse_gqa.signature import HEAD_DIMS
+from ..runtime.ops._qsa import MAX_HEAD_DIM
+from ..runtime.ops.sparse_gqa import HEAD_DIMS
 
 SIZE_KEYS = (
     "num_attention_heads", "num_key_value_heads", "head_dim",

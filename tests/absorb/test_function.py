@@ -7,7 +7,7 @@ from autotune.cli import main
 from autotune.emit.cached import import_package
 from autotune.ops.problem import problem
 from autotune.runtime.absorb.function import describe_call, vendor
-from autotune.runtime.absorb.signature import LAYOUTS, POST, PRE
+from autotune.runtime.ops._absorb import LAYOUTS, POST, PRE
 from tests.absorb.sample import OP, engine_views, product, shape
 
 X = torch.tensor([[[1, 2], [3, 4]]], dtype=torch.bfloat16)

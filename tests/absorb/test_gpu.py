@@ -8,7 +8,7 @@ import torch
 from autotune.measure import gate
 from autotune.measure.pinned import pinned
 from autotune.ops.problem import Function, problem
-from autotune.runtime.arguments import DTYPES
+from autotune.runtime.tensors import DTYPES
 from autotune.runtime.launcher import describe_gpu
 from tests.absorb.sample import OP, SAMPLE, SPACE, engine_views, product, shape, whole_numbers
 from tests.kernels.test_gpu_kernels import late_copier

@@ -4,7 +4,7 @@ import pytest
 
 from autotune.codegen.recipe import CompileError
 from autotune.ops import Scope, operation
-from autotune.runtime.absorb.signature import LAYOUTS
+from autotune.runtime.ops._absorb import LAYOUTS
 from autotune.spaces.space import load_space
 from autotune.workloads.models import deploy
 from tests.absorb.sample import OP, SAMPLE, SPACE, shape

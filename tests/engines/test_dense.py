@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from autotune.ops.problem import problem
-from autotune.runtime.cache.scaled import E4M3
+from autotune.runtime.reference.codes import E4M3
 from tests.absorb.sample import whole_numbers
 from tests.engines.snippets import H, among_layers, ints, laid
 from tests.mla_decode.known import KV_SCALE, counting

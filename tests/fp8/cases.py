@@ -10,7 +10,7 @@ from torch import Tensor
 
 from autotune.measure import gate
 from autotune.ops.problem import problem
-from autotune.runtime.arguments import DTYPES
+from autotune.runtime.tensors import DTYPES
 
 OP, E4M3 = "fp8_block_gemm", torch.float8_e4m3fn
 PROBLEM = problem(OP)

@@ -5,7 +5,7 @@ import torch
 
 from autotune.measure import gate
 from autotune.measure.pinned import pinned
-from autotune.runtime.cache.scaled import quantized
+from autotune.runtime.reference.codes import quantized
 from tests.covering import space_of
 from tests.fp8 import cases
 from tests.fp8.cases import CASES, OP, PROBLEM, Trial, odd_sizes_addresses_and_strides_are_honoured, whole_numbers

@@ -12,7 +12,7 @@ import torch
 
 from autotune.measure import gate
 from autotune.ops.problem import problem
-from autotune.runtime.arguments import DTYPES
+from autotune.runtime.tensors import DTYPES
 
 INF, NAN, JUNK = torch.inf, torch.nan, 2**31 - 1
 PROBLEM = problem("sparse_gqa")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from autotune.ops import operation
-from autotune.runtime.arguments import ACTIVATIONS
+from autotune.runtime.tensors import ACTIVATIONS
 from autotune.spaces.space import load_space
 from tests.cache.cases import ints
 from tests.cache.interpreted import run_case

@@ -5,7 +5,7 @@ import torch
 
 from autotune.runtime.selection import NotTunedError
 from autotune.runtime.sparse_gqa.function import describe_call
-from autotune.runtime.sparse_gqa.signature import dense_call
+from autotune.runtime.ops.sparse_gqa import OP
 from tests.cache.cases import ints
 from tests.gqa.cases import PROBLEM
 from tests.sparse.test_functions import DEVICES, zeros
@@ -81,7 +81,7 @@ def test_the_timed_call_is_the_one_that_the_search_assumes(kv_dtype):
     }
     del tensors["softmax_scale"]
 
-    assert describe_call(**tensors) == dense_call(**shape)
+    assert describe_call(**tensors) == OP.dense_call(**shape)
     with pytest.raises(NotTunedError, match="head sizes 64, 128, 256, but that of q is 48"):
         describe_call(**tensors | {"q": tensors["q"][..., :48]})
 

@@ -8,7 +8,7 @@ import torch
 from autotune.measure import gate
 from autotune.ops.attention_answer import answer
 from autotune.ops.sparse_gqa import problem
-from autotune.runtime.sparse_gqa.reference import occurrences, pieces, visible
+from autotune.runtime.reference.gqa import occurrences, pieces, visible
 from tests.sparse.small import require_right
 
 SMALL = {"heads": 6, "kv_heads": 2, "batch": 9, "q_len": 3, "head_dim": 64, "k": 40, "dtype": "fp16"}

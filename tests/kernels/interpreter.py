@@ -1,27 +1,31 @@
 """Runs a Triton kernel on the CPU, through its real launch plan and the accuracy gate."""
 
 import contextlib
+import ctypes
 import dataclasses
-import functools
 import os
 import runpy
 import string
 import tempfile
 from collections import defaultdict
-from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
 
+from autotune.codegen.functions import function_of
 from autotune.codegen.plan import TRITON_HIDDEN_ARGUMENTS
 from autotune.codegen.recipe import recipe_for
 from autotune.measure import gate
-from autotune.ops import operation
+from autotune.ops import operation, operation_names
 from autotune.ops.problem import problem
-from autotune.runtime.arguments import DTYPES
+from autotune.runtime.dispatch import Dispatcher
+from autotune.runtime.layer import TABLE
 from autotune.runtime.plans import load_plan
 from autotune.runtime.promises import Reports
+from autotune.runtime.selection import Catalog
+from autotune.runtime.tensors import DTYPES
 from autotune.spaces.space import load_space
 from tests.samples import A100, OP
 
@@ -43,80 +47,88 @@ def without_idle_work():
         yield
 
 
-class Words:
-    """Reports, in a tensor."""
-
-    def __init__(self):
-        self.memory = torch.empty(Reports.SIZE // 4, dtype=torch.int32)
-        self.reports = Reports(self.memory.data_ptr())
-
-
 class Interpreter:
-    """Takes the place of the launcher's Device, and turns addresses back into tensors.
+    """Takes the place of the launcher's Card. It needs a process that has not imported Triton yet."""
 
-    Needs a process that has not imported Triton yet, and a `folder` of its own.
-    """
+    gpu, index, has_others = A100, 0, False
 
-    def __init__(self, space, candidate, form, folder, words=None):
+    def __init__(self, folder, ops=None):
+        """References serve any operation but `ops`."""
         os.environ["TRITON_INTERPRET"] = "1"
-        recipe = recipe_for(space, candidate, form, A100.arch)
+        self.folder, self.ops, self.sources = folder, ops, {}
+        self._words = ctypes.create_string_buffer(Reports.SIZE)
+        self.reports = Reports(ctypes.addressof(self._words))
+
+    def write(self, space, candidate, form):
+        """Gives the kernel's folder."""
+        recipe, folder = recipe_for(space, candidate, form, A100.arch), Path(tempfile.mkdtemp(dir=self.folder))
         (folder / "plan.py").write_text(string.Template(recipe.plan).substitute(defaultdict(int)))
         (folder / "source.py").write_text(recipe.source)
-        self.plan, self.kernels, self.tensors = load_plan(folder), runpy.run_path(str(folder / "source.py")), {}
-        self.pointers = {entry.name: entry.pointers for entry in recipe.entries}
-        self.words = words or Words()
-        self.reports = {promise.name: self.words.reports.address(promise) for promise in space.op.signature.promises}
+        self.sources[folder] = {entry.name: entry.pointers for entry in recipe.entries}
+        return folder
 
-    def run(self, call, *arguments):
-        """`arguments` are the plan's: its tensors, then its scalars."""
-        assert not self.plan.broken_constraint(call, A100)
-        self.tensors = {value.data_ptr(): value for value in arguments if isinstance(value, torch.Tensor)}
-        self.tensors |= {word.data_ptr(): word for word in self.words.memory.split(1)}
-        self.plan.bind(call, A100, self)(*arguments)
+    def runs(self, op):
+        return self.ops is None or op in self.ops
 
-    def scratch(self, shape, dtype):
-        tensor = gate.poison(torch.empty(shape, dtype=DTYPES[dtype]))
-        self.tensors[tensor.data_ptr()] = tensor
-        return tensor
+    def current(self, kernels):
+        return contextlib.nullcontext()
 
-    def pointer(self, address, dtype):
-        dtype = torch.uint8 if dtype == "fp8" else DTYPES[dtype]
-        return self.tensors[address].view(dtype) if address else torch.empty(0, dtype=dtype)
+    def current_stream(self, index):
+        return 0
 
-    def launch(self, entry, grid, **_):
+    def empty(self, shape, strides, dtype):
+        return torch.empty_strided(shape, strides, dtype=torch.float32).fill_(77).to(dtype)
+
+    def scratch(self, size):
+        return gate.poison(torch.empty(size, dtype=torch.uint8))
+
+    def launch(self, cubin, grid, **_):
+        kernel = runpy.run_path(str(cubin.parent / "source.py"))[cubin.stem]
+        pointers = self.sources[cubin.parent][cubin.stem]
+
         @without_idle_work()
-        def run(*arguments):
-            own, pointers = enumerate(arguments[: -len(TRITON_HIDDEN_ARGUMENTS)]), self.pointers[entry]
-            self.kernels[entry][tuple(grid)](*(self.pointer(a, pointers[i]) if i in pointers else a for i, a in own))
+        def run(grid, *arguments):
+            own = (int(one) if isinstance(one, bool) else one for one in arguments[: -len(TRITON_HIDDEN_ARGUMENTS)])
+            kernel[grid](*(_pointer(one, pointers[i]) if i in pointers else one for i, one in enumerate(own)))
 
-        return run
+        return SimpleNamespace(may_not_fit=False, write=lambda trace, _, *given: trace.do(run, tuple(grid), *given))
+
+
+def _pointer(address, dtype):
+    dtype = torch.uint8 if dtype == "fp8" else DTYPES[dtype]
+    if not address:
+        return torch.empty(0, dtype=dtype)
+    return torch.frombuffer((ctypes.c_char * dtype.itemsize).from_address(address), dtype=dtype)
+
+
+class Portable(Dispatcher):
+    """Takes `candidate`, or else the first Triton fallback that fits."""
+
+    def __init__(self, op, card, candidate=None):
+        super().__init__(operation(op).signature, Catalog({}, {}), card.folder)
+        self.card, self.candidate = card, candidate
+
+    def choose(self, call, gpu, *_):
+        space = load_space(operation(self.op.name))
+        portable = (c for c in space.fallbacks if space.variants[c.variant].backend == "triton")
+        for candidate in [self.candidate] if self.candidate else portable:
+            folder = self.card.write(space, candidate, space.op.form(call._asdict()))
+            if not load_plan(folder).broken_constraint(call, gpu):
+                return folder
+        raise gate.Wrong(f"no kernel takes {call}")
 
 
 class Interpreted:
-    """Its attributes are the operations. They run `candidate`, or else the first Triton fallback that fits."""
+    """Its attributes are the operations."""
 
-    def __init__(self, folder, candidate=None):
-        self.folder, self.candidate, self.space = folder, candidate, None
-        self.words = Words()
-        self.check_promises = self.words.reports.raise_any
+    def __init__(self, folder, candidate=None, ops=None):
+        self.card = Interpreter(folder, ops)
+        self.check_promises = self.card.reports.raise_any
+        self.dispatchers = {op: Portable(op, self.card, candidate) for op in operation_names() if op != TABLE}
 
     def __getattr__(self, op):
-        def run(*arguments, **keywords):
-            self.space = load_space(operation(op))
-            with mock.patch.object(torch.Tensor, "is_cuda", True):
-                return import_module(f"autotune.runtime.{op}.function").launcher(self)(*arguments, **keywords)
-
-        return run
-
-    def bind(self, call, _index, _vendor=None, batch_invariant=False):
-        call = call._make(int(value) if isinstance(value, bool) else value for value in call)  # as a launch packs them
-        space, form = self.space, self.space.op.form(call._asdict())
-        portable = (c for c in space.fallbacks if space.variants[c.variant].backend == "triton")
-        for candidate in [self.candidate] if self.candidate else portable:
-            interpreter = Interpreter(space, candidate, form, Path(tempfile.mkdtemp(dir=self.folder)), self.words)
-            if not interpreter.plan.broken_constraint(call, A100):
-                return functools.partial(interpreter.run, call)
-        raise gate.Wrong(f"no kernel takes {call}")
+        setattr(self, op, function_of(op, self.dispatchers, lambda device: self.card))
+        return vars(self)[op]
 
 
 def error_in_the_gate(candidate, shape, folder, op=OP.name):

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from autotune.runtime.layer_prepare import function as layer_prepare
-from autotune.runtime.layer_prepare.reference import prepare
-from autotune.runtime.layer_prepare.signature import Schedule
-from autotune.runtime.layer_prepare.tensors import Inputs, fixed_point
+from autotune.runtime.reference.layer import prepare
+from autotune.runtime.layer.schedule import Schedule
+from autotune.runtime.layer_prepare.tensors import Inputs
+from autotune.runtime.layer.weights import fixed_point
 from autotune.runtime.layer_rows.function import reference
 
 FREQUENCIES = [1e4 ** (-pair / 32) for pair in range(32)]

@@ -2,13 +2,13 @@
 
 import torch
 
-from autotune.runtime.cache.scaled import E4M3, unpacked_rows
+from autotune.runtime.reference.codes import E4M3, unpacked_rows
 from autotune.runtime.layer_index.function import describe_call, outputs_for
-from autotune.runtime.layer_index.reference import index
+from autotune.runtime.reference.layer_index import index
 from autotune.runtime.layer_index.tensors import Inputs
 from autotune.runtime.layer_prepare import function as layer_prepare
-from autotune.runtime.layer_prepare.reference import prepare
-from autotune.runtime.layer_prepare.signature import Schedule
+from autotune.runtime.reference.layer import prepare
+from autotune.runtime.layer.schedule import Schedule
 from tests.layer.glue import BOUND, COUNTS, EPS, FACTOR, HEADS, LENGTHS, assert_near, copied, inputs_for
 
 

@@ -11,14 +11,14 @@ from autotune.measure.pinned import pinned
 from autotune.ops.layer_step import OPERATION
 from autotune.ops.layer_step.steps import step_shapes
 from autotune.ops.problem import problem
-from autotune.runtime.attention.rotary import turned
-from autotune.runtime.cache.layout import LATENT, ROPE, WIDTH
-from autotune.runtime.fp8_block_gemm.reference import reference as fp8_product
+from autotune.runtime.reference.layer import turned
+from autotune.runtime.formats import MLA
+from autotune.runtime.reference.products import reference as fp8_product
 from autotune.runtime.launcher import describe_gpu
 from autotune.runtime.layer.signature import FUSES, STEPS
 from autotune.runtime.layer_prepare.function import outputs_for
-from autotune.runtime.layer_prepare.reference import prepare
-from autotune.runtime.layer_prepare.signature import Schedule
+from autotune.runtime.reference.layer import prepare
+from autotune.runtime.layer.schedule import Schedule
 from autotune.runtime.layer_prepare.tensors import Inputs
 from autotune.runtime.mla_decode.function import reference as attention
 from autotune.runtime.selection import Gpu
@@ -54,20 +54,20 @@ def queries_in_torch(x, key, weight, weight_scale, w_uk, q, lengths, places, set
     inputs, schedule = Inputs(torch.cat([x, key], 1), **given), Schedule(settings.kv_len, 1)
     plan, scale = outputs_for(inputs, schedule, (0, 0)), None if kv_scale is None else torch.tensor(float(kv_scale))
     prepare(inputs, plan, schedule, settings.interleaved, scale, settings.eps, settings.rope_factor, 1.0)
-    normed, (heads, nope, _) = inputs.qkv[:, :-WIDTH], w_uk.shape
+    normed, (heads, nope, _) = inputs.qkv[:, :-MLA.width], w_uk.shape
     product = (normed.float() @ weight.float().T).to(x.dtype)
     if weight_scale is not None:
         fp8_product(settings.ue8m0, normed, weight, weight_scale, None, product)
     if slip == "channel":
-        product[:, -ROPE - 1] = 0
-    q_nope, q_rope = product[:, -heads * (nope + ROPE) :].view(len(x), heads, -1).split([nope, ROPE], 2)
+        product[:, -MLA.rope - 1] = 0
+    q_nope, q_rope = product[:, -heads * (nope + MLA.rope) :].view(len(x), heads, -1).split([nope, MLA.rope], 2)
     rope = turned(q_rope, plan.turns[:, None], settings.interleaved != (slip == "pairs"))
     q[:, 0] = torch.cat([torch.einsum("thp,hpc->thc", q_nope.float(), w_uk.float()), rope], 2)[plan.sources]
     lengths[:], places[:] = plan.lengths, plan.places
 
 
 def attend_in_torch(q, q_rope, kv_cache, block_table, seq_lens, cu_seqlens, w_uv, out, slip=None, **given):
-    attended, lse = q.new_empty((*q.shape[:3], LATENT)), torch.empty(q.shape[:3])
+    attended, lse = q.new_empty((*q.shape[:3], MLA.latent)), torch.empty(q.shape[:3])
     scales = given["softmax_scale"], float(given.get("kv_scale", 1))
     lengths = seq_lens - int(slip == "key")
     attention(True, given["max_seq_len"], q, q_rope, kv_cache, block_table, lengths, None, attended, lse, *scales)

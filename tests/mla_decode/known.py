@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from autotune.ops.mla_decode.inputs import shuffled_pages
-from autotune.runtime.arguments import DTYPES
+from autotune.runtime.tensors import DTYPES
 
 KV_SCALE = 0.5
 GAP = 32  # between the scores of neighbouring keys

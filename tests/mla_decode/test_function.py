@@ -5,7 +5,7 @@ import torch
 
 from autotune.runtime.mla_decode import checks
 from autotune.runtime.mla_decode.function import outputs_for
-from autotune.runtime.mla_decode.signature import dense_call
+from autotune.runtime.ops.mla_decode import OP
 from tests.mla_decode.known import counting
 
 BF16, FP8 = {"dtype": "bf16", "kv_dtype": "bf16"}, {"dtype": "bf16", "kv_dtype": "fp8"}
@@ -115,4 +115,4 @@ def test_it_compiles_as_one_graph_for_any_batch(mla_decode, kv_scale):
 def test_the_dense_call_is_that_of_contiguous_tensors():
     q, table = zeros(1, 3, 4, 576), zeros(1, 5, dtype=torch.int32)
     call = checks.describe_call(q, q, BYTES, table, None, *outputs_for(q, None, None), True, 300)
-    assert call == dense_call(heads=4, q_len=3, batch=1, kv_len=300, kv_dtype="fp8")
+    assert call == OP.dense_call(heads=4, q_len=3, batch=1, kv_len=300, kv_dtype="fp8")

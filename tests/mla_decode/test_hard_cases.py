@@ -8,7 +8,7 @@ import torch
 from autotune.measure import gate
 from autotune.ops.mla_decode import problem
 from autotune.ops.mla_decode.inputs import inputs_with
-from autotune.runtime.arguments import DTYPES
+from autotune.runtime.tensors import DTYPES
 from tests.mla_decode.known import KV_SCALE, Case, paged
 from tests.mla_decode.sample import shape
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from autotune.runtime.mla_decode.reference import pieces
+from autotune.runtime.reference.decode import pieces
 from tests.mla_decode.known import paged
 
 transformers = pytest.importorskip("transformers")

@@ -11,7 +11,7 @@ import torch
 
 from autotune.measure import gate
 from autotune.ops.problem import problem
-from autotune.runtime.arguments import DTYPES
+from autotune.runtime.tensors import DTYPES
 
 INF, NAN = torch.inf, torch.nan
 PROBLEM = problem("mla_prefill")

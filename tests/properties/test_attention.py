@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from autotune.runtime.cache.scaled import E4M3, packed_rows, unpacked_rows
+from autotune.runtime.reference.codes import E4M3, packed_rows, unpacked_rows
 from tests.properties.drawing import DEVICE, JUNK_PAGE, assert_attends, attend, causal_counts, listed_counts
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* (fallback|table of)")

@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 
 from autotune.ops import operation
-from autotune.runtime.topk_indices.reference import reference
+from autotune.runtime.reference.topk import reference
 from tests.covering import space_of
 from tests.kernels.interpreter import Interpreted
 

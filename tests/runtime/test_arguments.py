@@ -3,7 +3,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autotune.runtime.arguments import checked_size, is_aligned
+from autotune.runtime.scalars import checked_size
+from autotune.runtime.arguments import is_aligned
 from autotune.runtime.tensors import overlap_check
 
 BUFFER = torch.empty(1024, dtype=torch.bfloat16)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from autotune.runtime.dispatch import MAX_LAYOUTS, Memo
 from autotune.runtime.plans import load_plan
-from autotune.runtime.qkv_a_gemm.signature import Call
+from autotune.runtime.ops.qkv_a_gemm import Call
 from autotune.runtime.selection import Gpu, UntunedWarning
 from autotune.spaces.space import load_space
 from autotune.tables.catalog import Listing

@@ -10,7 +10,7 @@ import torch
 from autotune.measure import gate
 from autotune.ops.problem import problem
 from autotune.ops.sparse_mla.problem import cache_of
-from autotune.runtime.arguments import DTYPES
+from autotune.runtime.tensors import DTYPES
 from tests.cache.cases import E4M3, ints
 
 INF, NAN, JUNK = torch.inf, torch.nan, 2**31 - 1

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from autotune.runtime.indexer.scores import float_logits
-from autotune.runtime.sparse_mla.reference import pieces
+from autotune.runtime.reference.indexer import float_logits
+from autotune.runtime.reference.sparse import pieces
 from tests.mla_decode.test_transformers import rotated
 
 transformers = pytest.importorskip("transformers")

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime.cache.scaled import quantized
+from ...runtime.reference.codes import quantized
 from . import PeerCall
 
 

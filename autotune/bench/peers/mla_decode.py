@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime.cache.layout import LATENT, ROPE
+from ...runtime.formats import MLA
 from . import PeerCall
 
 FLASH_MLA_PAGE = 64
@@ -83,7 +83,9 @@ def flash_mla(library: Any, step: DecodeInputs) -> PeerCall | None:
         return empty
 
     plan = step.plan(schedule, "FlashMLA")
-    return lambda: library.flash_mla_with_kvcache(q, cache, step.table, step.lengths, LATENT, plan.value, **options)[0]
+    return lambda: library.flash_mla_with_kvcache(
+        q, cache, step.table, step.lengths, MLA.latent, plan.value, **options
+    )[0]
 
 
 @_adapter
@@ -94,16 +96,19 @@ def flash_attention(library: Any, step: DecodeInputs) -> PeerCall | None:
     (batch, q_len, heads, _), page_size = step.q.shape, step.cache.shape[1]
     q, cache = step.q.flatten(0, 1), step.cache.unsqueeze(2)
     common = {"cu_seqlens_q": step.offsets(q_len), "causal": step.causal or q_len == 1}
-    sizes = batch, q_len, step.table.shape[1] * page_size, heads, 1, ROPE
+    sizes = batch, q_len, step.table.shape[1] * page_size, heads, 1, MLA.rope
     plan = step.plan(
-        lambda: library.get_scheduler_metadata(*sizes, step.lengths, headdim_v=LATENT, page_size=page_size, **common),
+        lambda: library.get_scheduler_metadata(
+            *sizes, step.lengths, headdim_v=MLA.latent, page_size=page_size, **common
+        ),
         "FlashAttention-3",
     )
     attend = functools.partial(
-        library.flash_attn_with_kvcache, q[..., LATENT:], cache[..., LATENT:], cache[..., :LATENT], qv=q[..., :LATENT],
+        library.flash_attn_with_kvcache, q[..., MLA.latent :], cache[..., MLA.latent :],
+        cache[..., : MLA.latent], qv=q[..., : MLA.latent],
         page_table=step.table, cache_seqlens=step.lengths, max_seqlen_q=q_len, softmax_scale=step.scale, **common,
     )  # fmt: skip
-    return lambda: attend(scheduler_metadata=plan.value).view(batch, q_len, heads, LATENT)
+    return lambda: attend(scheduler_metadata=plan.value).view(batch, q_len, heads, MLA.latent)
 
 
 @functools.cache
@@ -123,11 +128,11 @@ def flashinfer(library: Any, step: DecodeInputs) -> PeerCall | None:
         made = library.mla.BatchMLAPagedAttentionWrapper(_flashinfer_scratch(table.device), backend="fa3")
         made.plan(
             step.offsets(q_len), step.offsets(table.shape[1]), table.flatten(), step.lengths, num_heads=heads,
-            head_dim_ckv=LATENT, head_dim_kpe=ROPE, page_size=step.cache.shape[1], causal=step.causal,
+            head_dim_ckv=MLA.latent, head_dim_kpe=MLA.rope, page_size=step.cache.shape[1], causal=step.causal,
             sm_scale=step.scale, q_data_type=step.q.dtype, kv_data_type=step.cache.dtype,
         )  # fmt: skip
         return made
 
     plan = step.plan(wrapper, "FlashInfer", table.cpu().numpy().tobytes())
-    parts = *step.q.flatten(0, 1).split(LATENT, -1), *step.cache.split(LATENT, -1)
-    return lambda: plan.value.run(*parts).view(batch, q_len, heads, LATENT)
+    parts = *step.q.flatten(0, 1).split(MLA.latent, -1), *step.cache.split(MLA.latent, -1)
+    return lambda: plan.value.run(*parts).view(batch, q_len, heads, MLA.latent)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime.cache.layout import INDEX_BYTES
+from ...runtime.formats import INDEX
 from . import PeerCall
 from .indexer_logits import HEADS
 
@@ -19,9 +19,9 @@ def deep_gemm(
     """It takes each token's own length."""
     library.set_pdl(True)
     q_len, heads = q.shape[1:3]
-    if heads not in HEADS or q_len > MOST_TOKENS or k_cache.shape[1] != PAGE * INDEX_BYTES:
+    if heads not in HEADS or q_len > MOST_TOKENS or k_cache.shape[1] != PAGE * INDEX.row:
         return None
     lengths = seq_lens[:, None] + torch.arange(1 - q_len, 1, dtype=torch.int32, device=q.device)
     plan = library.get_paged_mqa_logits_metadata(lengths, PAGE, library.get_num_sms())
-    arguments = q, k_cache.view(-1, PAGE, 1, INDEX_BYTES), weights.flatten(0, 1), lengths, block_table, plan
+    arguments = q, k_cache.view(-1, PAGE, 1, INDEX.row), weights.flatten(0, 1), lengths, block_table, plan
     return lambda: library.fp8_paged_mqa_logits(*arguments, max_seq_len)

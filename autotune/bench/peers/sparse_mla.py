@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime.cache.checks import holds_scales
-from ...runtime.cache.layout import LATENT, WIDTH
+from ...runtime.formats import MLA, format_of
 from . import PeerCall
 from . import mla_decode as dense
 
@@ -19,21 +18,23 @@ def flash_mla(library: Any, q: Tensor, kv: Tensor, indices: Tensor, softmax_scal
     if q.dtype != torch.bfloat16 or heads > MOST_HEADS or indices.shape[1] % (2 * HEAD_TILE):
         return None
     padded = torch.nn.functional.pad(q, (0, 0, 0, -heads % HEAD_TILE))
-    if not holds_scales(kv):
-        arguments = padded, kv.view(-1, 1, WIDTH), lists, softmax_scale
+    if not format_of(kv).holds_scales:
+        arguments = padded, kv.view(-1, 1, MLA.width), lists, softmax_scale
         return lambda: library.flash_mla_sparse_fwd(*arguments, use_legacy=True)[0][:, :heads]
     if kv.dim() != 3 or kv.shape[1] != dense.FLASH_MLA_PAGE:
         return None
     queries, cache, plan = padded[:, None], kv.view(torch.float8_e4m3fn).unsqueeze(2), library.get_mla_metadata()[0]
     options = {"softmax_scale": softmax_scale, "indices": lists, "use_legacy": True}
-    return lambda: library.flash_mla_with_kvcache(queries, cache, None, None, LATENT, plan, **options)[0][:, 0, :heads]
+    return lambda: library.flash_mla_with_kvcache(queries, cache, None, None, MLA.latent, plan, **options)[0][
+        :, 0, :heads
+    ]
 
 
 def flash_attention(
     library: Any, q: Tensor, kv: Tensor, indices: Tensor, softmax_scale: float, **_: Any
 ) -> PeerCall | None:
     """Dense decode on pages of one token, with the lists as its table. So they may hold no padding."""
-    if holds_scales(kv):
+    if format_of(kv).holds_scales:
         return None
     lengths = torch.full_like(indices[:, 0], indices.shape[1])
-    return dense.flash_attention(library, q[:, None], kv.view(-1, 1, WIDTH), indices, lengths, softmax_scale)
+    return dense.flash_attention(library, q[:, None], kv.view(-1, 1, MLA.width), indices, lengths, softmax_scale)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime.cache.layout import PAGE_SIZE, TOP_K
+from ...runtime.formats import PAGE_SIZE, TOP_K
 from . import PeerCall
 from .sglang_jit import build
 

@@ -1,19 +1,13 @@
 """The shapes of the projections of a checkpoint with block-fp8 weights."""
 
-from ...runtime.cache.layout import GROUP
-from ...runtime.fp8_block_gemm.signature import SIGNATURE, form_facts
+from ...runtime.formats import GROUP
+from ...runtime.ops.fp8_block_gemm import OP
 from ...runtime.signature import Shape
 from ...workloads.models import Deployment
 from ..definition import Operation, Scope, Use, up_to
 
 TOKENS = (8, 16, 32, 64, 128, 256, 512, 1024, 4096, 16384)  # larger calls clamp to the top one
 QUICK_TOKENS = (16, 128, 16384)
-FORMS = (
-    {"dtype": "bf16", "x_dtype": "bf16"},
-    {"dtype": "fp16", "x_dtype": "fp16"},
-    {"dtype": "bf16", "x_dtype": "fp8"},
-    {"dtype": "fp16", "x_dtype": "fp8"},
-)
 
 
 def keys_for(deployment: Deployment) -> list[Shape]:
@@ -32,14 +26,13 @@ def grid(fixed: Shape, scope: Scope) -> list[Shape]:
 
 
 def traffic(shape: Shape) -> int:
-    return int(shape["n"] * shape["k"] + shape["m"] * (form_facts(shape)["x_bytes"] * shape["k"] + 2 * shape["n"]))
+    return int(shape["n"] * shape["k"] + shape["m"] * (OP.form_facts(shape)["x_bytes"] * shape["k"] + 2 * shape["n"]))
 
 
 OPERATION = Operation(
-    signature=SIGNATURE,
+    signature=OP,
     keys_for=keys_for,
     grid=grid,
-    forms=FORMS,
     flops=lambda shape: int(shape["m"] * shape["n"] * shape["k"]),  # half, as e4m3 has twice the floor's rate
     traffic=traffic,
     baseline="portable",

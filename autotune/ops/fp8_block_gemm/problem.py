@@ -5,11 +5,11 @@ import functools
 import torch
 from torch import Tensor
 
-from ...runtime.arguments import DTYPES
-from ...runtime.cache.layout import GROUP
-from ...runtime.cache.scaled import E4M3, E4M3_MAX, quantized
-from ...runtime.fp8_block_gemm.reference import default_dtype, dequantized, rounded_activations
+from ...runtime.formats import GROUP
+from ...runtime.reference.codes import E4M3, E4M3_MAX, dequantized, quantized
+from ...runtime.reference.products import rounded_activations
 from ...runtime.signature import Shape
+from ...runtime.tensors import DTYPES
 from ..indexer_problem import PRODUCT_NOISE
 from ..problem import Expected, Tensors
 from ..qkv_a_gemm.problem import as_served, outputs
@@ -52,7 +52,7 @@ def expected(inputs: Tensors) -> dict[str, Expected]:
     x = rounded_activations(inputs["x"], inputs.get("x_scale"), inputs.get("ue8m0", False))
     weight = dequantized(inputs["weight"], inputs["weight_scale"])
     value, noise = x @ weight.T, (_block_squares(x) @ _block_squares(weight).T).sqrt_().mul_(PRODUCT_NOISE)
-    dtype = default_dtype(inputs["x"])
+    dtype = torch.float16 if inputs["x"].dtype == torch.float16 else torch.bfloat16
     return {"out": Expected(value, noise.add_(value.abs(), alpha=torch.finfo(dtype).eps / 2))}
 
 

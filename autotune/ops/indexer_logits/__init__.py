@@ -2,7 +2,7 @@
 
 import itertools
 
-from ...runtime.indexer_logits.signature import SIGNATURE
+from ...runtime.ops.indexer_logits import OP
 from ...runtime.signature import Shape
 from ..definition import Operation, Scope, Use
 from ..indexer_shapes import FLOPS_PER_PAIR, HEADS, heads_for, logits_traffic
@@ -22,7 +22,7 @@ def _logits(shape: Shape) -> int:
 
 
 OPERATION = Operation(
-    signature=SIGNATURE,
+    signature=OP,
     keys_for=heads_for,
     flops=lambda shape: int(shape["heads"] * _logits(shape) * FLOPS_PER_PAIR),
     traffic=lambda shape: logits_traffic(shape["heads"] * shape["tokens"], shape["kv_len"], _logits(shape)),

@@ -5,7 +5,7 @@ import random
 import torch
 from torch import Tensor
 
-from ...runtime.indexer.scores import logits_of
+from ...runtime.reference.indexer import logits_of
 from ...runtime.signature import Shape
 from ..indexer_problem import codes, queries, scales, tolerance
 from ..problem import Expected, Function, Tensors

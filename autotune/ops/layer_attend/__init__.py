@@ -1,7 +1,1 @@
-"""layer_attend has no table of its own: the rows of layer_step choose among its kernels."""
-
-from ...runtime.cache.layout import FORMS
-from ...runtime.layer_attend.signature import SIGNATURE
-from ..definition import Operation
-
-OPERATION = Operation(signature=SIGNATURE, forms=FORMS)
+"""layer_attend has no table of its own, and so no shapes: the rows of layer_step choose among its kernels."""

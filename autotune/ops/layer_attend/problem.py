@@ -2,9 +2,9 @@
 
 import torch
 
-from ...runtime.arguments import DTYPES
-from ...runtime.cache.layout import LATENT
+from ...runtime.formats import MLA
 from ...runtime.signature import Shape
+from ...runtime.tensors import DTYPES
 from ..mla_decode import problem as decode
 from ..mla_decode.problem import as_served
 from ..packed_tokens import one_or_none
@@ -15,13 +15,13 @@ __all__ = ["as_served", "expected", "inputs", "outputs"]
 
 def inputs(shape: Shape, device: str) -> Tensors:
     attended = decode.inputs({**shape, "q_len": 1}, device)
-    q, sizes = attended["q"], (shape["heads"], shape["value"], LATENT)
+    q, sizes = attended["q"], (shape["heads"], shape["value"], MLA.latent)
     return {
         **attended,
-        "q": q[..., :LATENT],
-        "q_rope": q[..., LATENT:],
+        "q": q[..., : MLA.latent],
+        "q_rope": q[..., MLA.latent :],
         "cu_seqlens": one_or_none(shape["batch"], shape["tokens"], device),
-        "w_uv": torch.randn(sizes, dtype=q.dtype, device=device).mul_(LATENT**-0.5).mT,
+        "w_uv": torch.randn(sizes, dtype=q.dtype, device=device).mul_(MLA.latent**-0.5),
         "tokens": shape["tokens"],
     }
 
@@ -33,7 +33,7 @@ def outputs(shape: Shape, device: str) -> Tensors:
 
 def expected(inputs: Tensors) -> dict[str, Expected]:
     """The weights have random signs, so the errors of attention's channels add up as independent ones do."""
-    w_uv, bounds = inputs["w_uv"].float(), inputs["cu_seqlens"].long()
+    w_uv, bounds = inputs["w_uv"].float().mT, inputs["cu_seqlens"].long()
     attended = decode.expected({**inputs, "q": torch.cat([inputs["q"], inputs["q_rope"]], -1)})["out"]
     value = torch.einsum("bhc,hcv->bhv", attended.value[:, 0], w_uv)
     tolerance = torch.einsum("bhc,hcv->bhv", attended.tolerance[:, 0].square(), w_uv.square()).sqrt_()

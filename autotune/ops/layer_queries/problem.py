@@ -2,21 +2,19 @@
 
 import functools
 import random
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
-from ...runtime.arguments import DTYPES
-from ...runtime.attention.rotary import turned
-from ...runtime.cache.checks import scale_parts
-from ...runtime.cache.layout import GROUP, LATENT, ROPE, WIDTH
-from ...runtime.fp8_block_gemm.reference import dequantized, rounded_activations
-from ...runtime.layer.signature import QuerySettings
-from ...runtime.layer_prepare.function import outputs_for
-from ...runtime.layer_prepare.reference import prepare
-from ...runtime.layer_prepare.signature import Schedule
-from ...runtime.layer_prepare.tensors import Absorbed, Inputs, fixed_point
+from ...runtime.formats import GROUP, MLA
+from ...runtime.layer.schedule import Schedule
+from ...runtime.layer.weights import fixed_point
+from ...runtime.reference.codes import dequantized
+from ...runtime.reference.layer import prepare, turned
+from ...runtime.reference.products import rounded_activations
 from ...runtime.signature import Shape
+from ...runtime.tensors import DTYPES
 from ..attention_answer import ROUNDINGS_OF_THE_TERMS
 from ..fp8_block_gemm import problem as fp8_product
 from ..mla_decode.inputs import KV_SCALE
@@ -39,7 +37,7 @@ def inputs(shape: Shape, device: str) -> Tensors:
     def powers_of_two(*sizes: int) -> Tensor:
         return 2.0 ** torch.randint(-1, 2, sizes, device=device)
 
-    x, rows = normal(tokens, k), heads * (nope + ROPE)
+    x, rows = normal(tokens, k), heads * (nope + MLA.rope)
     x *= x.square().mean(1, keepdim=True).rsqrt() * powers_of_two(tokens, 1)
     product: Tensors = {"weight": normal(rows, k).mul_(k**-0.5).to(dtype), "weight_scale": None}
     if shape["weights"] == "fp8":
@@ -50,16 +48,17 @@ def inputs(shape: Shape, device: str) -> Tensors:
     return {
         **product,
         "x": x.to(dtype),
-        "key": normal(tokens, WIDTH).to(dtype),
-        "w_uk": normal(heads, nope, LATENT).mul_(nope**-0.5).to(dtype),
+        "key": normal(tokens, MLA.width).to(dtype),
+        "w_uk": normal(heads, nope, MLA.latent).mul_(nope**-0.5).to(dtype),
         "q_norm": powers_of_two(k) if random.random() < 0.75 else None,
-        "kv_norm": torch.rand(LATENT, device=device).add_(0.5),
-        "frequencies": fixed_point([1e4 ** (-channel / ROPE) for channel in range(0, ROPE, 2)]).to(device),
+        "kv_norm": torch.rand(MLA.latent, device=device).add_(0.5),
+        "frequencies": fixed_point([1e4 ** (-channel / MLA.rope) for channel in range(0, MLA.rope, 2)]).to(device),
         "block_table": (pages[:, None] * 3 + torch.arange(KV_LEN // PAGE_SIZE + 1, device=device) % 3).int(),
         "cu_seqlens": one_or_none(batch, tokens, device),
         "seq_lens": torch.tensor(lengths, dtype=torch.int32, device=device),
         "kv_scale": random.choice([KV_SCALE, x.new_tensor([KV_SCALE])]) if shape["kv_dtype"] == "fp8" else None,
-        "settings": QuerySettings(KV_LEN, random.random() < 0.5, random.random() < 0.5, eps=1e-6, rope_factor=1.25),
+        **dict(kv_len=KV_LEN, eps=1e-6, rope_factor=1.25),
+        **{flag: random.random() < 0.5 for flag in ("interleaved", "ue8m0")},
     }
 
 
@@ -67,8 +66,8 @@ def outputs(shape: Shape, device: str) -> Tensors:
     """An e4m3 cache is compared as bytes."""
     batch, dtype, empty = shape["batch"], DTYPES[shape["dtype"]], functools.partial(torch.empty, device=device)
     return {
-        "q": empty(batch, 1, shape["heads"], WIDTH, dtype=dtype),
-        "kv_cache": empty(3 * batch, PAGE_SIZE, WIDTH, dtype=torch.uint8 if shape["kv_dtype"] == "fp8" else dtype),
+        "q": empty(batch, 1, shape["heads"], MLA.width, dtype=dtype),
+        "kv_cache": empty(3 * batch, PAGE_SIZE, MLA.width, dtype=torch.uint8 if shape["kv_dtype"] == "fp8" else dtype),
         "lengths": empty(batch, dtype=torch.int32),
         "places": empty(shape["tokens"], dtype=torch.int32),
     }
@@ -77,18 +76,16 @@ def outputs(shape: Shape, device: str) -> Tensors:
 def expected(inputs: Tensors) -> dict[str, Expected]:
     """layer_prepare's reference gives the plan, the keys and the normed tokens."""
     given: Tensors = {name: value.cpu() if isinstance(value, Tensor) else value for name, value in inputs.items()}
-    settings, x, batch = given["settings"], given["x"], len(given["seq_lens"])
-    unwritten = torch.nan if given["kv_scale"] is None else 0xFF
-    cache = torch.full((3 * batch, PAGE_SIZE, WIDTH), unwritten, dtype=x.dtype if unwritten != 0xFF else torch.uint8)
-    prepared = Inputs(
-        torch.cat([x, given["key"]], 1), *map({**given, "kv_cache": cache}.__getitem__, Inputs._fields[1:])
-    )
-    schedule, (scale, factor) = Schedule(settings.kv_len, 1), scale_parts(given["kv_scale"])
-    plan = outputs_for(prepared, schedule, (0, 0))
-    assert isinstance(plan, Absorbed)
-    prepare(prepared, plan, schedule, settings.interleaved, scale, settings.eps, settings.rope_factor, factor)
+    x, batch, scale = given["x"], len(given["seq_lens"]), given["kv_scale"]
+    unwritten, dtype = (torch.nan, x.dtype) if scale is None else (0xFF, torch.uint8)
+    cache = torch.full((3 * batch, PAGE_SIZE, MLA.width), unwritten, dtype=dtype)
+    plan = SimpleNamespace(**{**given, **Schedule(given["kv_len"], 1)._asdict(), "kv_scale": None})
+    plan.qkv, plan.kv_cache, plan.page_size = torch.cat([x, given["key"]], 1), cache, PAGE_SIZE
+    plan.kv_factor, plan.turns = float(scale or 1), torch.empty(len(x), MLA.rope)
+    plan.sources, plan.lengths, plan.places = (torch.empty(size, dtype=torch.int32) for size in (batch, batch, len(x)))
+    prepare(plan)
     answers = {
-        "q": _queries(given, prepared.qkv[:, :-WIDTH], plan),
+        "q": _queries(given, plan.qkv[:, : -MLA.width], plan),
         "kv_cache": _keys(cache),
         **{name: Expected(getattr(plan, name).float(), torch.zeros(())) for name in ("lengths", "places")},
     }
@@ -105,20 +102,20 @@ def _keys(cache: Tensor) -> Expected:
     return Expected(values, values.abs() * torch.finfo(cache.dtype).eps + ANGLE_NOISE, unwritten)
 
 
-def _queries(given: Tensors, x: Tensor, plan: Absorbed) -> Expected:
+def _queries(given: Tensors, x: Tensor, plan: SimpleNamespace) -> Expected:
     """A kernel rounds the head once before RoPE and W_UK, and once after them."""
-    weight, scale, w_uk, settings = given["weight"], given["weight_scale"], given["w_uk"].float(), given["settings"]
+    weight, scale, w_uk = given["weight"], given["weight_scale"], given["w_uk"].float()
     (heads, nope, _), rounding, turns = w_uk.shape, torch.finfo(x.dtype).eps / 2, plan.turns[:, None]
     if scale is not None:
-        x, weight = rounded_activations(x, None, settings.ue8m0), dequantized(weight, scale)
-    q = (x.float() @ weight.float()[-heads * (nope + ROPE) :].T).view(len(x), heads, -1)
-    q_nope, q_rope = q.split([nope, ROPE], 2)
-    value = torch.cat([torch.einsum("thp,hpc->thc", q_nope, w_uk), turned(q_rope, turns, settings.interleaved)], 2)
+        x, weight = rounded_activations(x, None, plan.ue8m0), dequantized(weight, scale)
+    q = (x.float() @ weight.float()[-heads * (nope + MLA.rope) :].T).view(len(x), heads, -1)
+    q_nope, q_rope = q.split([nope, MLA.rope], 2)
+    value = torch.cat([torch.einsum("thp,hpc->thc", q_nope, w_uk), turned(q_rope, turns, plan.interleaved)], 2)
     terms = ROUNDINGS_OF_THE_TERMS * torch.einsum("thp,hpc->thc", q_nope.square(), w_uk.square()).sqrt_()
     partners = (
-        q_rope.unflatten(-1, (-1, 2)).flip(-1).flatten(-2) if settings.interleaved else q_rope.roll(ROPE // 2, -1)
+        q_rope.unflatten(-1, (-1, 2)).flip(-1).flatten(-2) if plan.interleaved else q_rope.roll(MLA.rope // 2, -1)
     )
-    pairs = settings.rope_factor * q_rope.hypot(partners)
+    pairs = plan.rope_factor * q_rope.hypot(partners)
     noise = SUMMING_NOISE * value.square().mean((1, 2), keepdim=True).sqrt()
     tolerance = (torch.cat([terms, pairs], 2) + value.abs()) * rounding + noise
     junk = (plan.sources < 0)[:, None, None, None]

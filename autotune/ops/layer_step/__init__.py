@@ -6,12 +6,12 @@ A row is a decode step, or else a switch, which holds how many new tokens are be
 import itertools
 from dataclasses import replace
 
-from ...runtime.cache.layout import LATENT, ROPE, WIDTH
+from ...runtime.formats import MLA
 from ...runtime.layer.signature import SIGNATURE
-from ...runtime.mla_prefill.signature import VALUE_WIDTHS
+from ...runtime.ops.mla_prefill import VALUE_WIDTHS
 from ...runtime.signature import Shape, describe
 from ...workloads.models import Deployment
-from .. import layer_queries, mla_decode
+from .. import mla_decode
 from ..definition import Operation, Scope, Use, up_to
 from ..mla_decode.lengths import flops, mean_keys
 
@@ -22,7 +22,7 @@ LONE_PREFILL, SWITCH_BOUNDS = {"q_len": 1024, "batch": 1}, (2048, 32768)
 
 def keys_for(deployment: Deployment) -> list[Shape]:
     model = deployment.model
-    if model.index_topk or (model.kv_lora_rank, model.qk_rope_head_dim) != (LATENT, ROPE):
+    if model.index_topk or (model.kv_lora_rank, model.qk_rope_head_dim) != (MLA.latent, MLA.rope):
         return []
     n, k = deployment.projections["qkv_a"]
     sizes = {"n": n, "k": k, "heads": deployment.heads, "nope": model.qk_nope_head_dim, "value": model.v_head_dim}
@@ -40,7 +40,11 @@ def further_keys(deployment: Deployment) -> list[Shape]:
 
 
 def flaw(shape: Shape) -> str | None:
-    if VALUE_WIDTHS.get(shape["nope"] + ROPE) != shape["value"] or shape["n"] < WIDTH or (shape["n"] | shape["k"]) % 8:
+    if (
+        VALUE_WIDTHS.get(shape["nope"] + MLA.rope) != shape["value"]
+        or shape["n"] < MLA.width
+        or (shape["n"] | shape["k"]) % 8
+    ):
         return "MLALayer serves no model of those sizes. Give --model instead."
     if shape.get("batch", 1) > BATCHES[-1]:
         return f"batch is at most {BATCHES[-1]}. Give a smaller one."
@@ -71,24 +75,23 @@ def grid(fixed: Shape, scope: Scope) -> list[Shape]:
 
 
 def weight_count(shape: Shape) -> int:
-    q_rank, heads, nope, value = shape["n"] - WIDTH, shape["heads"], shape["nope"], shape["value"]
-    per_head = (nope + ROPE) * (q_rank or shape["k"]) + (nope + value) * LATENT + value * shape["k"]
+    q_rank, heads, nope, value = shape["n"] - MLA.width, shape["heads"], shape["nope"], shape["value"]
+    per_head = (nope + MLA.rope) * (q_rank or shape["k"]) + (nope + value) * MLA.latent + value * shape["k"]
     return int(shape["n"] * shape["k"] + heads * per_head)
 
 
 def traffic(shape: Shape) -> int:
     """The weights and the keys."""
-    facts = layer_queries.OPERATION.facts(shape)
-    absorbers = shape["heads"] * (shape["nope"] + shape["value"]) * LATENT  # 16-bit whatever the weights are
+    facts = SIGNATURE.form_facts(shape)
+    absorbers = shape["heads"] * (shape["nope"] + shape["value"]) * MLA.latent  # 16-bit whatever the weights are
     weights = facts["weight_bytes"] * (weight_count(shape) - absorbers) + 2 * absorbers
-    return int(weights + facts["kv_bytes"] * WIDTH * mean_keys(shape))
+    return int(weights + facts["kv_bytes"] * MLA.width * mean_keys(shape))
 
 
 OPERATION = Operation(
     signature=SIGNATURE,
     keys_for=keys_for,
     further_keys=further_keys,
-    forms=layer_queries.OPERATION.forms,
     flops=lambda shape: int(2 * shape["batch"] * shape["q_len"] * weight_count(shape) + flops(shape)),
     traffic=traffic,
     baseline="unfused",

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Mapping
 from typing import TypeVar
 
-from ...runtime.absorb.signature import POST, PRE
-from ...runtime.cache.layout import LATENT, PAGE_SIZE, ROPE, WIDTH
+from ...runtime.formats import MLA, PAGE_SIZE
 from ...runtime.layer import FUSED, OPERATIONS
 from ...runtime.layer.signature import FUSES, STEPS
+from ...runtime.ops._absorb import K_MAJOR, N_MAJOR
 from ...runtime.signature import Shape
 from ...workloads.models import Deployment, Model
 
@@ -29,7 +29,7 @@ def variant_of(steps: Collection[str]) -> str:
 def deployment_of(shape: Shape) -> Deployment:
     """One GPU's share, as a model of its own."""
     heads = {"qk_nope_head_dim": shape["nope"], "v_head_dim": shape["value"]}
-    model = Model(shape["k"], shape["heads"], LATENT, ROPE, shape["n"] - WIDTH or None, **heads)
+    model = Model(shape["k"], shape["heads"], MLA.latent, MLA.rope, shape["n"] - MLA.width or None, **heads)
     return Deployment(model, 1, shape["dtype"], shape["kv_dtype"] == "fp8", fp8_weights=shape["weights"] == "fp8")
 
 
@@ -42,8 +42,8 @@ def step_shapes(shape: Shape) -> dict[str, Shape]:
     projections = {step: sizes[step] for step in ("qkv_a", "q_b", "o")}
     separate: dict[str, Shape] = {
         **{step: {"m": batch * q_len, "n": n, "k": k, **product} for step, (n, k) in projections.items()},
-        "gen_pre": {**tokens, "k": shape["nope"], "n": LATENT, "layout": PRE.layout, "dtype": dtype},
-        "gen_post": {**tokens, "k": LATENT, "n": shape["value"], "layout": POST.layout, "dtype": dtype},
+        "gen_pre": {**tokens, "k": shape["nope"], "n": MLA.latent, "layout": N_MAJOR, "dtype": dtype},
+        "gen_post": {**tokens, "k": MLA.latent, "n": shape["value"], "layout": K_MAJOR, "dtype": dtype},
         "decode": {"heads": shape["heads"], "q_len": q_len, **sequences, **cache},
     }
     queries = {**tokens, "batch": batch, "k": sizes["q_b"][1], "nope": shape["nope"], "weights": shape["weights"]}

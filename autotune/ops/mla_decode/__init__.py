@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Mapping, Sequence
 
-from ...runtime.cache.layout import FORMS, LATENT, PAGE_SIZE, ROPE, WIDTH, form_facts
-from ...runtime.mla_decode.signature import SIGNATURE
+from ...runtime.formats import MLA, PAGE_SIZE
+from ...runtime.ops.mla_decode import OP
 from ...runtime.signature import Shape
 from ...workloads.models import Deployment
 from ..definition import Operation, Scope, up_to
@@ -23,9 +23,9 @@ RAGGED_BATCH = 12  # has room for every awkward length of the gate
 
 
 def keys_for(deployment: Deployment) -> list[Shape]:
-    if (deployment.model.kv_lora_rank, deployment.model.qk_rope_head_dim) != (LATENT, ROPE):
+    if (deployment.model.kv_lora_rank, deployment.model.qk_rope_head_dim) != (MLA.latent, MLA.rope):
         return []
-    names = "heads", *SIGNATURE.keys
+    names = "heads", *OP.keys
     return [{name: getattr(deployment, name) for name in names}]
 
 
@@ -50,7 +50,7 @@ def grid(fixed: Shape, scope: Scope) -> list[Shape]:
         small = [values("batch", small_batches), values("kv_len", up_to(SMALL_BOUNDS, scope.max_len))]
         kinds = dict.fromkeys(size[:2] for size in sizes if size[0] * size[1] in SMALL_ROWS)
         sizes += [(*kind, batch, bound) for kind, batch, bound in itertools.product(kinds, *small)]
-    shapes: list[Shape] = [dict(zip(SIGNATURE.sizes, size, strict=True)) for size in sizes]
+    shapes: list[Shape] = [dict(zip(OP.sizes, size, strict=True)) for size in sizes]
     return [shape for shape in shapes if _is_affordable(shape)] or [shapes[len(bounds) - 1]]
 
 
@@ -60,14 +60,14 @@ def _is_affordable(shape: Shape) -> bool:
 
 def traffic(shape: Shape) -> int:
     rows = shape["batch"] * shape["q_len"] * shape["heads"]
-    return int(form_facts(shape)["kv_bytes"] * mean_keys(shape) * WIDTH + 2 * rows * (WIDTH + LATENT))
+    return int(OP.form_facts(shape)["kv_bytes"] * mean_keys(shape) * MLA.width + 2 * rows * (MLA.width + MLA.latent))
 
 
 def at_axes(shape: Shape, values: Mapping[str, int]) -> Shape:
     """Keeps as many of the query tokens as divide the rows."""
     q_len = next(tokens for tokens in range(shape["q_len"], 0, -1) if values["rows"] % tokens == 0)
     sizes = values["rows"] // q_len, q_len, values["batch"], values["kv_len"]
-    return {**shape, **dict(zip(SIGNATURE.sizes, sizes, strict=True))}
+    return {**shape, **dict(zip(OP.sizes, sizes, strict=True))}
 
 
 def also_serves(shape: Shape) -> list[Shape]:
@@ -78,16 +78,14 @@ def also_serves(shape: Shape) -> list[Shape]:
 
 
 OPERATION = Operation(
-    signature=SIGNATURE,
+    signature=OP,
     keys_for=keys_for,
-    forms=FORMS,
     flops=flops,
     traffic=traffic,
     baseline="portable",
     grid=grid,
     at_axes=at_axes,
     family=lambda form: form["kv_dtype"] == "fp8",
-    defaults={"q_len": 1, "page_size": PAGE_SIZE},
     also_serves=also_serves,
     has_library=False,
 )

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...runtime.arguments import DTYPES
-from ...runtime.cache.layout import WIDTH
+from ...runtime.formats import MLA
 from ...runtime.signature import Shape
+from ...runtime.tensors import DTYPES
 from ..problem import Tensors
 from .lengths import mean_keys, timed_lengths
 
@@ -67,7 +67,7 @@ def inputs_with(shape: Shape, device: str, seq_lens: Sequence[int]) -> Tensors:
     batch, q_len, heads = _rows(shape)
     kinds = torch.randperm(batch * q_len * heads, device=device).view(batch, q_len, heads) % len(SPREADS)
     spreads = torch.tensor(SPREADS, device=device)[kinds]
-    q = _normal(shape, device, batch, q_len, heads).mul_(spreads[..., None] / (SOFTMAX_SCALE * WIDTH**0.5))
+    q = _normal(shape, device, batch, q_len, heads).mul_(spreads[..., None] / (SOFTMAX_SCALE * MLA.width**0.5))
     q[..., -1].masked_fill_(spreads == RECENT, RECENCY / (MARK * SOFTMAX_SCALE))
     return _arguments(shape, q, keys, table, lengths, scale_on_device=random.random() < 0.5)
 
@@ -90,7 +90,7 @@ def _rows(shape: Shape) -> tuple[int, int, int]:
 
 
 def _normal(shape: Shape, device: str, *sizes: int) -> Tensor:
-    return torch.randn(*sizes, WIDTH, dtype=DTYPES[shape["dtype"]], device=device)
+    return torch.randn(*sizes, MLA.width, dtype=DTYPES[shape["dtype"]], device=device)
 
 
 def _arguments(shape: Shape, q: Tensor, keys: Tensor, table: Tensor, lengths: Tensor, scale_on_device: bool) -> Tensors:

@@ -1,6 +1,6 @@
 """The sequence lengths that a shape is timed with."""
 
-from ...runtime.cache.layout import LATENT, WIDTH
+from ...runtime.formats import MLA
 from ...runtime.signature import Shape
 
 UNBOUNDED = 131072  # engines pass a bound like this whatever the lengths are, so it says nothing about them
@@ -10,12 +10,12 @@ TIMED_US = 300
 
 # Roughly an H100. They only size the inputs, so a shape is the same problem on every card.
 BYTES_PER_US, FLOPS_PER_US = 3e6, 6e8
-FLOPS_PER_PAIR = 2 * (WIDTH + LATENT)  # of a query row and a key
+FLOPS_PER_PAIR = 2 * (MLA.width + MLA.latent)  # of a query row and a key
 
 
 def key_us(shape: Shape) -> float:
     """What one more cached token costs. A 16-bit cache is assumed, so that both kinds get the same lengths."""
-    return float(max(2 * WIDTH / BYTES_PER_US, shape["heads"] * shape["q_len"] * FLOPS_PER_PAIR / FLOPS_PER_US))
+    return float(max(2 * MLA.width / BYTES_PER_US, shape["heads"] * shape["q_len"] * FLOPS_PER_PAIR / FLOPS_PER_US))
 
 
 def timed_lengths(shape: Shape, turn: int) -> list[int]:

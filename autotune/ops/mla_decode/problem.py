@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from ...runtime.arguments import DTYPES
-from ...runtime.cache.layout import LATENT
-from ...runtime.mla_decode.reference import pieces
-from ...runtime.mla_decode.signature import SIGNATURE
+from ...runtime.formats import MLA
+from ...runtime.ops.mla_decode import OP
+from ...runtime.reference.decode import pieces
 from ...runtime.signature import Shape
+from ...runtime.tensors import DTYPES
 from ..attention_answer import answer
 from ..problem import Expected, Function, Tensors
 from .inputs import inputs, timing_inputs
@@ -18,7 +18,7 @@ __all__ = ["TURNS", "as_served", "expected", "inputs", "outputs", "streamed", "t
 
 def outputs(shape: Shape, device: str) -> Tensors:
     rows = shape["batch"], shape["q_len"], shape["heads"]
-    out = torch.empty(*rows, LATENT, dtype=DTYPES[shape["dtype"]], device=device)
+    out = torch.empty(*rows, MLA.latent, dtype=DTYPES[shape["dtype"]], device=device)
     return {"out": out, "lse": torch.empty(rows, device=device)}
 
 
@@ -32,7 +32,7 @@ def expected(inputs: Tensors) -> dict[str, Expected]:
 def streamed(inputs: Tensors) -> Tensor:
     """As many keys as the mean timed call reads, whichever turn these inputs are."""
     batch, q_len, heads, _ = inputs["q"].shape
-    shape = dict(zip(SIGNATURE.sizes, (heads, q_len, batch, inputs["max_seq_len"]), strict=True))
+    shape = dict(zip(OP.sizes, (heads, q_len, batch, inputs["max_seq_len"]), strict=True))
     keys: Tensor = inputs["kv_cache"].flatten(0, 1)
     return keys[: mean_keys(shape)]
 

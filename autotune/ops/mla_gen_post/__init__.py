@@ -1,6 +1,6 @@
 """The shapes of the absorb product after attention."""
 
-from ...runtime.absorb.signature import POST
+from ...runtime.ops.mla_gen_post import OP
 from ..absorb_shapes import operation
 
-OPERATION = operation(POST, lambda model: (model.kv_lora_rank, model.v_head_dim))
+OPERATION = operation(OP, lambda model: (model.kv_lora_rank, model.v_head_dim))

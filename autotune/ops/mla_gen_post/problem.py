@@ -2,12 +2,12 @@
 
 from functools import partial
 
-from ...runtime.absorb.signature import POST
+from ...runtime.ops.mla_gen_post import OP
 from .. import absorb_problem as shared
 
-inputs = partial(shared.inputs, POST)
-expected = partial(shared.expected, POST)
-streamed = partial(shared.streamed, POST)
-baseline = partial(shared.baseline, POST)
-eager_baseline = partial(shared.eager_baseline, POST)
+inputs = partial(shared.inputs, OP)
+expected = partial(shared.expected, OP)
+streamed = partial(shared.streamed, OP)
+baseline = partial(shared.baseline, OP)
+eager_baseline = partial(shared.eager_baseline, OP)
 outputs, as_served = shared.outputs, shared.as_served

@@ -2,12 +2,12 @@
 
 from functools import partial
 
-from ...runtime.absorb.signature import PRE
+from ...runtime.ops.mla_gen_pre import OP
 from .. import absorb_problem as shared
 
-inputs = partial(shared.inputs, PRE)
-expected = partial(shared.expected, PRE)
-streamed = partial(shared.streamed, PRE)
-baseline = partial(shared.baseline, PRE)
-eager_baseline = partial(shared.eager_baseline, PRE)
+inputs = partial(shared.inputs, OP)
+expected = partial(shared.expected, OP)
+streamed = partial(shared.streamed, OP)
+baseline = partial(shared.baseline, OP)
+eager_baseline = partial(shared.eager_baseline, OP)
 outputs, as_served = shared.outputs, shared.as_served

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Mapping
 
-from ...runtime.cache.layout import ROPE
-from ...runtime.mla_prefill.signature import SIGNATURE, VALUE_WIDTHS, dense_call
+from ...runtime.formats import MLA
+from ...runtime.ops.mla_prefill import OP
 from ...runtime.signature import Shape
 from ...workloads.models import Deployment
 from ..definition import Operation, Scope, Use, up_to
@@ -16,19 +16,13 @@ BATCHES = {128: (1, 8, 64), 512: (1, 4, 32), 1024: (1, 2, 16), 2048: (1, 8), 409
 QUICK_BATCHES = {1024: (1, 16), 4096: (1, 4)}
 RAGGED_BATCH, RAGGED_Q_LEN, ODD_HEADS = 37, 300, 5
 
-FORMS = [
-    {"head_dim": head_dim, "v_head_dim": v_head_dim, "dtype": dtype, "kv_dtype": kv_dtype}
-    for head_dim, v_head_dim in VALUE_WIDTHS.items()
-    for dtype, kv_dtype in (("bf16", "bf16"), ("fp16", "fp16"), ("bf16", "fp8"))
-]
-
 
 def keys_for(deployment: Deployment) -> list[Shape]:
     """A cache is widened before it is expanded, so its dtype changes nothing."""
     model, dtype = deployment.model, deployment.dtype
     widths = {"head_dim": model.qk_nope_head_dim + model.qk_rope_head_dim, "v_head_dim": model.v_head_dim}
     form = {**widths, "dtype": dtype, "kv_dtype": dtype}
-    return [{"heads": deployment.heads, **form}] if model.qk_rope_head_dim == ROPE and form in FORMS else []
+    return [{"heads": deployment.heads, **form}] if model.qk_rope_head_dim == MLA.rope and form in OP.forms else []
 
 
 def implied(given: Shape) -> Shape:
@@ -81,15 +75,14 @@ def flaw(shape: Shape) -> str | None:
 
 
 def traffic(shape: Shape) -> int:
-    call = dense_call(**shape)
+    call = OP.dense_call(**shape)
     inputs = call.tokens * call.head_dim + call.keys * (call.head_dim + call.v_head_dim)
-    return call.heads * (call.kv_bytes * inputs + 2 * call.tokens * call.v_head_dim)
+    return int(call.heads * (call.kv_bytes * inputs + 2 * call.tokens * call.v_head_dim))
 
 
 OPERATION = Operation(
-    signature=SIGNATURE,
+    signature=OP,
     keys_for=keys_for,
-    forms=FORMS,
     flops=flops,
     traffic=traffic,
     baseline="portable",

@@ -6,18 +6,16 @@ import random
 import torch
 from torch import Tensor
 
-from ...runtime.arguments import DTYPES
-from ...runtime.attention.rows import pair_parts
-from ...runtime.cache.layout import ROPE
-from ...runtime.mla_prefill.checks import SCALES, output_dtype
-from ...runtime.mla_prefill.reference import by_head, pieces
+from ...runtime.formats import MLA
+from ...runtime.reference.prefill import by_head, pieces
 from ...runtime.signature import Shape
+from ...runtime.tensors import DTYPES
 from ..attention_answer import answer
 from ..mla_decode.inputs import SOFTMAX_SCALE, SPREADS
 from ..problem import Expected, Function, Tensors
 from .lengths import Lengths, gate_lengths, timed_lengths
 
-FP8_SCALES = (0.043, 0.37, 0.21)
+SCALES, FP8_SCALES = ("q_scale", "k_scale", "v_scale"), (0.043, 0.37, 0.21)
 MARGIN = 3  # rows of NaN before the first sequence's keys, and after the last one's
 
 
@@ -58,7 +56,7 @@ def inputs(shape: Shape, device: str) -> Tensors:
     q.mul_(spreads[..., None] / (SOFTMAX_SCALE * shape["head_dim"] ** 0.5))
     tensors = [q, *(rows.masked_fill_(unused[:, None, None], torch.nan) for rows in (k, v))]
     given = {**_arguments(shape, tensors, lengths, MARGIN, random.random() < 0.5), "causal": random.random() < 0.7}
-    pair = given["k"][..., :-ROPE], given["k"][:, 0, -ROPE:]
+    pair = given["k"][..., : -MLA.rope], given["k"][:, 0, -MLA.rope :]
     return {**given, "k": pair} if random.random() < 0.5 else given
 
 
@@ -69,10 +67,10 @@ def outputs(shape: Shape, device: str) -> Tensors:
 
 def expected(inputs: Tensors) -> dict[str, Expected]:
     q, v, offsets = inputs["q"], inputs["v"], (inputs["cu_seqlens_q"], inputs["cu_seqlens_k"])
-    k, k_rope = pair_parts("k", inputs["k"], "its two parts")
+    k, k_rope = (inputs["k"], None) if isinstance(inputs["k"], Tensor) else inputs["k"]
     of_q, of_k, of_v = (float(inputs.get(name, 1)) for name in SCALES)
     rope, scales = None if k_rope is None else k_rope[:, None], (inputs["softmax_scale"] * of_q * of_k, of_v)
-    rows = by_head(q.new_empty((*q.shape[:2], 0), dtype=output_dtype(q)))
+    rows = by_head(q.new_empty((*q.shape[:2], 0), dtype=q.dtype if q.itemsize > 1 else torch.bfloat16))
     found = answer(rows, pieces(q, k, rope, v, *offsets, *scales, inputs.get("causal", True)), v.shape[2])
     token = torch.arange(len(q), device=q.device)
     outside = (token < offsets[0][0]) | (token >= offsets[0][-1])

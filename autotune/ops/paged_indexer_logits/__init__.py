@@ -2,8 +2,8 @@
 
 import itertools
 
-from ...runtime.cache.layout import PAGE_SIZE
-from ...runtime.paged_indexer_logits.signature import SIGNATURE
+from ...runtime.formats import PAGE_SIZE
+from ...runtime.ops.paged_indexer_logits import OP
 from ...runtime.signature import Shape
 from ...workloads.models import Deployment
 from ..definition import Operation, Scope, Use, up_to
@@ -45,13 +45,12 @@ def traffic(shape: Shape) -> int:
 
 
 OPERATION = Operation(
-    signature=SIGNATURE,
+    signature=OP,
     keys_for=keys_for,
     flops=lambda shape: int(shape["heads"] * shape["q_len"] * mean_keys(as_decode(shape)) * FLOPS_PER_PAIR),
     traffic=traffic,
     baseline="portable",
     grid=grid,
-    defaults={"q_len": 1, "page_size": PAGE_SIZE},
     also_serves=also_serves,
     has_library=False,
     use=Use.SPARSE,

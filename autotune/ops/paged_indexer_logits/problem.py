@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...runtime.cache.layout import INDEX_BYTES
-from ...runtime.paged_indexer_logits.function import reference, sequences
+from ...runtime.formats import INDEX
+from ...runtime.reference.indexer import paged_logits, sequences
 from ...runtime.signature import Shape
 from ..indexer_problem import codes, queries, scales, tolerance
 from ..mla_decode.inputs import gate_lengths, shuffled_pages
@@ -46,7 +46,7 @@ def expected(inputs: Tensors) -> dict[str, Expected]:
     q, k_cache, weights, table = (inputs[name] for name in ("q", "k_cache", "weights", "block_table"))
     (batch, q_len), bound = q.shape[:2], inputs["max_seq_len"]
     lengths, (value, allowed) = inputs["seq_lens"].clamp(min=0), weights.new_zeros(2, batch, q_len, bound)
-    reference(bound, q, k_cache, weights, table, lengths, value.flatten(0, 1))
+    paged_logits(q, k_cache, weights, table, lengths, value.flatten(0, 1), bound)
     for b, (keys, key_scales) in enumerate(sequences(k_cache, table, lengths)):
         allowed[b, :, : len(keys)] = tolerance(q[b], weights[b], keys, key_scales)
     ends = lengths[:, None] + torch.arange(1 - q_len, 1, device=q.device)
@@ -57,7 +57,7 @@ def expected(inputs: Tensors) -> dict[str, Expected]:
 def streamed(inputs: Tensors) -> Tensor:
     """As many keys as the mean timed call reads, whichever turn these inputs are."""
     batch, q_len = inputs["q"].shape[:2]
-    keys: Tensor = inputs["k_cache"].view(-1, INDEX_BYTES)
+    keys: Tensor = inputs["k_cache"].view(-1, INDEX.row)
     return keys[: mean_keys(as_decode({"batch": batch, "q_len": q_len, "kv_len": inputs["max_seq_len"]}))]
 
 

@@ -1,6 +1,6 @@
 """The shapes of the QKV-A projection."""
 
-from ...runtime.qkv_a_gemm.signature import SIGNATURE
+from ...runtime.ops.qkv_a_gemm import OP
 from ...runtime.signature import Shape
 from ...workloads.models import Deployment
 from ..definition import Operation, Scope, up_to
@@ -34,11 +34,10 @@ def traffic(shape: Shape) -> int:
 
 
 OPERATION = Operation(
-    signature=SIGNATURE,
+    signature=OP,
     keys_for=keys_for,
     further_keys=further_keys,
     grid=grid,
-    forms=({"dtype": "bf16"}, {"dtype": "fp16"}),
     flops=lambda shape: int(2 * shape["m"] * shape["n"] * shape["k"]),
     traffic=traffic,
     baseline="cuBLAS",

@@ -5,8 +5,8 @@ import functools
 import torch
 from torch import Tensor
 
-from ...runtime.arguments import DTYPES
 from ...runtime.signature import Shape
+from ...runtime.tensors import DTYPES
 from ..problem import Expected, Function, Tensors
 
 SUMMING_NOISE = 2**-10  # of the outputs' RMS. Dropping one product in 7168 moves an output by 12 times that.

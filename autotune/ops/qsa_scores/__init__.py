@@ -1,7 +1,7 @@
 """The shapes of the scores of Qwen's indexer."""
 
-from ...runtime.qsa.sizes import HEAD_DIM, HEADS, MAX_HEAD_DIM, RATIO
-from ...runtime.qsa_scores.signature import SIGNATURE
+from ...runtime.ops._qsa import HEADS, MAX_HEAD_DIM, RATIO
+from ...runtime.ops.qsa_scores import OP
 from ...runtime.signature import Shape
 from ...workloads.models import Deployment
 from ..definition import Operation, Scope, Use, up_to
@@ -46,14 +46,12 @@ def traffic(shape: Shape) -> int:
 
 
 OPERATION = Operation(
-    signature=SIGNATURE,
+    signature=OP,
     keys_for=keys_for,
-    forms=[{"dtype": "bf16"}, {"dtype": "fp16"}],
     flops=flops,
     traffic=traffic,
     baseline="portable",
     grid=grid,
-    defaults={"q_len": 1, "heads": HEADS, "head_dim": HEAD_DIM},
     also_serves=lambda shape: [{**shape, "q_len": 37, "batch": RAGGED_BATCH, "kv_len": RAGGED_BOUND}],
     has_library=False,
     use=Use.QWEN,

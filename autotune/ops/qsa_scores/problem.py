@@ -7,13 +7,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...runtime.arguments import DTYPES
-from ...runtime.qsa.inputs import Inputs, checked_bound
-from ...runtime.qsa.reference import queries, score
-from ...runtime.qsa.sizes import EPS, RATIO
-from ...runtime.qsa_scores.function import columns_for
-from ...runtime.qsa_scores.signature import usual_pairs
+from ...runtime.ops._qsa import EPS, MAX_SIZE, RATIO
+from ...runtime.ops.qsa_scores import usual_pairs
+from ...runtime.reference.qsa import Inputs, fill_scores, queries
 from ...runtime.signature import Shape
+from ...runtime.tensors import DTYPES
 from ..problem import Expected, Function, Tensors
 
 # Of each q * k, whose errors are independent. Two bf16 parts hold q to 2^-16, and one fp16 part only to 2^-11.
@@ -67,10 +65,10 @@ def outputs(shape: Shape, device: str) -> Tensors:
 
 def expected(inputs: Tensors) -> dict[str, Expected]:
     given = Inputs(inputs["q"], *(inputs[name] for name in Inputs._fields[1:]))
-    ratio, bound, eps = inputs.get("ratio", RATIO), checked_bound(inputs.get("max_seq_len")), inputs.get("eps", EPS)
-    (tokens, _, width), columns = given.x.shape, columns_for(given.block_keys, ratio, bound)
+    ratio, bound, eps = inputs.get("ratio", RATIO), inputs.get("max_seq_len", MAX_SIZE), inputs.get("eps", EPS)
+    (tokens, _, width), columns = given.x.shape, min(given.block_keys.shape[1], bound // ratio)
     (value, allowed), (ends, lengths) = given.cos.new_zeros(2, tokens, columns), given.seq_lens.new_empty(2, tokens)
-    score(given, 0, ratio, bound, eps, value, ends, lengths)
+    fill_scores(given, 0, ratio, eps, value, ends, lengths)
     for rows, _, q, keys in queries(given, range(tokens), ratio, eps):
         allowed[rows, : len(keys)] = torch.outer(q.norm(dim=2).sum(1) * (TERM_NOISE / width), keys.norm(dim=1))
     junk, exact = torch.arange(columns, device=ends.device) >= ends[:, None], value.new_zeros(())

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Mapping
 
+from ...runtime.ops.sparse_gqa import HEAD_DIMS, OP, picks
 from ...runtime.signature import Shape
-from ...runtime.sparse_gqa.signature import HEAD_DIMS, LISTED, SIGNATURE, dense_call, picks
 from ...workloads.models import Deployment
 from ..definition import Operation, Scope, Use, up_to
 
@@ -15,13 +15,6 @@ BATCHES = {1: (1, 4, 16, 64, 256), 8: (1, 8, 64), **dict.fromkeys((128, 256, 512
 QUICK_BATCHES = {1: (1, 256), 8: (1, 64), 512: (1,), 8192: (1,)}
 MOST_TOKENS = 8192  # of a timed call whose q_len the grid chose
 ODD_K, ODD_GROUP, RAGGED_BATCH, RAGGED_Q_LEN = 333, 20, 7, 300
-
-FORMS = [
-    {"head_dim": head_dim, "dtype": dtype, "kv_dtype": narrow or dtype}
-    for head_dim in HEAD_DIMS
-    for narrow in (None, "int8")
-    for dtype in ("bf16", "fp16")
-]
 
 
 def keys_for(deployment: Deployment) -> list[Shape]:
@@ -49,7 +42,7 @@ def at_axes(shape: Shape, values: Mapping[str, int]) -> Shape:
     """Keeps as many of the KV heads as divide the pairs."""
     kv_heads = math.gcd(shape["kv_heads"], values["pairs"])
     sizes = values["group"] * kv_heads, kv_heads, values["pairs"] // kv_heads, values["q_len"]
-    return {**shape, **dict(zip(SIGNATURE.sizes, sizes, strict=True))}
+    return {**shape, **dict(zip(OP.sizes, sizes, strict=True))}
 
 
 def also_serves(shape: Shape) -> list[Shape]:
@@ -59,9 +52,9 @@ def also_serves(shape: Shape) -> list[Shape]:
 
 
 def flops(shape: Shape) -> int:
-    call, most = dense_call(**shape), picks(shape["k"])
+    call, most = OP.dense_call(**shape), picks(shape["k"])
     lacking = max(most - (call.capacity - call.q_len + 1), 0)  # by the first token, and one fewer by each later one
-    return 4 * call.batch * call.heads * call.head_dim * (call.q_len * most - lacking * (lacking + 1) // 2)
+    return int(4 * call.batch * call.heads * call.head_dim * (call.q_len * most - lacking * (lacking + 1) // 2))
 
 
 def flaw(shape: Shape) -> str | None:
@@ -71,23 +64,21 @@ def flaw(shape: Shape) -> str | None:
 
 def traffic(shape: Shape) -> int:
     """A sequence's tokens draw their positions independently, and so share some."""
-    call = dense_call(**shape)
+    call = OP.dense_call(**shape)
     listed = round(call.capacity * (1 - (1 - picks(call.k) / call.capacity) ** call.q_len))
     per_token = 4 * (call.heads * call.head_dim + call.k)
-    return 2 * call.kv_bytes * call.pairs * listed * call.head_dim + call.batch * call.q_len * per_token
+    return int(2 * call.kv_bytes * call.pairs * listed * call.head_dim + call.batch * call.q_len * per_token)
 
 
 OPERATION = Operation(
-    signature=SIGNATURE,
+    signature=OP,
     keys_for=keys_for,
-    forms=FORMS,
     flops=flops,
     traffic=traffic,
     baseline="portable",
     grid=grid,
     at_axes=at_axes,
     family=lambda form: (form["head_dim"], form["kv_dtype"] == "int8"),
-    defaults={"q_len": 1, "k": LISTED},
     also_serves=also_serves,
     has_library=False,
     use=Use.QWEN,

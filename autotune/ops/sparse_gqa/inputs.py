@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...runtime.arguments import DTYPES
+from ...runtime.ops.sparse_gqa import OP, picks
+from ...runtime.reference.gqa import occurrences, seen_by, visible
 from ...runtime.signature import Shape
-from ...runtime.sparse_gqa.reference import occurrences, seen_by, visible
-from ...runtime.sparse_gqa.signature import dense_call, picks
+from ...runtime.tensors import DTYPES
 from ..mla_decode.inputs import SPREADS
 from ..problem import Tensors
 
@@ -58,7 +58,7 @@ def _drawn(allowed: Tensor, count: int) -> Tensor:
 
 def timing_inputs(shape: Shape, device: str, turn: int) -> Tensors:
     """The tokens end the context, and each lists distinct positions up to its own."""
-    context, count = dense_call(**shape).capacity, picks(shape["k"])
+    context, count = OP.dense_call(**shape).capacity, picks(shape["k"])
     seq_lens = torch.full((shape["batch"],), context, dtype=torch.int32, device=device)
     positions = _drawn(torch.arange(context, device=device) < seen_by(seq_lens, shape["q_len"]), count)
     return {

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ...runtime.arguments import DTYPES
+from ...runtime.reference.gqa import occurrences, pieces, visible
 from ...runtime.signature import Shape
-from ...runtime.sparse_gqa.reference import occurrences, pieces, visible
+from ...runtime.tensors import DTYPES
 from ..attention_answer import answer
 from ..problem import Expected, Function, Tensors
 from .inputs import inputs as inputs

@@ -2,9 +2,9 @@
 
 import itertools
 
-from ...runtime.cache.layout import FORMS, LATENT, ROPE, SCALED_WIDTH, TOP_K, WIDTH
+from ...runtime.formats import MLA, MLA_SCALED
+from ...runtime.ops.sparse_mla import OP
 from ...runtime.signature import Shape
-from ...runtime.sparse_mla.signature import SIGNATURE
 from ...workloads.models import Deployment
 from ..definition import Operation, Scope, Use, up_to
 from ..mla_decode.lengths import FLOPS_PER_PAIR
@@ -17,9 +17,9 @@ ODD_K, ODD_TOKENS = 333, 7
 
 def keys_for(deployment: Deployment) -> list[Shape]:
     model = deployment.model
-    if not model.index_topk or (model.kv_lora_rank, model.qk_rope_head_dim) != (LATENT, ROPE):
+    if not model.index_topk or (model.kv_lora_rank, model.qk_rope_head_dim) != (MLA.latent, MLA.rope):
         return []
-    return [{"k": model.index_topk, **{name: getattr(deployment, name) for name in ("heads", *SIGNATURE.compiled)}}]
+    return [{"k": model.index_topk, **{name: getattr(deployment, name) for name in ("heads", *OP.compiled)}}]
 
 
 def grid(fixed: Shape, scope: Scope) -> list[Shape]:
@@ -29,23 +29,22 @@ def grid(fixed: Shape, scope: Scope) -> list[Shape]:
 
 
 def traffic(shape: Shape) -> int:
-    tokens, k, key_bytes = shape["tokens"], shape["k"], SCALED_WIDTH if shape["kv_dtype"] == "fp8" else 2 * WIDTH
+    tokens, k, key_bytes = shape["tokens"], shape["k"], MLA_SCALED.row if shape["kv_dtype"] == "fp8" else 2 * MLA.width
     sequences, spread = timed_sequences(tokens)
     return int(
-        min(tokens, sequences * spread) * k * key_bytes + tokens * (2 * shape["heads"] * (WIDTH + LATENT) + 4 * k)
+        min(tokens, sequences * spread) * k * key_bytes
+        + tokens * (2 * shape["heads"] * (MLA.width + MLA.latent) + 4 * k)
     )
 
 
 OPERATION = Operation(
-    signature=SIGNATURE,
+    signature=OP,
     keys_for=keys_for,
-    forms=FORMS,
     flops=lambda shape: int(shape["tokens"] * shape["heads"] * shape["k"] * FLOPS_PER_PAIR),
     traffic=traffic,
     baseline="portable",
     grid=grid,
     family=lambda form: form["kv_dtype"] == "fp8",
-    defaults={"k": TOP_K},
     also_serves=lambda shape: [{**shape, "k": ODD_K, "tokens": ODD_TOKENS}],
     has_library=False,
     use=Use.SPARSE,

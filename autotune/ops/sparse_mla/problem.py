@@ -5,11 +5,11 @@ import random
 import torch
 from torch import Tensor
 
-from ...runtime.arguments import DTYPES
-from ...runtime.cache.layout import GROUP, LATENT, PAGE_SIZE, WIDTH
-from ...runtime.cache.scaled import packed_rows
+from ...runtime.formats import GROUP, MLA, PAGE_SIZE
+from ...runtime.reference.codes import packed_rows
+from ...runtime.reference.sparse import pieces
 from ...runtime.signature import Shape
-from ...runtime.sparse_mla.reference import pieces
+from ...runtime.tensors import DTYPES
 from ..attention_answer import answer
 from ..mla_decode.inputs import SOFTMAX_SCALE, SPREADS
 from ..problem import Expected, Function, Tensors
@@ -23,11 +23,11 @@ def cache_of(keys: Tensor, shape: Shape) -> Tensor:
     """Its scales are not powers of two."""
     if shape["kv_dtype"] != "fp8":
         return keys.to(DTYPES[shape["dtype"]])
-    return packed_rows(keys[:, :LATENT], keys[:, LATENT:], ue8m0=False)
+    return packed_rows(keys[:, : MLA.latent], keys[:, MLA.latent :], ue8m0=False)
 
 
 def _queries(shape: Shape, device: str) -> Tensor:
-    return torch.randn(shape["tokens"], shape["heads"], WIDTH, dtype=DTYPES[shape["dtype"]], device=device)
+    return torch.randn(shape["tokens"], shape["heads"], MLA.width, dtype=DTYPES[shape["dtype"]], device=device)
 
 
 def timing_inputs(shape: Shape, device: str, turn: int) -> Tensors:
@@ -38,7 +38,7 @@ def timing_inputs(shape: Shape, device: str, turn: int) -> Tensors:
     table = torch.randperm(sequences * width, device=device).view(sequences, width).expand(tokens, width)
     positions = torch.rand(tokens, k * spread, device=device).topk(k).indices.sort().values
     indices = (table.gather(1, positions // PAGE_SIZE) * PAGE_SIZE + positions % PAGE_SIZE).int()
-    pages = cache_of(torch.randn(DISTINCT_KEYS, WIDTH, device=device), shape).unflatten(0, (-1, PAGE_SIZE))
+    pages = cache_of(torch.randn(DISTINCT_KEYS, MLA.width, device=device), shape).unflatten(0, (-1, PAGE_SIZE))
     kv = pages.repeat(-(-sequences * width // len(pages)), 1, 1)[: sequences * width]
     return {"q": _queries(shape, device), "kv": kv, "indices": indices, "softmax_scale": SOFTMAX_SCALE}
 
@@ -46,15 +46,17 @@ def timing_inputs(shape: Shape, device: str, turn: int) -> Tensors:
 def inputs(shape: Shape, device: str) -> Tensors:
     """Even slots hold NaN, and are never listed. Each group of channels has its own size, and so its own scale."""
     tokens, k = shape["tokens"], shape["k"]
-    keys = torch.randn(GATE_SLOTS, WIDTH, device=device)
-    keys[:, :LATENT] *= torch.rand(GATE_SLOTS, LATENT // GROUP, device=device).add_(0.5).repeat_interleave(GROUP, 1)
+    keys = torch.randn(GATE_SLOTS, MLA.width, device=device)
+    keys[:, : MLA.latent] *= (
+        torch.rand(GATE_SLOTS, MLA.latent // GROUP, device=device).add_(0.5).repeat_interleave(GROUP, 1)
+    )
     kv = cache_of(keys, shape)
     kv.view(torch.uint8)[::2] = 0xFF
     indices = 2 * torch.randint(GATE_SLOTS // 2, (tokens, k), dtype=torch.int32, device=device) + 1
     junk = indices.new_tensor([-1, -1, -(2**31), GATE_SLOTS, 2**31 - 1])[torch.randint_like(indices, 5)]
     spreads = torch.tensor(SPREADS, device=device)[torch.randint(len(SPREADS), (tokens, shape["heads"], 1))]
     return {
-        "q": _queries(shape, device).mul_(spreads / (SOFTMAX_SCALE * WIDTH**0.5)),
+        "q": _queries(shape, device).mul_(spreads / (SOFTMAX_SCALE * MLA.width**0.5)),
         "kv": kv.unflatten(0, (-1, 48)) if random.random() < 0.5 else kv,
         "indices": torch.where(_padding(tokens, k, device), junk, indices),
         "softmax_scale": SOFTMAX_SCALE,
@@ -72,7 +74,7 @@ def _padding(tokens: int, k: int, device: str) -> Tensor:
 
 def outputs(shape: Shape, device: str) -> Tensors:
     rows = shape["tokens"], shape["heads"]
-    out = torch.empty(*rows, LATENT, dtype=DTYPES[shape["dtype"]], device=device)
+    out = torch.empty(*rows, MLA.latent, dtype=DTYPES[shape["dtype"]], device=device)
     return {"out": out, "lse": torch.empty(rows, device=device)}
 
 

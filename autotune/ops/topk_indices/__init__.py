@@ -1,8 +1,7 @@
 """The shapes of top-k."""
 
-from ...runtime.cache.layout import TOP_K
+from ...runtime.ops.topk_indices import OP
 from ...runtime.signature import Shape
-from ...runtime.topk_indices.signature import SIGNATURE
 from ...workloads.models import Deployment
 from ..definition import Operation, Scope, Use, up_to
 from ..qsa_scores import CONTEXTS
@@ -36,12 +35,11 @@ def grid(fixed: Shape, scope: Scope) -> list[Shape]:
 
 
 OPERATION = Operation(
-    signature=SIGNATURE,
+    signature=OP,
     keys_for=keys_for,
     traffic=lambda shape: int(4 * shape["tokens"] * (shape["kv_len"] + shape["k"])),
     baseline="portable",
     grid=grid,
-    defaults={"k": TOP_K},
     has_library=False,
     use=Use.SPARSE,
 )

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...runtime.cache.layout import PAGE_SIZE
+from ...runtime.formats import PAGE_SIZE
+from ...runtime.reference.topk import topk
 from ...runtime.signature import Shape
-from ...runtime.topk_indices.reference import reference
 from ..problem import Expected, Function, Tensors
 
 INDEX_HEADS = 16
@@ -80,7 +80,7 @@ def outputs(shape: Shape, device: str) -> Tensors:
 def expected(inputs: Tensors) -> dict[str, Expected]:
     logits, optional = inputs["logits"], (inputs.get(name) for name in ("starts", "block_table", "seq_ids"))
     out, (starts, table, ids) = inputs["ends"].new_empty(len(logits), inputs["k"]), optional
-    reference(inputs.get("page_size", PAGE_SIZE), logits, inputs["ends"], starts, table, ids, out)
+    topk(logits, inputs["ends"], starts, table, ids, out, inputs.get("page_size", PAGE_SIZE))
     return {"out": Expected(out.double(), logits.new_zeros(()))}
 
 

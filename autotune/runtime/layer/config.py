@@ -5,8 +5,8 @@ A key that bears on attention is applied, or else refused by name. Nothing that 
 
 from typing import NamedTuple
 
-from ..cache.layout import INDEX_WIDTH, LATENT, ROPE
-from ..mla_prefill.signature import VALUE_WIDTHS
+from ..formats import INDEX, MLA
+from ..ops.mla_prefill import VALUE_WIDTHS
 from . import rope, sharing
 from .families import MLA_TYPES, Family, ModelConfig
 from .settings import Settings
@@ -45,7 +45,7 @@ class Config(NamedTuple):
 
     @property
     def softmax_scale(self) -> float:
-        return float(self.rope.softmax_factor * (self.nope + ROPE) ** -0.5)
+        return float(self.rope.softmax_factor * (self.nope + MLA.rope) ** -0.5)
 
     @property
     def ue8m0(self) -> bool:
@@ -65,13 +65,13 @@ def read_config(given: object) -> Config:
             "model_type" if model.model_type else "indexer_budget",
             "The layer is for MLA models. For Qwen's attention, call qsa_select and sparse_gqa.",
         )
-    for key, width in (("kv_lora_rank", LATENT), ("qk_rope_head_dim", ROPE)):
+    for key, width in (("kv_lora_rank", MLA.latent), ("qk_rope_head_dim", MLA.rope)):
         config.choice(key, [width], f"The kernels are for MLA models in which it is {width}.")
     model.require_understood((*SIZE_KEYS, *DERIVED_KEYS, *INDEX_KEYS, *LAYER_KEYS, *rope.KEYS, "rope_interleave"))
     family = MLA_TYPES[model.model_type or "deepseek_v3"]
     nope, value = config.size("qk_nope_head_dim", family.nope), config.size("v_head_dim", family.value)
-    if VALUE_WIDTHS.get(nope + ROPE) != value:
-        served = " or ".join(f"{width - ROPE} with {v}" for width, v in VALUE_WIDTHS.items())
+    if VALUE_WIDTHS.get(nope + MLA.rope) != value:
+        served = " or ".join(f"{width - MLA.rope} with {v}" for width, v in VALUE_WIDTHS.items())
         raise config.unsupported("qk_nope_head_dim", f"With a v_head_dim of {value} it has no kernel. Give {served}.")
     is_sparse = bool(config.values.get("index_topk")) or family.index_interleaved is not None
     for key in LAYER_KEYS:
@@ -119,7 +119,7 @@ def _read_sparse(model: ModelConfig, family: Family, may_share: bool) -> Sparse:
             raise config.unsupported("index_topk", f"{model.model_type} has no indexer. {fix}")
         if pairs not in config:
             raise config.error("model_type", f"Indexers differ in their RoPE. {fix} Or give {pairs}.")
-    config.choice("index_head_dim", [INDEX_WIDTH], f"The indexer's kernels need {INDEX_WIDTH}.", INDEX_WIDTH)
+    config.choice("index_head_dim", [INDEX.width], f"The indexer's kernels need {INDEX.width}.", INDEX.width)
     if "q_lora_rank" not in config:
         raise config.unsupported("q_lora_rank", "The indexer's queries come from that latent.")
     interleaved = _pairing(model, pairs, family.index_interleaved)

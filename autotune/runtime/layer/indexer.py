@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..cache.layout import INDEX_WIDTH
+from ..formats import INDEX
 from .config import Config
 from .weights import Checkpoint, Matrix
 
@@ -42,9 +42,9 @@ def read_indexer(
                 "no indexer. Check the layer's number. If it is right, leave out the tensors under 'indexer.'."
             )
         return None
-    q = checkpoint.matrix("indexer.wq_b", sparse.heads * INDEX_WIDTH, config.q_rank)
-    k = checkpoint.matrix("indexer.wk", INDEX_WIDTH, config.hidden)
+    q = checkpoint.matrix("indexer.wq_b", sparse.heads * INDEX.width, config.q_rank)
+    k = checkpoint.matrix("indexer.wk", INDEX.width, config.hidden)
     weights = checkpoint.matrix("indexer.weights_proj", sparse.heads, config.hidden)
-    norm = [checkpoint.take(f"indexer.k_norm.{name}", (INDEX_WIDTH,)).float() for name in ("weight", "bias")]
+    norm = [checkpoint.take(f"indexer.k_norm.{name}", (INDEX.width,)).float() for name in ("weight", "bias")]
     kw, _ = Matrix(k.real()).on_top_of(weights).kept(dtype)
     return IndexWeights(*q.kept(dtype), kw, torch.stack(norm))

@@ -1,42 +1,146 @@
-"""The functions of one package that its layer calls."""
+"""Binds the layer's calls to one package's kernels. All layers of one shape share their programs."""
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..dispatch import Dispatcher
-from . import OPERATIONS
-from .rows import LayerCatalog
-from .table import LayerTable, step_function
+from ..program import Program
+from ..replay import OpenCard, Replayer, open_card
+from ..scalars import checked_scale, checked_size
+from ..selection import NotTunedError
+from ..symbols import Number
+from ..tensors import ACTIVATIONS, require_own_memory, require_tensor, view_of
+from . import SPARSE_OPERATIONS, dense, sparse
+from .config import Sparse
+from .indexer import IndexWeights
+from .promises import PROMISES
+from .rows import LayerCatalog, rows_on
+from .schedule import SIZES, Options, Shape
+from .step import wide_kv_b
+from .weights import Weights
 
-Pair = tuple[Tensor, Tensor]
-
-
-class Kernels(NamedTuple):
-    qkv_a_gemm: Callable[..., Tensor]
-    fp8_block_gemm: Callable[..., Tensor]
-    mla_gen_pre: Callable[..., Tensor]
-    mla_decode: Callable[..., Pair]
-    mla_gen_post: Callable[..., Tensor]
-    gather_mla: Callable[..., Tensor]
-    mla_prefill: Callable[..., Pair]
-    merge_states: Callable[..., Pair]
-    layer_prepare: Callable[..., Any]
-    layer_rows: Callable[..., Tensor]
-    gemm: Callable[..., Tensor]  # qkv_a_gemm for the other 16-bit projections, which need no rows of their own
-    table: LayerTable
-
-    def batch_invariant(self) -> "Kernels":
-        """The glue works on each token by itself anyway."""
-        names = "qkv_a_gemm", "fp8_block_gemm", "gemm", "mla_gen_pre", "mla_decode", "mla_gen_post"
-        changed: dict[str, Any] = {name: functools.partial(getattr(self, name), batch_invariant=True) for name in names}
-        return self._replace(**changed)
+TENSORS = "hidden", "kv_cache", "block_table", "cu_seqlens", "seq_lens", "kv_scale", "index_cache", "selection", "out"
+WEIGHTS = Weights._fields + IndexWeights._fields
 
 
-def kernels_of(dispatchers: Mapping[str, Dispatcher], catalog: LayerCatalog) -> Kernels:
-    products = dispatchers["qkv_a_gemm"]
-    others = Dispatcher(products.signature, products.catalog, products.kernels, warns=False)
-    steps = {name: step_function(dispatchers[name]) for name in OPERATIONS}
-    return Kernels(**steps, gemm=step_function(others), table=LayerTable(catalog, dispatchers))
+def require_tensors(tensors: Sequence[object]) -> None:
+    for i, (name, tensor) in enumerate(zip(TENSORS, tensors, strict=False)):
+        require_tensor(name, tensor, optional=i >= TENSORS.index("kv_scale"))
+
+
+class Kernels(Replayer):
+    def __init__(
+        self, dispatchers: Mapping[str, Dispatcher], catalog: LayerCatalog, cards: OpenCard = open_card
+    ) -> None:
+        super().__init__("MLALayer", dispatchers, cards)
+        self.catalog = catalog
+
+    def require_sparse(self) -> None:
+        if not self.dispatchers.keys() >= set(SPARSE_OPERATIONS):
+            raise NotTunedError(
+                "config.index_topk marks a sparse model, but this package holds only the dense layer. "
+                f"Run `tilefit emit` with no operation named, or name these too: {' '.join(SPARSE_OPERATIONS)}."
+            )
+
+    def run(
+        self, shape: Shape, role: Sparse | None, weights: Sequence[Any], tensors: Sequence[Any], kv_factor: Any,
+        sizes: tuple[Any, ...], form: Any, batch_invariant: bool,
+    ) -> Tensor:  # fmt: skip
+        """`weights`, `tensors` and `sizes` are those that WEIGHTS, TENSORS and SIZES name."""
+        for size in sizes:
+            if type(size) is not int and size is not None:
+                sizes = tuple(
+                    None if n is None else checked_size(name, n) for name, n in zip(SIZES, sizes, strict=True)
+                )
+        try:
+            structure = (
+                shape, role, form, batch_invariant, kv_factor is None, *[size is None for size in sizes],
+                *[t is None or (type(t), t.dtype, t.device, t.data_ptr() % 16) for t in tensors],
+                *[w is None or (type(w), w.dtype, w.device, w.data_ptr() % 16, w.shape, w.stride()) for w in weights],
+            )  # fmt: skip
+            key = structure, (*[part for t in tensors if t is not None for part in (t.shape, t.stride())], sizes)
+        except AttributeError:
+            require_tensors(tensors)
+            raise
+        if not (run := self.runs.get(key)):
+            require_tensors(tensors)
+            checked_size("max_seqlen_q", sizes[0])
+            write = functools.partial(self._write, shape, role, weights, tensors, kv_factor, form, batch_invariant)
+            run = self.bind(key, tensors[0].device, PROMISES, write)
+        out: Tensor = run(kv_factor, *tensors, *weights)
+        return out
+
+    def _write(
+        self, shape: Shape, role: Sparse | None, weights: Sequence[Any], tensors: Sequence[Any], kv_factor: Any,
+        form: Any, batch_invariant: bool, program: Program, numbers: Iterator[Number],
+    ) -> None:  # fmt: skip
+        trace, held = program.trace, dict(zip(WEIGHTS, weights, strict=False))
+        device, dtype, factor = held["kv_b"].device, Weights._make(weights[:12]).wide_kv_b.dtype, trace.parameter()
+        if dtype not in ACTIVATIONS:
+            raise TypeError(f"the layer was cast to {dtype}, which has no kernels. Call .bfloat16() or .half() on it.")
+        if tensors[0].device != device:
+            raise ValueError(f"hidden is on {tensors[0].device}, but the layer is on {device}. Move either with .to().")
+        given = _views(program, dict(zip(TENSORS, tensors, strict=True)), device, numbers)
+        views, options = _views(program, held, device), Options._make((*numbers, form, batch_invariant)).checked()
+        if kv_factor is not None:
+            given["kv_scale"] = trace.late(checked_scale, "kv_scale", factor)
+            trace.write("{}", given["kv_scale"])
+        given |= dict(dtype=wide_kv_b(views).dtype, _hidden=views["o"].shape[0], _topk=role and role.topk)
+        out = given["out"] = given["out"] or program.result(
+            given["dtype"], (*given["hidden"].shape[:1], given["_hidden"])
+        )
+        (self._write_sparse if role else self._write_dense)(program, shape, role, views, given, options)
+        program.finish([out])
+
+    def _write_dense(
+        self, program: Program, shape: Shape, _: Any, weights: dict[str, Any], given: dict[str, Any], options: Options
+    ) -> None:
+        if given["index_cache"] or given["selection"]:
+            raise ValueError("index_cache and selection are for a sparse model, and this one is dense. Leave them out.")
+        if given["kv_scale"] is None and given["kv_cache"].dtype == "fp8":
+            given["kv_scale"] = 1.0
+        step = dense.DenseStep(program, shape, weights, program.describe(dense.CALL, given), options)
+        if step.kv_len:
+            step.run(lambda key: rows_on(self.catalog, key, step.program.card.gpu))
+        else:
+            program.fill(given["out"], 0)
+
+    def _write_sparse(
+        self,
+        program: Program,
+        shape: Shape,
+        role: Any,
+        weights: dict[str, Any],
+        given: dict[str, Any],
+        options: Options,
+    ) -> None:
+        self.require_sparse()
+        sparse.check_extras(given, has_indexer := "index_q" in weights, options)
+        call = program.describe(sparse.CALL if has_indexer else sparse.SHARED_CALL, given)
+        if has_indexer:
+            sparse.check_pages(call)
+        if (step := sparse.SparseStep(program, shape, weights, call, options)).kv_len:
+            step.run(role.interleaved)
+            return
+        program.fill(call.out, 0)
+        if has_indexer:
+            program.fill(call.selection, -1)
+
+
+def _views(
+    program: Program,
+    tensors: Mapping[str, Tensor | None],
+    device: torch.device,
+    numbers: Iterator[Number] | None = None,
+) -> dict[str, Any]:
+    views: dict[str, Any] = {}
+    for name, tensor in tensors.items():
+        parameter, views[name] = program.trace.parameter(), None
+        if tensor is not None:
+            require_own_memory(name, tensor, device)
+            views[name] = view_of(tensor, parameter, numbers)
+    return views

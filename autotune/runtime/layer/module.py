@@ -7,40 +7,38 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from ..arguments import ACTIVATIONS, checked_size, require_optional_tensors, require_tensors
-from ..cache.checks import checked_scale, operator_scale
 from ..library import register
-from ..selection import NotTunedError
-from . import SPARSE_OPERATIONS
+from ..scalars import checked_scale, checked_size
+from ..tensors import ACTIVATIONS
 from .config import Sparse, read_config
-from .dense_step import DenseStep
 from .indexer import IndexWeights, read_indexer
-from .kernels import Kernels
-from .schedule import NUMBERS, Options, Shape
-from .sparse_operator import sparse_operator
-from .sparse_step import Selector, SparseKernels, SparseStep
+from .kernels import WEIGHTS, Kernels, require_tensors
+from .schedule import Shape
 from .state import MATRICES, finish_copies, require_fit, values_of, without_cast
-from .step import Batch
 from .weights import Checkpoint, Weights, read_weights
 
 SCHEMA = (
-    "(Tensor hidden, Tensor(a!) kv_cache, Tensor block_table, Tensor cu_seqlens, Tensor seq_lens, "
-    f"Tensor? device_scale, float? host_scale, Tensor?[] weights, Tensor(b!) out, {NUMBERS})"
+    "(Tensor hidden, Tensor(a!) kv_cache, Tensor block_table, Tensor cu_seqlens, Tensor seq_lens, Tensor? kv_scale, "
+    "Tensor(b!)? index_cache, Tensor(c!)? selection, Tensor(d!) out, Tensor?[] weights, float? kv_factor, "
+    "SymInt max_seqlen_q, SymInt? max_seq_len, SymInt? max_total_len, SymInt? chunk_size, str? form, "
+    "bool batch_invariant, SymInt heads, SymInt nope, SymInt value, bool interleaved, bool ue8m0, float eps, "
+    "float softmax_scale, float rope_factor, SymInt[] sparse)"
 )
 
 
 def _operator(kernels: Kernels) -> Callable[..., None]:
     """The whole call is one operator, so that one traced graph serves every size and either form."""
 
-    def launch(
-        hidden: Tensor, kv_cache: Tensor, block_table: Tensor, cu_seqlens: Tensor, seq_lens: Tensor,
-        device_scale: Tensor | None, host_scale: float | None, weights: list[Tensor], out: Tensor, *numbers: Any,
-    ) -> None:  # fmt: skip
-        kv_scale, split = host_scale if device_scale is None else device_scale, len(Shape._fields)
-        batch = Batch(hidden, kv_cache, block_table, cu_seqlens, seq_lens, kv_scale)
-        DenseStep(kernels, Shape._make(numbers[:split]), Weights._make(weights), batch).run(
-            Options(*numbers[split:]), out
+    def launch(*arguments: Any) -> None:
+        tensors, (weights, kv_factor), sizes, settings = (
+            arguments[:9],
+            arguments[9:11],
+            arguments[11:15],
+            arguments[15:],
         )
+        form, batch_invariant, *shape, sparse = settings
+        role = Sparse._make(sparse) if sparse else None
+        kernels.run(Shape._make(shape), role, weights, tensors, kv_factor, sizes, form, batch_invariant)
 
     return register("mla_layer", SCHEMA, launch)
 
@@ -48,20 +46,14 @@ def _operator(kernels: Kernels) -> Callable[..., None]:
 class Layer(torch.nn.Module):
     kernels: ClassVar[Kernels]
     operator: ClassVar[Callable[..., None]]
-    sparse_kernels: ClassVar[SparseKernels | None] = None
-    sparse_operator: ClassVar[Callable[..., None]]
     sparse: Sparse | None = None
     has_indexer = False
     batch_invariant = False
 
-    def __init_subclass__(
-        cls, kernels: Kernels | None = None, sparse: SparseKernels | None = None, **others: Any
-    ) -> None:
+    def __init_subclass__(cls, kernels: Kernels | None = None, **others: Any) -> None:
         super().__init_subclass__(**others)
         if kernels:
             cls.kernels, cls.operator = kernels, _operator(kernels)
-        if kernels and sparse:
-            cls.sparse_kernels, cls.sparse_operator = sparse, sparse_operator(kernels, sparse)
 
     def __init__(
         self, shape: Shape, weights: Weights, sparse: Sparse | None = None, indexer: IndexWeights | None = None
@@ -96,7 +88,7 @@ class Layer(torch.nn.Module):
         read, tp, rank = read_config(config), checked_size("tp", tp), checked_size("rank", rank)
         layer_idx = None if layer_idx is None else checked_size("layer_idx", layer_idx)
         if read.sparse:
-            cls._require_sparse_kernels()
+            cls.kernels.require_sparse()
         if read.sparse and batch_invariant:
             raise ValueError(
                 "batch_invariant is for a dense layer, and config.index_topk makes it sparse. Leave it out."
@@ -124,15 +116,6 @@ class Layer(torch.nn.Module):
         layer.batch_invariant = batch_invariant
         finish_copies(own.o.device)
         return layer
-
-    @classmethod
-    def _require_sparse_kernels(cls) -> SparseKernels:
-        if cls.sparse_kernels is None:
-            raise NotTunedError(
-                "config.index_topk marks a sparse model, but this package holds only the dense layer. "
-                f"Run `tilefit emit` with no operation named, or name these too: {' '.join(SPARSE_OPERATIONS)}."
-            )
-        return cls.sparse_kernels
 
     def forward(
         self,
@@ -163,42 +146,20 @@ class Layer(torch.nn.Module):
         A sparse layer keeps its indexer's keys in `index_cache`, which has the pages of `kv_cache`. It writes the
         slots that each token attends to into `selection`, int32 [T, index_topk]. One with no indexer reads them there.
         """
-        require_tensors(hidden=hidden, kv_cache=kv_cache, block_table=block_table)
-        require_tensors(cu_seqlens=cu_seqlens, seq_lens=seq_lens)
-        weights, tables = [getattr(self, name) for name in Weights._fields], (block_table, cu_seqlens, seq_lens)
+        on_device, factor = (kv_scale, None) if isinstance(kv_scale, Tensor) else (None, kv_scale)
+        tensors = hidden, kv_cache, block_table, cu_seqlens, seq_lens, on_device, index_cache, selection
+        sizes = max_seqlen_q, max_seq_len, max_total_len, chunk_size
         is_invariant = bool(self.batch_invariant if batch_invariant is None else batch_invariant)
-        options = Options(max_seqlen_q, max_seq_len, max_total_len, form, chunk_size, is_invariant)
-        batch = Batch(hidden, kv_cache, *tables, kv_scale)
-        if self.sparse:
-            return self._sparse_forward(self.sparse, weights, batch, options, index_cache, selection)
-        if index_cache is not None or selection is not None:
-            raise ValueError("index_cache and selection are for a sparse model, and this one is dense. Leave them out.")
+        names, buffers = WEIGHTS if self.has_indexer else Weights._fields, self._buffers
+        weights = [buffers[name] if name in buffers else getattr(self, name) for name in names]
         if not torch.compiler.is_compiling():
-            return DenseStep(self.kernels, self.shape, Weights._make(weights), batch).run(options)
-        out = hidden.new_empty(hidden.shape)
-        scales = operator_scale(kv_scale)
-        type(self).operator(hidden.detach(), kv_cache, *tables, *scales, weights, out, *self.shape, *options)
-        return out
-
-    def _sparse_forward(
-        self, sparse: Sparse, weights: list[Tensor], batch: Batch, options: Options,
-        index_cache: Tensor | None, selection: Tensor | None,
-    ) -> Tensor:  # fmt: skip
-        require_optional_tensors(index_cache=index_cache, selection=selection)
-        if batch.kv_scale is not None:
-            raise ValueError("kv_scale is for a dense layer: a sparse one's e4m3 cache holds its scales. Leave it out.")
-        indexer = [getattr(self, name) if self.has_indexer else None for name in IndexWeights._fields]
-        if not torch.compiler.is_compiling():
-            index_weights = IndexWeights._make(indexer) if self.has_indexer else None
-            selector = Selector(sparse.topk, sparse.interleaved, index_weights, index_cache, selection)
-            kernels = self.kernels, self._require_sparse_kernels()
-            return SparseStep(*kernels, self.shape, Weights._make(weights), batch, selector).run(options)
-        hidden, kv_cache, block_table, cu_seqlens, seq_lens, _ = batch
-        out = hidden.new_empty(hidden.shape)
-        type(self).sparse_operator(
-            hidden.detach(), kv_cache, block_table, cu_seqlens, seq_lens, weights, out,
-            sparse.topk, sparse.interleaved, indexer, index_cache, selection, *self.shape, *options,
-        )  # fmt: skip
+            return self.kernels.run(
+                self.shape, self.sparse, weights, (*tensors, None), factor, sizes, form, is_invariant
+            )
+        require_tensors(tensors)
+        out, sparse = hidden.new_empty(hidden.shape), [int(number) for number in self.sparse or ()]
+        inputs = hidden.detach(), *tensors[1:5], None if on_device is None else on_device.detach(), *tensors[6:]
+        type(self).operator(*inputs, out, weights, factor, *sizes, form, is_invariant, *self.shape, sparse)
         return out
 
     @functools.cached_property

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from ..cache.layout import GROUP
+from ..formats import GROUP
 from .settings import Settings
 
 # Each tool has its own name for the modules that it leaves in 16 bits.

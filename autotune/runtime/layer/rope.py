@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ..cache.layout import ROPE
+from ..formats import MLA
 from .settings import Settings
 
 THETA = 10000.0  # what transformers assumes
@@ -39,7 +39,7 @@ def read_rope(config: Settings) -> Rope:
     for key, value in replaced.values.items():
         if key not in TYPE_KEYS and value != used.get(key, NEUTRAL.get(key)):
             raise replaced.error(key, "rope_scaling replaces that section, and differs there. Merge the two into one.")
-    plain = [theta ** (-channel / ROPE) for channel in range(0, ROPE, 2)]
+    plain = [theta ** (-channel / MLA.rope) for channel in range(0, MLA.rope, 2)]
     return _yarn(config, own, theta, plain) if kind == "yarn" else Rope(plain)
 
 
@@ -53,7 +53,7 @@ def _yarn(config: Settings, own: Settings, theta: float, plain: list[float]) -> 
     stretch = config.number("max_position_embeddings") / original if is_implied else own.number("factor")
 
     def pair_that_turns(times: float) -> float:
-        return ROPE * math.log(original / (math.tau * times)) / (2 * math.log(theta))
+        return MLA.rope * math.log(original / (math.tau * times)) / (2 * math.log(theta))
 
     def magnitude(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(stretch, 1))
@@ -64,7 +64,7 @@ def _yarn(config: Settings, own: Settings, theta: float, plain: list[float]) -> 
     low, high = pair_that_turns(nonzero("beta_fast", 32)), pair_that_turns(nonzero("beta_slow", 1))
     if own.flag("truncate", True):
         low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, ROPE - 1)
+    low, high = max(low, 0), min(high, MLA.rope - 1)
     ramp = (min(max((pair - low) / max(high - low, 0.001), 0), 1) for pair in range(len(plain)))
     frequencies = [frequency * (1 - share + share / stretch) for frequency, share in zip(plain, ramp, strict=True)]
     rotary, overall = nonzero("mscale", 0), nonzero("mscale_all_dim", 0)

@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+from ..ops import layer_queries
 from ..signature import Signature
 from . import TABLE
+from .dense import ABSORBED
 
 
 class Call(NamedTuple):
@@ -24,29 +26,16 @@ SIGNATURE = Signature(
     name=TABLE,
     keys=Call._fields[3:],
     axes=Call._fields[:3],
-    compiled=("weights", "dtype", "kv_dtype"),
-    tensors={},
+    forms=layer_queries.OP.forms,
+    facts=layer_queries.OP.facts,
     variables=Call._fields,
     dense_call=Call,
 )
 
 # The operation of each step of decode. With e4m3 weights, fp8_block_gemm stands in for qkv_a_gemm.
-STEPS = {
-    "qkv_a": "qkv_a_gemm", "q_b": "qkv_a_gemm", "gen_pre": "mla_gen_pre", "decode": "mla_decode",
-    "gen_post": "mla_gen_post", "o": "qkv_a_gemm", "queries": "layer_queries", "attend": "layer_attend",
-}  # fmt: skip
-FUSES = {"queries": ("q_b", "gen_pre"), "attend": ("decode", "gen_post")}  # the steps that each replaces
-MOST_FUSED_KEYS = 1 << 24  # a longer bound would overflow the positions of layer_attend's schedule
-
-
-class QuerySettings(NamedTuple):
-    """The numbers that layer_queries takes."""
-
-    kv_len: int
-    interleaved: bool
-    ue8m0: bool
-    eps: float
-    rope_factor: float
+STEPS = {stage.name: stage.op for stage in (*ABSORBED.stages, *ABSORBED.fusions) if stage.op}
+# Those that each fusion replaces.
+FUSES = {fused.name: tuple(one.name for one in replaced if one.op) for fused, replaced in ABSORBED.fusions.items()}
 
 
 def operation_of(step: str, weights: str) -> str:

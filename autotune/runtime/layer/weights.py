@@ -1,17 +1,16 @@
 """From one attention module of a checkpoint to the tensors that one rank holds. No weight is quantised again."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..arguments import ACTIVATIONS, DTYPES
-from ..cache.layout import GROUP, LATENT, ROPE, WIDTH
-from ..cache.scaled import E4M3
-from ..layer_prepare.tensors import fixed_point
-from ..tensors import ALIGNMENT, require_tensor
+from ..formats import GROUP, MLA
+from ..reference.codes import E4M3
+from ..tensors import ACTIVATIONS, DTYPES, require_own_memory
 from .config import Config
 from .quantization import FIX, require_block_fp8
 from .settings import Settings
@@ -46,13 +45,6 @@ class Weights(NamedTuple):
     def wide_kv_b(self) -> Tensor:
         """It is in the layer's dtype."""
         return self.kv_b if self.absorb is None else self.absorb
-
-
-def require_dense(**buffers: Tensor | None) -> None:
-    """As the layer makes them, and as its fused kernels take them. A user can replace one with a view."""
-    for name, buffer in buffers.items():
-        if buffer is not None and (not buffer.is_contiguous() or buffer.data_ptr() % ALIGNMENT):
-            raise ValueError(f"the layer's {name} must be contiguous and start on {ALIGNMENT} bytes. Assign it a copy.")
 
 
 class Matrix(NamedTuple):
@@ -119,7 +111,9 @@ class Checkpoint:
                 f"{label} must be {list(shape)} for this config, but its shape is {list(tensor.shape)}. "
                 "Pass the whole tensor, and not one rank's share, with the config.json of the same checkpoint."
             )
-        require_tensor(label, tensor, dtypes, (self.taken or [tensor])[0].device, shape, any_strides=True)
+        require_own_memory(label, tensor, (self.taken or [tensor])[0].device)
+        if tensor.dtype not in dtypes:
+            raise TypeError(f"{label} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
         self.taken.append(tensor)
         return tensor.detach()
 
@@ -147,17 +141,28 @@ class Checkpoint:
                 )
 
 
+def fixed_point(frequencies: Sequence[float]) -> Tensor:
+    """Each in radians, as (coarse + fine / 2^32) / 2^32 of a turn: each coarse part, then each fine one, all signed."""
+    steps = [round(frequency / math.tau * 2**64) + 2**31 for frequency in frequencies]
+    parts = [step >> 32 for step in steps] + [step % 2**32 - 2**31 for step in steps]
+    return torch.tensor(parts, device="cpu").int()
+
+
 def read_weights(config: Config, checkpoint: Checkpoint, tp: int, rank: int, dtype: torch.dtype | None) -> Weights:
     hidden, q_rank, heads = config.hidden, config.q_rank, config.heads // tp
-    q_rows, kv_rows, values = heads * (config.nope + ROPE), heads * (config.nope + config.value), heads * config.value
-    qkv_a, q_norm = checkpoint.matrix("kv_a_proj_with_mqa", WIDTH, hidden), None
+    q_rows, kv_rows, values = (
+        heads * (config.nope + MLA.rope),
+        heads * (config.nope + config.value),
+        heads * config.value,
+    )
+    qkv_a, q_norm = checkpoint.matrix("kv_a_proj_with_mqa", MLA.width, hidden), None
     if q_rank:
         qkv_a = checkpoint.matrix("q_a_proj", q_rank, hidden).on_top_of(qkv_a)
         q_norm = _copy(checkpoint.take("q_a_layernorm.weight", (q_rank,)), torch.float32)
     q_b = checkpoint.matrix("q_b_proj" if q_rank else "q_proj", tp * q_rows, q_rank or hidden).rows(rank, q_rows)
-    kv_b = checkpoint.matrix("kv_b_proj", tp * kv_rows, LATENT).rows(rank, kv_rows)
+    kv_b = checkpoint.matrix("kv_b_proj", tp * kv_rows, MLA.latent).rows(rank, kv_rows)
     o = checkpoint.matrix("o_proj", hidden, tp * values).columns(rank, values)
-    kv_norm = _copy(checkpoint.take("kv_a_layernorm.weight", (LATENT,)), torch.float32)
+    kv_norm = _copy(checkpoint.take("kv_a_layernorm.weight", (MLA.latent,)), torch.float32)
     dtype = dtype or next((one.dtype for one in checkpoint.taken if one.dtype in ACTIVATIONS), DTYPES[config.dtype])
     absorb = None if kv_b.scale is None else _copy(kv_b.real()[-kv_rows:], dtype)
     frequencies = fixed_point(config.rope.frequencies).to(kv_norm.device)

@@ -1,6 +1,0 @@
-"""append_indexer_k only rounds and moves numbers, so it has nothing to tune."""
-
-from ...runtime.append_indexer_k.signature import SIGNATURE
-from ..definition import Operation
-
-OPERATION = Operation(signature=SIGNATURE, forms=[{"dtype": "bf16"}, {"dtype": "fp16"}])

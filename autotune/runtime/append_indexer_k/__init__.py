@@ -1,1 +1,0 @@
-"""Quantises keys into their slots of the indexer's paged cache."""

@@ -1,1 +1,0 @@
-"""Quantises new tokens into a pair of INT8 caches."""

@@ -1,1 +1,0 @@
-"""Writes tokens into their slots of a paged MLA cache."""

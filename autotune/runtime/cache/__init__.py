@@ -1,1 +1,0 @@
-"""What the operations on a paged MLA cache share."""

@@ -1,1 +1,0 @@
-"""Reads sequences out of a paged MLA cache, one after another."""

@@ -1,1 +1,0 @@
-"""What the operations on a pair of K and V caches share."""

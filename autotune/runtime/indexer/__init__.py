@@ -1,1 +1,0 @@
-"""What the ragged and the paged logits of the indexer share."""

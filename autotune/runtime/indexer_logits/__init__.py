@@ -1,1 +1,0 @@
-"""Scores packed keys for the tokens of a prefill, each in its own range."""

@@ -1,1 +1,0 @@
-"""Joins the attention of the same queries over two sets of keys."""

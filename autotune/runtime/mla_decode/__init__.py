@@ -1,1 +1,0 @@
-"""Attention of a few query tokens over a paged MLA cache, whose rows serve as both keys and values."""

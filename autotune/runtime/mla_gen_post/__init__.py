@@ -1,1 +1,0 @@
-"""The absorb product after attention: from the latent space to each head's values."""

@@ -1,1 +1,0 @@
-"""The absorb product before attention: queries into the latent space."""

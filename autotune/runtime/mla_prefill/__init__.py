@@ -1,1 +1,0 @@
-"""Attention of packed sequences over their own expanded keys and values."""

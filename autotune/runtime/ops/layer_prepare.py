@@ -1,0 +1,59 @@
+"""The layer's step after QKV-A. It checks the promises, norms q_a in place, caches the keys and plans attention."""
+
+from ..declare import CACHED, Cache, Described, Flag, In, InOut, Op, Out, Real, Scale, Size, bytes_of
+from ..formats import FORMATS, PAGE_SIZE
+from ..layer.promises import PROMISES
+from ..scalars import checked_eps
+
+BATCH = dict(
+    block_table=In("int32", "batch _max_pages", "table_stride"),
+    cu_seqlens=In("int32", "batch+1"),
+    seq_lens=In("int32", "batch"),
+)
+FLOATS = dict(eps=Real(checked=checked_eps), rope_factor=Real())
+
+
+def is_absorbed(c: Described) -> bool:
+    return not c.passes
+
+
+OP = Op(
+    "layer_prepare",
+    arguments=dict(
+        qkv=InOut("dtype", "tokens _n", "qkv_stride", aligned=True),  # q_a, any padding, and the key's channels
+        q_norm=In("fp32", "_q_rank", aligned=True, optional=True),
+        kv_norm=In("fp32", "_latent", aligned=True),
+        frequencies=In("int32", "_rope"),  # from `fixed_point`
+        kv_cache=Cache(formats=FORMATS, aligned=False, is_written=True),
+        **BATCH,
+        **FLOATS,
+        kv_scale=Scale(of="kv_cache"),
+        interleaved=Flag(True),
+        heads_width=Size(0),  # of one token's result of attention
+        **{name: Size(0) for name in ("kv_len", "q_len", "total", "chunk", "passes")},  # a Schedule
+        turns=Out("fp32", "tokens _rope"),  # each token's cosines, then its sines
+        # For the expanded form: gather_mla's cu_seqlens and starts, and room for attention with padding's rows zeroed.
+        spans=Out("int32", "passes 2 batch+1", when=lambda c: c.passes),
+        heads=Out("dtype", "tokens heads_width", when=lambda c: c.passes),
+        # For the absorbed form, whose even layout has q_len rows for each sequence.
+        sources=Out("int32", "_even_rows", when=is_absorbed),  # the token in each row, or -1
+        lengths=Out("int32", "batch", when=is_absorbed),  # 0 with no new token, and kv_len + 1 after a broken promise
+        places=Out("int32", "tokens", when=is_absorbed),  # each token's row, or -1
+    ),
+    derived=dict(
+        q_rank=lambda c: 0 if c.q_norm is None else c._q_rank,
+        _even_rows=lambda c: c.batch * c.q_len,
+        aligned=lambda c: bool(c._rows_aligned and c.heads_width % 8 == 0 and c.q_rank % 8 == 0),
+        holds_scales=lambda c: c._format.holds_scales,
+        scale_on_device=lambda c: c.kv_scale is not None,
+    ),
+    forms=CACHED,
+    facts=dict(kv_bytes=bytes_of("kv_dtype")),
+    keys=("page_size", "dtype", "kv_dtype"),
+    axes=("batch", "tokens"),
+    defaults=dict(batch=1, page_size=PAGE_SIZE),
+    dense=lambda s: dict(_n=FORMATS[0].width),
+    tuned=False,
+    promises=PROMISES,
+    reference="layer.prepare",
+)

@@ -1,0 +1,63 @@
+"""The layer's fused step from QKV-A to the absorbed queries. The rows of layer_step choose among its kernels."""
+
+from ..declare import CACHED, Cache, Described, Flag, In, Op, Out, Scale, Size, bytes_of, cdiv
+from ..formats import GROUP, MLA, MLA_FP8, PAGE_SIZE
+from ..layer.promises import PROMISES
+from ..views import ALIGNMENT, View
+from .layer_prepare import BATCH, FLOATS
+
+
+def require_dense(**buffers: View | None) -> None:
+    """As the layer makes them, and as its fused kernels take them. A user can replace one with a view."""
+    for name, view in buffers.items():
+        if view and not (view.starts_on(ALIGNMENT) and view.has_one_stride(0, len(view.shape))):
+            raise ValueError(f"the layer's {name} must be contiguous and start on {ALIGNMENT} bytes. Assign it a copy.")
+
+
+def check(c: Described) -> None:
+    constants = {name: c[name] for name in ("q_norm", "kv_norm", "frequencies")}
+    require_dense(q_b=c.weight, q_b_scale=c.weight_scale, kv_b=c.w_uk[0], **constants)
+
+
+OP = Op(
+    "layer_queries",
+    doc="""Caches `key` [T, 576], and takes x [T, K] through `q_norm`, `weight` and w_uk [H, nope, 512].
+
+    Gives q [B, 1, H, 576], the lengths to attend to, and each token's sequence or -1. A sequence with no token gets
+    length 0, and junk in q. No earlier kernel may still be writing a weight, a norm or the frequencies.
+    """,
+    arguments=dict(
+        x=In("dtype", "tokens k", "x_stride"),
+        key=In("dtype", "tokens _width", "key_stride"),
+        weight=In("weights", "_n k", "weight_stride"),
+        weight_scale=In("fp32", "_row_blocks _blocks", "scale_stride", scales="weight"),
+        w_uk=In("dtype", "heads nope _latent", "w_uk_stride"),
+        q_norm=In("fp32", "k", optional=True),
+        kv_norm=In("fp32", "_latent"),
+        frequencies=In("int32", "_rope"),
+        **BATCH,
+        kv_cache=Cache(formats=(MLA, MLA_FP8), aligned=False, is_written=True),
+        **FLOATS,
+        kv_scale=Scale(of="kv_cache"),
+        kv_len=Size(1),
+        interleaved=Flag(True),
+        ue8m0=Flag(),
+        q=Out("dtype", "batch 1 heads _width"),
+        lengths=Out("int32", "batch"),
+        places=Out("int32", "tokens"),
+    ),
+    derived=dict(
+        _row_blocks=lambda c: cdiv(c._n, GROUP),
+        _blocks=lambda c: cdiv(c.k, GROUP),
+        # Of the first head. An e4m3 shard may start with some of the previous rank's rows.
+        first_row=lambda c: c._n - c.heads * (c.nope + c._rope),
+    ),
+    check=check,
+    forms=[{"weights": weights, **form} for form in CACHED for weights in (form["dtype"], "fp8")],
+    facts=dict(weight_bytes=bytes_of("weights"), kv_bytes=bytes_of("kv_dtype")),
+    keys=("heads", "k", "nope", "weights", "dtype", "kv_dtype"),
+    axes=("batch", "tokens"),
+    dense=lambda s: dict(_n=s["heads"] * (s["nope"] + MLA.rope), page_size=PAGE_SIZE),
+    tuned=False,
+    promises=PROMISES,
+)

@@ -1,1 +1,0 @@
-"""out[M, N] = x[M, K] @ weight[N, K]^T."""

@@ -1,1 +1,0 @@
-"""What the operations of Qwen's indexer share."""

@@ -1,1 +1,0 @@
-"""Scores the blocks that each packed token sees, for Qwen's indexer."""

@@ -1,0 +1,85 @@
+"""layer_prepare and layer_rows."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..formats import format_of
+from ..layer.promises import LENGTHS, NEW_TOKENS, OFFSETS, PAGES, TOTAL
+from ..layer.schedule import Schedule
+from .caches import append
+
+
+def turned(x: Tensor, turns: Tensor, interleaved: bool) -> Tensor:
+    """`turns` has 32 cosines and then 32 sines. Each channel stays in its place."""
+    axis, (cos, sin) = -1 if interleaved else -2, turns.chunk(2, -1)
+    a, b = x.float().unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)
+    return torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2).to(x.dtype)
+
+
+def move_rows(x: Tensor, sources: Tensor | None, turns: Tensor | None, interleaved: bool, out: Tensor) -> None:
+    if sources is not None:
+        out.copy_(x[sources])
+        turns = None if turns is None else turns[sources]
+    if turns is not None:
+        rope = out[..., -turns.shape[1] :]
+        rope.copy_(turned(rope, turns[:, None], interleaved))
+    if sources is not None:
+        out[sources < 0] = 0
+
+
+def prepare(call: Any) -> None:
+    qkv, bounds, page_size, own = call.qkv, call.cu_seqlens.long(), call.page_size, format_of(call.kv_cache)
+    schedule = Schedule._make(getattr(call, name) for name in Schedule._fields)
+    counts, token = bounds.diff(), torch.arange(len(qkv), device="cpu")
+    lengths = call.seq_lens.long().clamp(min=0) * (counts > 0)
+    OFFSETS.require_ascending(bounds, len(qkv))
+    NEW_TOKENS.require_at_most(counts, schedule.q_len)
+    LENGTHS.require_at_most(lengths, schedule.kv_len)
+    if schedule.passes:
+        TOTAL.require_at_most(lengths.sum(), schedule.total)
+    sequence = torch.searchsorted(bounds[1:-1].contiguous(), token, right=True)
+    owned, to_end = (token >= bounds[0]) & (token < bounds[-1]), bounds[sequence + 1] - token
+    placed = owned & (to_end <= lengths[sequence])
+    position = (lengths[sequence] - to_end) * placed
+    page = call.block_table[sequence, position // page_size].long()
+    if (outside := page[placed & ((page < 0) | (page >= len(call.kv_cache)))]).numel():
+        raise PAGES.broken(int(outside[0]))
+
+    coarse, fine = call.frequencies.double().chunk(2)
+    angles = position[:, None] * (coarse + fine / 2**32) * (math.tau / 2**32)
+    call.turns.copy_(torch.cat([angles.cos(), angles.sin()], 1) * call.rope_factor)
+    if call.q_norm is not None:
+        q_a = qkv[:, : len(call.q_norm)]
+        q_a.copy_(_normed(q_a, call.q_norm, call.eps))
+    latent, k_rope = qkv[:, -own.width :].split([own.latent, own.rope], 1)
+    slots = page * page_size + position % page_size
+    key = _normed(latent, call.kv_norm, call.eps), turned(k_rope, call.turns, call.interleaved)
+    append(*key, call.kv_cache, slots.where(placed, -1), call.kv_scale, call.kv_factor)
+
+    if schedule.passes:
+        call.heads[~owned] = 0
+        _plan_passes(call.spans, lengths, (lengths - counts).clamp(min=0), len(qkv), schedule)
+    else:
+        call.lengths.copy_(lengths)
+        call.places.copy_(((sequence + 1) * schedule.q_len - to_end).where(owned, -1))
+        call.sources.fill_(-1)[call.places[owned]] = token[owned].int()
+
+
+def _normed(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
+
+
+def _plan_passes(spans: Tensor, lengths: Tensor, contexts: Tensor, tokens: int, schedule: Schedule) -> None:
+    spans[:, 0, 0] = 0
+    if schedule.passes == 1:
+        spans[0, 0, 1:], spans[0, 1, :-1] = lengths.cumsum(0), 0
+        return
+    spans[0, 0, 1:], spans[0, 1, :-1] = (lengths - contexts).cumsum(0), contexts
+    for number in range(1, schedule.passes):
+        reach = contexts.cumsum(0) - (number - 1) * schedule.chunk
+        spans[number, 0, 1:] = reach.clamp(0, schedule.rows(number, tokens))
+        spans[number, 1, :-1] = (contexts - reach).clamp(min=0).minimum(contexts)

@@ -1,1 +1,0 @@
-"""Grouped-query attention of each token over its own list of positions."""

@@ -1,1 +1,0 @@
-"""Finds the columns of each row's k largest scores, exactly."""
