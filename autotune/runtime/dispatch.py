@@ -89,7 +89,7 @@ class Dispatcher:
         # A kernel may take only the smaller values of an open size, and so it counts if it takes the least.
         least, most = call._replace(**dict.fromkeys(open_sizes, 1)), call._replace(**open_sizes)
         fitting = ((plans[kernel], gpu) for kernel, gpu in uses if not plans[kernel].broken_constraint(least, gpu))
-        return max((plan.scratch_bytes(most, gpu) for plan, gpu in fitting), default=0)
+        return max((plan.allocation(most, gpu) for plan, gpu in fitting), default=0)
 
     def _invariant_scratch_bytes(self, call: Any) -> Iterator[int]:
         """Every series counts, because a layout that is not dense may be served by a later one."""
@@ -98,7 +98,7 @@ class Dispatcher:
                 broken = self._broken_on(gpu)
                 piece = largest_piece(series, self.op, call, broken)
                 plans = (load_plan(self.kernels / row.kernel) for row in series if not broken(row.kernel, piece))
-                yield from (plan.scratch_bytes(piece, gpu) for plan in plans)
+                yield from (plan.allocation(piece, gpu) for plan in plans)
 
 
 def _any_cards(arch: int) -> list[Gpu]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from .selection import Gpu
 from .symbols import least, most
+from .views import BUFFER_ALIGNMENT
 
 
 class Unfit(RuntimeError):
@@ -22,10 +23,18 @@ class Plan(NamedTuple):
     broken_constraint: Callable[[Any, Gpu], str | None]
     scratch_bytes: Callable[[Any, Gpu], int]
     bind: Callable[[Any, Gpu, Any], Callable[..., None]]  # what it gives takes the tensors, then the scalars
+    scratch_parts: int
+
+    def allocation(self, call: Any, gpu: Gpu) -> int:
+        """A bound on its scratch together with the gaps between the parts."""
+        size = self.scratch_bytes(call, gpu)
+        return size and size + (self.scratch_parts - 1) * BUFFER_ALIGNMENT
 
 
 @functools.cache
 def load_plan(folder: Path) -> Plan:
     """Its arithmetic takes Symbols too."""
-    functions = runpy.run_path(str(folder / "plan.py"), {"min": least, "max": most, "float": lambda scalar: scalar})
-    return Plan(*(functions[name] for name in Plan._fields))
+    path = folder / "plan.py"
+    names = runpy.run_path(str(path), {"min": least, "max": most, "float": lambda scalar: scalar})
+    names["scratch_parts"] = path.read_text().count("device.scratch(")
+    return Plan(*(names[name] for name in Plan._fields))

@@ -16,10 +16,10 @@ from .dispatch import Dispatcher, Wishes
 from .promises import Promise
 from .selection import NotTunedError
 from .signature import describe
-from .site import Site, padded
+from .site import Site
 from .symbols import Bound, Number, Symbol, Trace, most, value_of
 from .tensors import DTYPES, window
-from .views import Memory, View
+from .views import Memory, View, padded
 
 if TYPE_CHECKING:
     from .launcher import Card

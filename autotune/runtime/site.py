@@ -12,17 +12,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from .binder import Binder, remember
 from .dispatch import Dispatcher, Wishes
 from .plans import Unfit, load_plan
-from .symbols import Bound, Number, Symbol, Trace, cdiv
-from .views import ITEMSIZES
+from .symbols import Bound, Number, Symbol, Trace
+from .views import ITEMSIZES, padded
 
 if TYPE_CHECKING:
     from .launcher import Card
-
-BUFFER_ALIGNMENT = 512  # bytes; that of torch's allocator
-
-
-def padded(size: Number) -> Number:
-    return cdiv(size, BUFFER_ALIGNMENT) * BUFFER_ALIGNMENT
 
 
 class Pointer(NamedTuple):

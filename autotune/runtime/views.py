@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from .symbols import Number, Symbol, either
+from .symbols import Number, Symbol, cdiv, either
 
 ALIGNMENT = 16  # bytes; what vector loads and TMA need
+BUFFER_ALIGNMENT = 512  # bytes; that of torch's allocator, and of each part of a program's one allocation
 
 # Engines keep e4m3 as bytes.
 TORCH_NAMES = {
@@ -135,6 +136,10 @@ class View:
         strides = (self.stride[at] * stride for stride in dense_strides(sizes))
         shape = (*self.shape[:at], *sizes, *self.shape[at + 1 :])
         return replace(self, shape=shape, stride=(*self.stride[:at], *strides, *self.stride[at + 1 :]))
+
+
+def padded(size: Number) -> Number:
+    return cdiv(size, BUFFER_ALIGNMENT) * BUFFER_ALIGNMENT
 
 
 def dense_strides(shape: Sequence[Number]) -> tuple[Number, ...]:
