@@ -11,6 +11,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
 from .arguments import REQUIRED, Argument, Cache, Flag, In, IndexCache, InOut, Out, Pair, Real, Scale, Size
+from .scalars import require_between
 from .signature import ACTIVATIONS, CACHED, Shape, Signature, bytes_of, describe
 from .symbols import Number, cdiv, least, most
 from .views import View
@@ -45,7 +46,7 @@ class Op(Signature):
     # More fields of a call, and sizes that `dims` name. Like a size, one that starts with `_` is no field.
     derived: Mapping[str, Derive] = field(default_factory=dict)
     floats: Mapping[str, Derive] = field(default_factory=dict)  # a plan's scalars, if not the floats that were passed
-    limits: Mapping[str, tuple[int, int | None]] = field(default_factory=dict)  # the least and the most of a size
+    limits: Mapping[str, tuple[int, int | None]] = field(default_factory=dict)  # of a Size, or of a name in `dims`
     check: Callable[[Any], None] | None = None  # what else must hold for the inputs
     # It serves CPU tensors, and takes what it names of a call. A str is "module.function" in `reference`.
     reference: str | Callable[..., None] = ""
@@ -149,12 +150,9 @@ class Described:
         for name, argument in self.op.arguments.items():
             if not isinstance(argument, Out):
                 argument.check(self, name)
-        for name, (low, high) in self.op.limits.items():
-            if self[name] < low or (high is not None and self[name] > high):
-                source = self.origins.get(name, "")
-                place = f" in {source}, whose shape is {list(self[source].shape)}" if source in self else ""
-                wanted = f"at least {low}" if high is None else f"from {low} to {high}"
-                raise ValueError(f"{name.lstrip('_')} must be {wanted}, but it is {self[name]}{place}")
+                for size in (size for size in self.op.limits if self.origins.get(size, size) == name):
+                    place = "" if size == name else f" in {name}, whose shape is {list(self[name].shape)}"
+                    require_between(size, self[size], *self.op.limits[size], place)
         if self.op.check:
             self.op.check(self)
 

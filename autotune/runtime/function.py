@@ -96,12 +96,13 @@ def scratch_bytes(dispatchers: Mapping[str, Dispatcher], name: str, given: Shape
     """A dtype may be torch's or its name."""
     if name not in dispatchers:
         raise ValueError(f"op must be one of {', '.join(dispatchers)}, not {name!r}")
-    op, shape = dispatchers[name].op.front or dispatchers[name].op, dict(given)
-    batch_invariant = shape.pop("batch_invariant", False)
+    op, shape = dispatchers[name].op, dict(given)
+    batch_invariant, forms = shape.pop("batch_invariant", False), (op.front or op).forms
+    names = dict.fromkeys((*op.names, *forms[0]))
     for key, value in shape.items():
-        words = [*dict.fromkeys(form[key] for form in op.forms if isinstance(form.get(key), str))]
-        if key not in op.names:
-            raise TypeError(f"{name} has no size named {key}. It takes {', '.join(op.names)}.")
+        words = [*dict.fromkeys(form[key] for form in forms if isinstance(form.get(key), str))]
+        if key not in names:
+            raise TypeError(f"{name} has no size named {key}. It takes {', '.join(names)}.")
         shape[key] = DTYPE_NAMES.get(value, value) if words else checked_size(key, value)
         if words and shape[key] not in words:
             raise ValueError(f"{key} must be {' or '.join(words)}, not {value!r}")

@@ -21,6 +21,12 @@ def require_size(name: str, value: Any) -> None:
         raise ValueError(f"{name} must not be negative, but it is {value}")
 
 
+def require_between(name: str, value: Any, low: int, high: int | None, place: str = "") -> None:
+    if value < low or (high is not None and value > high):
+        wanted = f"at least {low}" if high is None else f"from {low} to {high}"
+        raise ValueError(f"{name} must be {wanted}, but it is {value}{place}")
+
+
 def _real(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a float, not {type(value).__name__}")

@@ -60,7 +60,7 @@ def _is_affordable(shape: Shape) -> bool:
 
 def traffic(shape: Shape) -> int:
     rows = shape["batch"] * shape["q_len"] * shape["heads"]
-    return int(OP.form_facts(shape)["kv_bytes"] * mean_keys(shape) * MLA.width + 2 * rows * (MLA.width + MLA.latent))
+    return int(OP.facts["kv_bytes"](shape) * mean_keys(shape) * MLA.width + 2 * rows * (MLA.width + MLA.latent))
 
 
 def at_axes(shape: Shape, values: Mapping[str, int]) -> Shape:

@@ -1,9 +1,16 @@
-from ..declare import In, IndexCache, Op, Out, Size, cdiv, least
+from ..declare import Described, In, IndexCache, Op, Out, Size, cdiv, least
 from ..formats import INDEX, PAGE_SIZE
 from ..promises import lengths_fit
 from .indexer_logits import MAX_COLUMNS
 
 LENGTHS = lengths_fit("paged_indexer_logits")
+
+
+def check(c: Described) -> None:
+    if c._columns > MAX_COLUMNS:
+        source = "block_table" if c.max_seq_len is None else "max_seq_len"
+        raise ValueError(f"{source} asks for {c._columns} columns of logits. Keep it to {MAX_COLUMNS}.")
+
 
 OP = Op(
     "paged_indexer_logits",
@@ -29,7 +36,8 @@ OP = Op(
         weights_batch_stride=lambda c: c._weights.strides[0],
         weights_token_stride=lambda c: c._weights.strides[1],
     ),
-    limits=dict(heads=(1, None), _columns=(0, MAX_COLUMNS)),
+    limits=dict(heads=(1, None)),
+    check=check,
     keys=("page_size",),
     axes=("heads", "q_len", "batch", "kv_len"),
     defaults=dict(q_len=1, page_size=PAGE_SIZE),

@@ -6,8 +6,10 @@ So the scores of a long prefill never exist all at once.
 from typing import Any
 
 from ..declare import ACTIVATIONS, Described, In, Op, Out, Size, cdiv, most
+from ..scalars import require_between
 from ..signature import Shape
 from ..symbols import Number, cuts, either
+from ..views import padded
 from . import _qsa as qsa
 from . import qsa_scores
 
@@ -26,7 +28,9 @@ def chunks(tokens: Number, columns: Number, k: Number) -> list[slice]:
 
 
 def check_budget(budget: Number, ratio: Number) -> None:
-    if not (budget and ratio) or budget % ratio:
+    for name, size in (("ratio", ratio), ("budget", budget)):
+        require_between(name, size, 1, qsa.MAX_SIZE)
+    if budget % ratio:
         raise ValueError(f"budget must be a multiple of ratio, {ratio}, but it is {budget}. It counts tokens.")
 
 
@@ -36,28 +40,36 @@ def check(c: Described) -> None:
 
 
 def in_chunks(program: Any, c: Described) -> None:
-    inputs = {name: c[name] for name in qsa_scores.INPUTS}
-    for rows in chunks(c.tokens, c._columns, c._picks):
-        scores = program.call("qsa_scores", **inputs, first_row=rows.start, rows=rows.stop - rows.start)
-        blocks = program.call("topk_indices", logits=scores.out, ends=scores.ends, k=c._picks).out
-        tensors = dict(blocks=blocks, lengths=scores.lengths, out=c.out[rows])
+    """Every chunk uses the buffers of the first, which is the largest."""
+    if not (parts := chunks(c.tokens, c._columns, c._picks)):
+        return
+    inputs, buffer = {name: c[name] for name in qsa_scores.INPUTS}, program.temporary
+    wide = buffer("fp32", [parts[0].stop, c._columns]), buffer("int32", [parts[0].stop, c._picks])
+    narrow = buffer("int32", [parts[0].stop]), buffer("int32", [parts[0].stop])
+    for rows in parts:
+        count = rows.stop - rows.start
+        scores, blocks, ends, lengths = (whole[:count] for whole in (*wide, *narrow))
+        program.call("qsa_scores", **inputs, first_row=rows.start, rows=count, out=scores, ends=ends, lengths=lengths)
+        program.call("topk_indices", logits=scores, ends=ends, k=c._picks, out=blocks)
+        tensors = dict(blocks=blocks, lengths=lengths, out=c.out[rows])
         program.launch(program.describe(OP, dict(tensors, budget=c.budget, ratio=c.ratio)))
 
 
 def scratch(dispatchers: Any, shape: Shape) -> int:
-    """One chunk's buffers, and the most that a step takes beside them."""
+    """The first chunk's buffers, and the most that the steps take beside them."""
     sizes: Shape = {**OP.defaults, **shape}
-    OP.dense_call(**sizes)  # which names what the shape lacks
     check_budget(sizes["budget"], sizes["ratio"])
+    OP.dense_call(**sizes)  # which names what the shape lacks
     columns, k, batch = sizes["kv_len"] // sizes["ratio"], sizes["budget"] // sizes["ratio"], max(sizes["batch"], 1)
     scored = {name: sizes[name] for name in ("kv_len", "heads", "head_dim", "dtype") if name in sizes}
 
     def needed(rows: int) -> int:
         scoring = dispatchers["qsa_scores"].scratch_bytes({**scored, "batch": batch, "q_len": cdiv(rows, batch)})
         choosing = dispatchers["topk_indices"].scratch_bytes({"tokens": rows, "kv_len": columns, "k": k})
-        return int(rows * row_bytes(columns, k) + max(scoring, choosing))
+        return int(padded(scoring) + padded(choosing))
 
-    return max(map(needed, {rows.stop - rows.start for rows in chunks(sizes["tokens"], columns, k)}), default=0)
+    counts = {rows.stop - rows.start for rows in chunks(sizes["tokens"], columns, k)} or {0}
+    return int(sum(padded(4 * max(counts) * width) for width in (columns, 1, 1, k)) + max(map(needed, counts)))
 
 
 FUNCTION = Op(
@@ -70,7 +82,7 @@ FUNCTION = Op(
     arguments=dict(qsa_scores.INPUTS, budget=Size(qsa.BUDGET), out=Out("int32", "tokens _listed", "out_stride")),
     positional=qsa_scores.OP.positional,
     derived={**qsa_scores.OP.derived, **SIZES},
-    limits=dict(qsa_scores.OP.limits, budget=(1, qsa.MAX_SIZE)),
+    limits=qsa_scores.OP.limits,
     check=check,
     forms=ACTIVATIONS,
     promises=qsa.SCORING,
