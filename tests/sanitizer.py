@@ -37,4 +37,4 @@ def require_clean(tool, module, jobs):
 
 def on_two_sms():
     """Plans then launch so few blocks that each goes round its ring."""
-    return mock.patch.object(launcher, "describe_gpu", return_value=launcher.describe_gpu(0)._replace(sms=2))
+    return mock.patch.object(launcher.card(0), "gpu", launcher.describe_gpu(0)._replace(sms=2))

@@ -18,7 +18,7 @@ from torch.torch_version import TorchVersion
 
 from autotune.emit.package import render
 from autotune.paths import PACKAGE
-from autotune.runtime import dispatch
+from autotune.runtime import tensors
 
 CHECKOUT = PACKAGE.parent
 # What each build of torch pins. The last is the newest on the index.
@@ -85,6 +85,4 @@ def test_no_command_in_the_docs_or_in_a_message_pins_or_upgrades_what_torch_need
 def test_a_torch_that_is_too_old_is_refused_by_the_import_instead(monkeypatch, version, accepted):
     monkeypatch.setattr(torch, "__version__", TorchVersion(version))
     with contextlib.nullcontext() if accepted else pytest.raises(ImportError, match=r"need torch 2\.11 .* is 2\.10"):
-        assert "Dispatcher" in runpy.run_path(
-            dispatch.__file__, {"__package__": dispatch.__package__}, dispatch.__name__
-        )
+        assert "DTYPES" in runpy.run_path(tensors.__file__, {"__package__": tensors.__package__}, tensors.__name__)

@@ -1,19 +1,24 @@
 """mla_gen_pre and mla_gen_post as their users meet them, on CPU tensors."""
 
+from collections import namedtuple
+from operator import attrgetter
+
 import pytest
 import torch
 
 from autotune.cli import main
 from autotune.emit.cached import import_package
 from autotune.ops.problem import problem
-from autotune.runtime.absorb.function import describe_call, vendor
-from autotune.runtime.ops._absorb import LAYOUTS, POST, PRE
+from autotune.runtime.ops._absorb import LAYOUTS
 from tests.absorb.sample import OP, engine_views, product, shape
+from tests.plans import call_of
 
 X = torch.tensor([[[1, 2], [3, 4]]], dtype=torch.bfloat16)
 WEIGHT = torch.tensor([[[1, 0, 1], [0, 1, 1]], [[2, 0, 0], [0, -1, 1]]], dtype=torch.bfloat16)
 ANSWER = [[[1, 2, 3], [6, -4, 4]]]
 
+Names = namedtuple("Names", "name x weight k n")
+PRE, POST = Names("mla_gen_pre", "q_nope", "w_uk", 128, 512), Names("mla_gen_post", "attn", "w_uv", 512, 128)
 both = pytest.mark.parametrize("names", [PRE, POST], ids=lambda names: names.name)
 
 
@@ -42,17 +47,26 @@ def test_an_engines_views_are_honoured(kernels, names, layout, head_major):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_the_library_call_writes_into_a_slice_and_takes_a_parameter(layout):
-    x, weight, out, joined = engine_views(3, 5, 128, 512, layout)
-    vendor(x, torch.nn.Parameter(weight), out)
-    assert torch.equal(out, product(x, weight)) and joined[..., 512:].isnan().all()
+def test_the_library_is_told_where_each_heads_matrices_lie(layout):
+    x, weight, out, _ = engine_views(3, 5, 128, 512, layout)
+    _, m, n, k, k_major, rows, batch, heads = OP.signature.vendor(describe_call(x, torch.nn.Parameter(weight), out))
+
+    sizes = (m, k), (n, k) if k_major else (k, n), (m, n)
+    wanted = x.transpose(0, 1), weight.mT if layout == "k_major" else weight, out.transpose(0, 1)
+    for tensor, size, head, row in zip(wanted, sizes, heads, rows, strict=True):
+        assert (tensor.shape, tensor.stride()) == ((batch, *size), (head, row, 1))
+
+
+def describe_call(x, weight, out):
+    return call_of(OP.name, q_nope=x, w_uk=weight, out=out)
 
 
 def test_a_call_holds_the_real_strides():
+    strides = attrgetter(*(name for name in OP.signature.variables if name.endswith("_stride")))
     call = describe_call(*engine_views(3, 5, 128, 512, "n_major")[:3])
-    assert call == (3, 5, 128, 512, "n_major", "bf16", 0, 3 * 192, 192, 256 * 512, 512, 3 * 576, 576, True)
+    assert (call.layout, call.aligned, strides(call)) == ("n_major", True, (3 * 192, 192, 3 * 576, 576, 256 * 512, 512))
     call = describe_call(*engine_views(3, 5, 512, 128, "k_major", head_major=True)[:3])
-    assert call == (3, 5, 512, 128, "k_major", "bf16", 1, 576, 5 * 576, 256 * 512, 512, 192, 5 * 192, True)
+    assert (call.layout, call.aligned, strides(call)) == ("k_major", True, (576, 5 * 576, 192, 5 * 192, 256 * 512, 512))
 
 
 @pytest.mark.parametrize("shifted", range(3))
@@ -79,8 +93,8 @@ def test_a_size_of_zero_gives_an_empty_sum_or_no_result(kernels, tokens, heads, 
         (X, WEIGHT.half(), None, TypeError, "{weight} must be torch.bfloat16"),
         (X, WEIGHT.to("meta"), None, ValueError, "{weight} must be on the CPU or a CUDA device"),
         (X[0], WEIGHT, None, ValueError, "{x} must have 3 dimensions"),
-        (X, WEIGHT[:1], None, ValueError, r"{weight} must be \[2, 2, N\]"),
-        (X, WEIGHT.mT, None, ValueError, r"{weight} must be \[2, 2, N\]"),
+        (X, WEIGHT[:1], None, ValueError, r"{weight} must be \[2, 2, n\]"),
+        (X, WEIGHT.mT, None, ValueError, r"{weight} must be \[2, 2, n\]"),
         (X.mT, WEIGHT, None, ValueError, "the last dimension of {x} must be contiguous"),
         (X, WEIGHT[..., ::2], None, ValueError, "one of the last two dimensions of {weight} must be contiguous"),
         (X, WEIGHT, X.new_empty(2, 1, 3), ValueError, r"out must be \[1, 2, 3\]"),
@@ -110,7 +124,7 @@ def test_both_trace_into_one_graph_for_any_number_of_tokens(kernels):
 @both
 def test_no_call_needs_scratch(kernels, names):
     assert kernels.scratch_bytes(names.name, heads=16, tokens=8) == 0
-    with pytest.raises(ValueError, match="layout must be n_major or k_major"):
+    with pytest.raises(ValueError, match=r"layout must be (n_major or k_major|k_major or n_major)"):
         kernels.scratch_bytes(names.name, heads=16, tokens=8, layout="rows")
 
 

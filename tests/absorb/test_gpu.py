@@ -8,8 +8,8 @@ import torch
 from autotune.measure import gate
 from autotune.measure.pinned import pinned
 from autotune.ops.problem import Function, problem
-from autotune.runtime.tensors import DTYPES
 from autotune.runtime.launcher import describe_gpu
+from autotune.runtime.tensors import DTYPES
 from tests.absorb.sample import OP, SAMPLE, SPACE, engine_views, product, shape, whole_numbers
 from tests.kernels.test_gpu_kernels import late_copier
 
@@ -20,10 +20,13 @@ N = 512  # which every tile divides
 
 class Kernel(NamedTuple):
     name: str
-    call: Function
+    function: Function
     k: int
     layout: str
     dtype: str
+
+    def call(self, x, weight, out=None):
+        return self.function(x, weight, out=out)
 
     def views(self, heads, tokens, head_major=False):
         return engine_views(heads, tokens, self.k, N, self.layout, head_major, dtype=DTYPES[self.dtype], device="cuda")

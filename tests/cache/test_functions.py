@@ -96,7 +96,7 @@ BAD_FOR_BOTH = [
     ({"kv_cache": zeros(2, 4, 576, dtype=torch.float32)}, "kv_cache must be torch.bfloat16 or"),
     ({"kv_cache": zeros(2, 4, 576, dtype=E4M3)}, "needs kv_scale"),
     ({"kv_cache": zeros(2, 4, 576, dtype=E4M3), "kv_scale": 0.0}, "kv_scale must be positive"),
-    ({"kv_scale": 1.0}, "kv_scale is only for an e4m3 cache"),
+    ({"kv_scale": 1.0}, "kv_scale is only for 8-bit codes"),
     ({"kv_cache": None}, "kv_cache must be a torch.Tensor"),
 ]
 

@@ -1,7 +1,5 @@
 """Which packages hold MLALayer, and what `emit --model` keeps for it."""
 
-import importlib
-
 import pytest
 
 from autotune.runtime.layer import GLUE, OPERATIONS, SPARSE_GLUE, SPARSE_OPERATIONS
@@ -27,7 +25,7 @@ def test_a_package_of_the_dense_operations_has_the_dense_layer_and_names_what_a_
 @pytest.mark.parametrize("names", [GLUE[:1], GLUE[1:], [name for name in OPERATIONS if name != "merge_states"]])
 def test_a_package_with_fewer_imports_and_has_no_layer(builder, names):
     kernels = untuned_package(builder, names)
-    assert not hasattr(kernels, "MLALayer") and not importlib.util.find_spec(f"{kernels.__name__}.runtime.layer")
+    assert not hasattr(kernels, "MLALayer") and all(hasattr(kernels, name) for name in kernels.__all__)
 
 
 def test_a_model_keeps_the_rows_of_its_other_projections_at_its_own_size(cli, tmp_path, shipped):

@@ -98,7 +98,7 @@ def test_a_size_of_zero_gives_zeros(kernels, m, n, k):
         ({"out": torch.empty(2, 4)}, TypeError, "out must be torch.bfloat16"),
         ({"x": X[None]}, ValueError, "x must have 2 dimensions"),
         ({"weight": WEIGHT[0]}, ValueError, "weight must have 2 dimensions"),
-        ({"weight": WEIGHT.T}, ValueError, r"weight must be \[N, 3\]"),
+        ({"weight": WEIGHT.T}, ValueError, r"weight must be \[n, 3\]"),
         ({"weight": WEIGHT.to("meta")}, ValueError, "weight must be on the CPU or a CUDA device"),
         ({"x": X.T.contiguous().T}, ValueError, "the last dimension of x must be contiguous"),
         ({"out": X.new_empty(4, 2)}, ValueError, r"out must be \[2, 4\]"),

@@ -9,10 +9,9 @@ from autotune.bench.peers import peers_for
 from autotune.bench.peers.fp8_block_gemm import deep_gemm
 from autotune.bench.rivals import error_of
 from autotune.measure import gate
-from autotune.runtime.fp8_block_gemm.function import describe_call
-from autotune.runtime.ops.fp8_block_gemm import OP
 from tests.covering import space_of
 from tests.fp8.cases import OP, PROBLEM
+from tests.plans import call_of
 
 FORMS = space_of(OP).op.forms
 SHAPE = {"m": 5, "n": 144, "k": 7184}
@@ -24,7 +23,7 @@ def timed(shape, device="cpu"):
 
 @pytest.mark.parametrize("form", FORMS[2:])
 def test_the_timed_call_is_the_one_that_the_search_assumes(form):
-    assert describe_call(**timed(SHAPE | form), ue8m0=False, static_weight=False) == OP.dense_call(**SHAPE, **form)
+    assert call_of(OP, **timed(SHAPE | form)) == space_of(OP).op.signature.dense_call(**SHAPE, **form)
 
 
 def with_scale(given, place, value):

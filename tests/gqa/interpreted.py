@@ -8,5 +8,5 @@ from tests.kernels import interpreter
 
 def run_attention(case, form, folder):
     """On a card of two SMs, a call with few rows is split, and each of its splits still has several steps."""
-    with mock.patch.object(interpreter, "A100", interpreter.A100._replace(sms=2)):
+    with mock.patch.object(interpreter.Interpreter, "gpu", interpreter.A100._replace(sms=2)):
         case(Trial(interpreter.Interpreted(folder).sparse_gqa, "cpu", form))

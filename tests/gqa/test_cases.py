@@ -75,7 +75,9 @@ def the_far_end_of_a_cache_is_reached(trial):
     indices = torch.tensor([[[capacity - 1, capacity - 2], [capacity - 1, capacity]]], dtype=torch.int32, device="cuda")
     scales = {"k_scale": ones, "v_scale": ones} if trial.is_int8 else {}
 
-    found = trial.function(q, cache, cache, indices, 1.0, seq_lens=indices.new_tensor([capacity]), **scales)
+    found = trial.function(
+        q, cache, cache, indices, softmax_scale=1.0, seq_lens=indices.new_tensor([capacity]), **scales
+    )
 
     cases.require([result.cpu() for result in found], 2, 2 * trial.width)
 

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from autotune.runtime.selection import NotTunedError
-from autotune.runtime.sparse_gqa.function import describe_call
 from autotune.runtime.ops.sparse_gqa import OP
+from autotune.runtime.selection import NotTunedError
 from tests.cache.cases import ints
 from tests.gqa.cases import PROBLEM
+from tests.plans import call_of
 from tests.sparse.test_functions import DEVICES, zeros
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* is not tuned for")
@@ -79,11 +79,11 @@ def test_the_timed_call_is_the_one_that_the_search_assumes(kv_dtype):
         **PROBLEM.timing_inputs(shape, "cpu", 0),
         **PROBLEM.outputs(shape, "cpu"),
     }
-    del tensors["softmax_scale"]
 
-    assert describe_call(**tensors) == OP.dense_call(**shape)
-    with pytest.raises(NotTunedError, match="head sizes 64, 128, 256, but that of q is 48"):
-        describe_call(**tensors | {"q": tensors["q"][..., :48]})
+    assert call_of(OP.name, **tensors) == OP.dense_call(**shape)
+    narrow = {name: x[..., :48] for name, x in tensors.items() if torch.is_tensor(x) and x.shape[-1] == 64}
+    with pytest.raises(NotTunedError, match=r"head_dim=256 and head_dim=128 and head_dim=64, but .* head_dim=48"):
+        call_of(OP.name, **tensors | narrow)
 
 
 Q, CACHES, ONES = zeros(1, 3, 4, 8, dtype=torch.float16), zeros(2, 1, 2, 5, 8, dtype=torch.int8), torch.ones(2, 8)
@@ -113,7 +113,7 @@ BAD_FOR_BOTH = [
     ("op", "change", "message"),
     [
         *((op, *bad) for op in GOOD for bad in BAD_FOR_BOTH),
-        ("sparse_gqa", {"k_cache": CACHES[0].half(), "v_cache": CACHES[1].half()}, "k_scale is only for an int8 cache"),
+        ("sparse_gqa", {"k_cache": CACHES[0].half(), "v_cache": CACHES[1].half()}, "k_scale is only for 8-bit codes"),
         ("sparse_gqa", {"k_cache": CACHES[0].bfloat16()}, "k_cache must be torch.float16 or torch.int8"),
         ("sparse_gqa", {"q": Q[:, :, :3]}, "the 2 KV heads of k_cache must divide the 3 heads of q"),
         ("sparse_gqa", {"q": Q[0]}, "q must have 4 dimensions"),

@@ -36,7 +36,7 @@ def test_the_answer_is_the_formula_in_pieces_of_any_size(monkeypatch, kv_dtype, 
     inputs = problem.inputs(SMALL | {"kv_dtype": kv_dtype, "q_len": q_len}, "cpu")
     right = by_the_book(**inputs)
     for most_scores in (500, 12_000, 1 << 26):
-        monkeypatch.setattr("autotune.runtime.sparse_gqa.reference.MAX_SCORES", most_scores)
+        monkeypatch.setattr("autotune.runtime.reference.gqa.MAX_SCORES", most_scores)
         for name, found in problem.expected(inputs).items():
             torch.testing.assert_close(found.value, right[name], atol=1e-4, rtol=1e-5)
 

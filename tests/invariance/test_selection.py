@@ -6,25 +6,27 @@ import math
 from types import SimpleNamespace
 
 import pytest
-import torch
 
+from autotune.codegen.functions import function_of
 from autotune.errors import UserError
 from autotune.measure import gate
 from autotune.ops.mla_decode import problem as decode_problem
 from autotune.ops.mla_decode.inputs import inputs_with
-from autotune.runtime.dispatch import Dispatcher
-from autotune.runtime.mla_decode import function as decode
+from autotune.runtime.dispatch import Wishes
 from autotune.runtime.plans import load_plan
+from autotune.runtime.program import Program
+from autotune.runtime.reference.decode import decode
 from autotune.runtime.selection import NotTunedError
 from autotune.spaces.space import load_space
 from autotune.tables.catalog import Listing
 from tests.covering import space_of
 from tests.invariance.cases import shape_of
-from tests.plans import dispatcher_for
+from tests.plans import Recorder, dispatcher_for
 from tests.samples import A100, H100, L4, OP, TINY, shape, write_space
 
 pytestmark = pytest.mark.filterwarnings("error::autotune.runtime.selection.UntunedWarning")
 
+INVARIANT = Wishes(batch_invariant=True)
 SIZES = [1, 8, 9, 16, 17, 33, 49, 65, 73, 129, 257, 100_000]
 # What decides the order of a sum, from a kernel's knobs and derived values. The other knobs may follow the batch.
 ORDERS = {
@@ -40,38 +42,21 @@ MODELS = [
 ]
 
 
-class OnTheCpu(Dispatcher):
-    """Checks each launch against its real plan, and then runs the reference in its place."""
-
-    def gpu(self, index):
-        return H100
-
-    def bind(self, call, index, vendor=None, batch_invariant=False):
-        assert batch_invariant
-        self.scratch.append(load_plan(self.choose_invariant(call, H100)).scratch_bytes(call, H100))
-
-        def run(q, *arguments):
-            assert q.shape[:3] == (call.batch, call.q_len, call.heads) and call.rows == call.q_len * call.heads
-            decode.reference(call.causal, call.kv_len, q, *arguments)
-
-        return run
-
-
 @pytest.fixture(scope="module")
 def package(tmp_path_factory):
     """An operation's listing and dispatcher, with no table."""
 
     @functools.cache
-    def make(op, kind=Dispatcher):
+    def make(op):
         listing = Listing(space_of(op), {}, [80, 89, 90])
-        return listing, dispatcher_for(listing, tmp_path_factory.mktemp(op), kind)
+        return listing, dispatcher_for(listing, tmp_path_factory.mktemp(op))
 
     return make
 
 
 def chosen(package, op, at, gpu):
     listing, dispatcher = package(op)
-    folder = dispatcher.choose_invariant(dispatcher.signature.dense_call(**at), gpu)
+    folder = dispatcher.choose(dispatcher.op.dense_call(**at), gpu, INVARIANT)
     return listing.orders[str(folder.relative_to(dispatcher.kernels))].candidate
 
 
@@ -101,8 +86,8 @@ def test_decode_has_32_splits_or_all_that_the_bound_can_use_in_bounded_scratch(p
     _, dispatcher = package("mla_decode")
     for heads, q_len, batch, kv_len in itertools.product((5, 128), (1, 300), (1, 9, 70000), (60, 1000, 1 << 20)):
         at = shape_of("mla_decode", heads=heads, q_len=q_len, batch=batch, kv_len=kv_len, kv_dtype=kv_dtype)
-        piece = dispatcher.invariant_piece(dispatcher.signature.dense_call(**at), gpu)
-        plan, launches = load_plan(dispatcher.choose_invariant(piece, gpu)), {}
+        piece = dispatcher.invariant_piece(dispatcher.op.dense_call(**at), gpu)
+        plan, launches = load_plan(dispatcher.choose(piece, gpu, INVARIANT)), {}
         device = SimpleNamespace(launch=lambda entry, grid, to=launches, **_: to.update({entry: grid}))
         device.reports = {"too_long": 0}
         plan.bind(piece, gpu, device)
@@ -113,17 +98,25 @@ def test_decode_has_32_splits_or_all_that_the_bound_can_use_in_bounded_scratch(p
 
 @pytest.mark.parametrize("sizes", [{"heads": 16, "batch": 131}, {"heads": 53, "q_len": 40, "batch": 2}], ids=str)
 def test_a_large_decode_runs_in_pieces_within_scratch_bytes(package, monkeypatch, sizes):
-    _, dispatcher = package("mla_decode", OnTheCpu)
-    dispatcher.scratch, at = [], shape_of("mla_decode", **sizes, kv_len=4096, page_size=8)
+    """Each piece is launched from its real plan, and then its reference runs."""
+    (_, dispatcher), card, launch = package("mla_decode"), Recorder(), Program.launch
+    at = shape_of("mla_decode", **sizes, kv_len=4096, page_size=8)
     inputs = inputs_with(at, "cpu", [(41 + 5 * i) % 47 for i in range(at["batch"])])
-    function = functools.partial(decode.launcher(dispatcher), batch_invariant=True)
-    question = gate.Question(inputs, decode_problem.expected(inputs))
-    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    function = functools.partial(
+        function_of("mla_decode", {"mla_decode": dispatcher}, lambda _: card), batch_invariant=True
+    )
 
-    gate.verify(decode_problem, function, at, "cpu", question=question)
+    def launch_and_compute(program, c):
+        assert c.q.shape[:3] == (c.batch, c.q_len, c.heads) and c.rows == c.q_len * c.heads
+        launch(program, c)
+        program.host(decode, *(c[name] for name in (*c.op.tensors, *c.op.scalars, "causal", "kv_len")))
 
-    assert len(set(dispatcher.scratch)) == 2
-    assert max(dispatcher.scratch) <= dispatcher.scratch_bytes({**at, "batch_invariant": True}) <= 64 << 20
+    monkeypatch.setattr(Program, "launch", launch_and_compute)
+
+    gate.verify(decode_problem, function, at, "cpu", question=gate.Question(inputs, decode_problem.expected(inputs)))
+
+    assert len({grid for _, cubin, grid, *_ in card.launches if cubin.stem == "attend"}) == 2
+    assert max(card.allocations) <= dispatcher.scratch_bytes(at, batch_invariant=True) <= 64 << 20
 
 
 def test_the_search_offers_no_invariant_variant():
@@ -134,7 +127,7 @@ def test_the_search_offers_no_invariant_variant():
 
 def own_choice(folder, **file):
     listing = Listing(load_space(OP, [write_space(folder, file={"fallbacks": [], **file})]), {}, [90])
-    return dispatcher_for(listing, folder).choose_invariant(OP.signature.dense_call(**shape(8)), H100).name
+    return dispatcher_for(listing, folder).choose(OP.signature.dense_call(**shape(8)), H100, INVARIANT).name
 
 
 TINY_8 = {"variant": "tiny", "config": {"tile": 8}}

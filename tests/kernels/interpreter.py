@@ -121,6 +121,8 @@ class Portable(Dispatcher):
 class Interpreted:
     """Its attributes are the operations."""
 
+    __name__ = "autotune"  # as a package's, which holds its runtime
+
     def __init__(self, folder, candidate=None, ops=None):
         self.card = Interpreter(folder, ops)
         self.check_promises = self.card.reports.raise_any

@@ -7,7 +7,8 @@ from autotune.codegen.recipe import Entry, Recipe
 from autotune.measure import gate
 from autotune.measure.pinned import pinned
 from autotune.ops.problem import problem
-from autotune.runtime.launcher import Device, describe_gpu
+from autotune.runtime.launcher import card, describe_gpu
+from autotune.runtime.symbols import Trace
 from tests.kernels.sample import GENERATED, SPACE, covering
 from tests.samples import OP, shape
 
@@ -41,7 +42,15 @@ def kernels(request, builder):
 def late_copier(builder, threads=256):
     """A kernel that lets the next one start at once, and writes only after some cycles."""
     folder = builder.follow(Recipe("cuda", describe_gpu(0).arch, LATE_COPY, {}, [Entry("late_copy")])).result().folder
-    return Device(folder, 0).launch("late_copy", [1], threads)
+
+    def late_copy(*arguments):
+        trace, own = Trace(), card(0)
+        with own.current(folder):
+            own.launch(folder / "late_copy.cubin", [1], threads=threads).write(trace, own.current_stream(0), *arguments)
+        [run] = trace.compile("late_copy")()
+        run()
+
+    return late_copy
 
 
 def in_bf16(kernels):
@@ -95,7 +104,7 @@ def test_offsets_beyond_32_bits_reach_the_far_rows(kernels):
     x.copy_(whole_numbers(rows, 256))
     weight.copy_(whole_numbers(rows, 256))
     for name, kernel in in_bf16(kernels).items():
-        assert torch.equal(kernel(x, weight, out.fill_(torch.nan)), product(x, weight)), name
+        assert torch.equal(kernel(x, weight, out=out.fill_(torch.nan)), product(x, weight)), name
 
 
 @pytest.mark.parametrize(("late", "static_weight"), [("x", True), ("x", False), ("weight", False), ("out", True)])

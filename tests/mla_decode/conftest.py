@@ -1,19 +1,16 @@
 """`kernels` runs a test on the CPU reference, and on a sample of each variant's configs where there is a GPU."""
 
 import functools
-from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
 from autotune.measure.gate import Wrong
 from autotune.measure.pinned import pinned
-from autotune.runtime.dispatch import Dispatcher
 from autotune.runtime.launcher import describe_gpu
-from autotune.runtime.mla_decode.function import SIGNATURE, define
-from autotune.runtime.selection import Catalog
 from tests.mla_decode.known import counting
 from tests.mla_decode.sample import OP, SPACE, builds_for
+from tests.packages import untuned_package
 
 
 class Kernels(NamedTuple):
@@ -49,9 +46,8 @@ class Kernels(NamedTuple):
 
 
 @pytest.fixture(scope="session")
-def mla_decode():
-    """The public function of a package with no kernels, which is enough for CPU tensors."""
-    return define(Dispatcher(SIGNATURE, Catalog({}, {}), Path()))
+def mla_decode(builder):
+    return untuned_package(builder, [OP.name]).mla_decode
 
 
 @pytest.fixture(scope="session")

@@ -19,7 +19,8 @@ def shape(heads=16, q_len=1, batch=1, kv_len=1024, page_size=64, dtype="bf16", k
 def covering(name, gpu, kv_dtype):
     """The variant's fallbacks, then configs that a search would try, and then any that its constraints allow."""
     sizes = itertools.product((16, 20, 64, 128), (1, 32), (1024, 131072))
-    shapes = [shape(heads, 1, batch, kv_len, kv_dtype=kv_dtype) for heads, batch, kv_len in sizes]
+    form = next(form for form in OP.forms if form["kv_dtype"] == kv_dtype)
+    shapes = [shape(heads, 1, batch, kv_len, **form) for heads, batch, kv_len in sizes]
 
     def is_valid(candidate):
         return any(not SPACE.broken_constraint(candidate, one, gpu) for one in shapes)

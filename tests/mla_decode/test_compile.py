@@ -5,7 +5,6 @@ import re
 import pytest
 
 from autotune.ops import Scope
-from autotune.runtime.ops.mla_decode import OP
 from autotune.runtime.plans import load_plan
 from tests.mla_decode.sample import OP, SPACE, builds_for, shape
 from tests.samples import A100, H100, L4
@@ -33,7 +32,7 @@ def test_every_knob_value_compiles_within_its_shared_memory_and_scratch(builder,
             assert max(shared_bytes(kernel)) <= least_shared_bytes(candidate, form, gpu), candidate
         plan = load_plan(kernel.folder)
         for heads, q_len, batch in [(16, 1, 1), (128, 1, 256), (20, 4, 1000), (128, 512, 2), (1, 1, 70000), (16, 1, 0)]:
-            call = OP.dense_call(**shape(heads, q_len, batch, 1 << 20, **form))
+            call = OP.signature.dense_call(**shape(heads, q_len, batch, 1 << 20, **form))
             most = max(64 << 20, 2 * batch * call.rows * 1024)
             assert plan.broken_constraint(call, gpu) or plan.scratch_bytes(call, gpu) <= most, (candidate, call)
 

@@ -3,10 +3,9 @@
 import pytest
 import torch
 
-from autotune.runtime.mla_decode import checks
-from autotune.runtime.mla_decode.function import outputs_for
 from autotune.runtime.ops.mla_decode import OP
 from tests.mla_decode.known import counting
+from tests.plans import call_of
 
 BF16, FP8 = {"dtype": "bf16", "kv_dtype": "bf16"}, {"dtype": "bf16", "kv_dtype": "fp8"}
 BYTES = torch.zeros(5, 64, 576, dtype=torch.uint8)
@@ -41,7 +40,7 @@ def small(form=BF16):
         ({"seq_lens": zeros(3, dtype=torch.int32)}, ValueError, r"seq_lens must be \[2\]"),
         ({"softmax_scale": None}, TypeError, "softmax_scale must be a float"),
         *(({"softmax_scale": bad}, ValueError, "softmax_scale must be positive") for bad in (0, -1.0, torch.nan, 1e39)),
-        ({"kv_scale": 1.0}, ValueError, "kv_scale is only for an e4m3 cache"),
+        ({"kv_scale": 1.0}, ValueError, "kv_scale is only for 8-bit codes"),
         ({"kv_cache": BYTES}, ValueError, "needs kv_scale"),
         ({"kv_cache": BYTES, "kv_scale": 0.0}, ValueError, "kv_scale must be positive"),
         ({"kv_cache": BYTES, "kv_scale": torch.ones(2)}, ValueError, "kv_scale must hold one number"),
@@ -114,5 +113,6 @@ def test_it_compiles_as_one_graph_for_any_batch(mla_decode, kv_scale):
 
 def test_the_dense_call_is_that_of_contiguous_tensors():
     q, table = zeros(1, 3, 4, 576), zeros(1, 5, dtype=torch.int32)
-    call = checks.describe_call(q, q, BYTES, table, None, *outputs_for(q, None, None), True, 300)
+    given = {"seq_lens": table[0, :1], "softmax_scale": 1.0, "kv_scale": 1.0, "max_seq_len": 300}
+    call = call_of(OP.name, q=q, kv_cache=BYTES, block_table=table, **given)
     assert call == OP.dense_call(heads=4, q_len=3, batch=1, kv_len=300, kv_dtype="fp8")

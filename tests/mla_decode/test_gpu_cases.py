@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from autotune.codegen.functions import function_of
 from autotune.measure.pinned import Pinned, pinned
-from autotune.runtime.launcher import Device
-from autotune.runtime.mla_decode.function import define, launcher
+from autotune.runtime.launcher import Card
 from tests.kernels.test_gpu_kernels import late_copier
 from tests.mla_decode.sample import OP
 
@@ -97,16 +97,18 @@ def test_a_graph_follows_new_lengths_after_larger_calls_and_other_captures(gpu_k
             case.check(*result, name)
 
 
-class TooManyThreads(Device):
-    def launch(self, entry, **settings):
-        return super().launch(entry, **settings | {"threads": 2048})
+class TooManyThreads(Card):
+    def launch(self, cubin, grid, **settings):
+        return super().launch(cubin, grid, **settings | {"threads": 2048})
 
 
 def test_a_launch_that_fails_raises(gpu_kernels, heads):
     inputs = gpu_kernels.counting([5], heads=heads).inputs
     for name in gpu_kernels.taking(inputs):
         with pytest.raises(RuntimeError, match="failed with CUDA_ERROR"):
-            launcher(Pinned(OP.name, gpu_kernels.folders[name], TooManyThreads))(**inputs)
+            function_of(OP.name, {OP.name: Pinned(OP.name, gpu_kernels.folders[name])}, lambda _: TooManyThreads(0))(
+                **inputs
+            )
 
 
 def test_the_public_function_never_waits_for_the_gpu(gpu_kernels):
@@ -114,7 +116,7 @@ def test_the_public_function_never_waits_for_the_gpu(gpu_kernels):
     if "kv_scale" in case.inputs:
         case = case.changed(kv_scale=torch.tensor(case.inputs["kv_scale"], device="cuda"))
     name = next(iter(gpu_kernels.taking(case.inputs)))
-    mla_decode = define(Pinned(OP.name, gpu_kernels.folders[name]))
+    mla_decode = pinned(OP.name, gpu_kernels.folders[name])
     torch.cuda.set_sync_debug_mode("error")
     try:
         result = mla_decode(**case.inputs)

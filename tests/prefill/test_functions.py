@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from autotune.runtime.mla_prefill.checks import describe_call
 from autotune.runtime.selection import NotTunedError
+from tests.plans import call_of
 from tests.prefill.cases import offsets
 from tests.sparse.test_functions import DEVICES
 
@@ -88,7 +88,7 @@ def wide(*shape, dtype=torch.bfloat16):
         ({"cu_seqlens_q": offsets([5, -1])}, ValueError, "cu_seqlens_q that fall"),
         ({"max_seqlen_q": torch.tensor(5)}, TypeError, "max_seqlen_q must be an int"),
         ({"softmax_scale": 0.0}, ValueError, "softmax_scale must be positive"),
-        ({"k_scale": 1.0}, ValueError, "k_scale is only for e4m3"),
+        ({"k_scale": 1.0}, ValueError, "k_scale is only for 8-bit codes"),
         (arguments(dtype=E4M3) | {"q_scale": 1.0, "k_scale": 1.0}, ValueError, "needs v_scale"),
         (
             arguments(dtype=E4M3) | dict.fromkeys(["q_scale", "k_scale", "v_scale"], torch.ones(3)),
@@ -111,11 +111,12 @@ def test_the_output_may_not_take_the_queries_place(kernels):
 
 def test_other_head_sizes_have_a_reference_and_no_kernel(kernels):
     q, cu = torch.ones(2, 1, 96, dtype=torch.float16), offsets([2])
-    out, lse = kernels.mla_prefill(q, q, 3 * q[..., :8], cu, cu, max_seqlen_q=2, softmax_scale=1.0)
+    given = {"q": q, "k": q, "v": 3 * q[..., :8], "cu_seqlens_q": cu, "cu_seqlens_k": cu}
+    given |= {"max_seqlen_q": 2, "softmax_scale": 1.0}
 
-    assert out.eq(3).all()
-    with pytest.raises(NotTunedError, match="192/128 and 256/256, but q and v have 96/8"):
-        describe_call(q, q, None, q[..., :8], cu, (None,) * 3, out, lse, 2, True)
+    assert kernels.mla_prefill(**given)[0].eq(3).all()
+    with pytest.raises(NotTunedError, match=r"head_dim=192,v_head_dim=128 and .* but .* head_dim=96,v_head_dim=8"):
+        call_of("mla_prefill", **given)
 
 
 def test_merge_states_refuses_mismatched_parts_and_partly_shared_outputs(kernels):

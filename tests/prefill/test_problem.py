@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 from autotune.measure import gate
 from autotune.ops import Scope
 from autotune.ops.mla_prefill.lengths import timed_lengths
-from autotune.runtime.mla_prefill.checks import describe_call
-from autotune.runtime.ops.mla_prefill import OP
 from tests.covering import space_of
+from tests.plans import call_of
 from tests.prefill.cases import PROBLEM
 from tests.samples import assert_refused
 
@@ -54,8 +53,7 @@ def test_sizes_that_do_not_go_together_are_refused(cli, sizes, phrase):
 @pytest.mark.parametrize("form", OP.forms)
 def test_the_timed_call_is_the_one_that_the_search_assumes(form):
     inputs, outputs = PROBLEM.timing_inputs(SHAPE | form, "cpu", 0), PROBLEM.outputs(SHAPE | form, "cpu")
-    tensors = inputs["q"], inputs["k"], None, inputs["v"], inputs["cu_seqlens_q"]
-    assert describe_call(*tensors, (None,) * 3, *outputs.values(), 200, True) == OP.dense_call(**SHAPE, **form)
+    assert call_of(OP.name, **inputs, **outputs) == OP.signature.dense_call(**SHAPE, **form)
 
 
 FAULTS = {

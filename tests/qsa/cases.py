@@ -159,7 +159,7 @@ def each_of_many_requests_is_found(kernels, device, dtype):
 
 @case
 def any_head_size_and_ratio_selects_the_best_in_chunks_of_any_size(kernels, device, dtype):
-    chunks = import_module(f"{kernels.__name__}.runtime.qsa_select.chunks")
+    chunks = import_module(f"{kernels.__name__}.runtime.ops.qsa_select")
     for heads, width, pairs, ratio in [(4, 128, 32, 4), (4, 256, 32, 2), (16, 256, 64, 5), (19, 22, 3, 1)]:
         state, counts = (
             State(device, dtype, 3, 70, width=width, pairs=pairs, ratio=ratio, own_tables=ratio == 2),

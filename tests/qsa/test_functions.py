@@ -1,12 +1,17 @@
 """The public functions on CPU tensors: bad arguments, torch.compile and scratch."""
 
-from importlib import import_module
 
 import numpy as np
 import pytest
 import torch
 
+from autotune.codegen.functions import function_of
+from autotune.runtime.function import scratch_bytes
+from autotune.runtime.selection import UntunedWarning
+from autotune.tables.catalog import Listing
 from tests.cache.cases import ints
+from tests.covering import space_of
+from tests.plans import Recorder, dispatcher_for
 from tests.qsa.state import State
 
 OPS = ("qsa_compress", "qsa_scores", "qsa_select")
@@ -33,7 +38,7 @@ SHARED = [
     ({"norm_weight": bf16(16).half()}, TypeError, "norm_weight must be torch.bfloat16 or torch.float32"),
     ({"norm_weight": bf16(16).to("meta")}, ValueError, "norm_weight must be on the CPU or a CUDA device"),
     ({"cos": bf16(20, 4)}, TypeError, "cos must be torch.float32"),
-    ({"cos": torch.ones(3, 20, 4)}, ValueError, r"cos must be \[2, positions, rot/2\]"),
+    ({"cos": torch.ones(3, 20, 4)}, ValueError, r"cos must be \[2, positions, pairs\]"),
     ({"sin": torch.ones(19, 4)}, ValueError, r"sin must be \[20, 4\]"),
     ({"sin": torch.ones(4, 20).T}, ValueError, "the last dimension of sin must be contiguous"),
     ({"cos": torch.ones(20, 16), "sin": torch.ones(20, 16)}, ValueError, "cos has 16 angles a position"),
@@ -45,14 +50,14 @@ SHARED = [
 KEYS, COUNTS = bf16(2, 5, 16), ints("cpu", 0, 1, 3)
 OWN = [
     ("qsa_compress", {"raw_k": torch.zeros(3, 16)}, TypeError, "raw_k must be torch.bfloat16 or torch.float16"),
-    ("qsa_compress", {"raw_k": bf16(3, 512)}, ValueError, "raw_k must have .* 1 to 256 channels"),
+    ("qsa_compress", {"raw_k": bf16(3, 512)}, ValueError, "head_dim must be from 1 to 256, but it is 512 in raw_k"),
     ("qsa_compress", {"recent_keys": bf16(2, 2, 16)}, ValueError, "recent_keys holds 2 keys .* Give it 3 slots"),
     ("qsa_compress", {"recent_keys": bf16(3, 16).expand(2, 3, 16)}, ValueError, "the rows of recent_keys overlap"),
     ("qsa_compress", {"block_keys": KEYS, "recent_keys": KEYS[:, :3]}, ValueError, "recent_keys shares memory with"),
     ("qsa_scores", {"out": torch.zeros(3, 4)}, ValueError, r"out must be \[3, 5\]"),
     ("qsa_scores", {"ends": COUNTS, "lengths": COUNTS}, ValueError, "lengths shares memory with ends"),
     ("qsa_select", {"q": bf16(3, 32)}, ValueError, "q must have 3 dimensions"),
-    ("qsa_select", {"q": bf16(3, 0, 16)}, ValueError, "q must have .* at least one head"),
+    ("qsa_select", {"q": bf16(3, 0, 16)}, ValueError, "heads must be at least 1, but it is 0 in q"),
     ("qsa_select", {"budget": 10}, ValueError, "budget must be a multiple of ratio"),
     ("qsa_select", {"max_seq_len": -1}, ValueError, "max_seq_len must not be negative"),
     ("qsa_select", {"out": torch.zeros(3, 2048).int()}, ValueError, r"out must be \[3, 2051\]"),
@@ -106,15 +111,16 @@ def test_one_compiled_graph_serves_every_number_of_tokens(kernels):
     state.require_right_blocks()
 
 
-def test_scratch_bytes_covers_what_a_call_allocates(kernels, monkeypatch):
-    function, taken = import_module(f"{kernels.__name__}.runtime.qsa_select.function"), []
-    allocate, state = function.buffers_for, State("cpu", torch.bfloat16, 1, 100)
-    monkeypatch.setattr(function, "buffers_for", lambda *sizes: taken.append(allocate(*sizes)) or taken[-1])
+def test_scratch_bytes_covers_what_a_call_allocates(tmp_path):
+    ops, card, state = ("qsa_select", "qsa_scores", "topk_indices"), Recorder(), State("cpu", torch.bfloat16, 1, 100)
+    dispatchers = {op: dispatcher_for(Listing(space_of(op), {}, [90]), tmp_path) for op in ops}
+    select = function_of("qsa_select", dispatchers, lambda _: card)
 
-    kernels.qsa_select(bf16(37, 4, 128), state.block_keys, *state.packing([37]), **state.options, budget=40)
+    with pytest.warns(UntunedWarning):
+        select(bf16(37, 4, 128), state.block_keys, *state.packing([37]), **state.options, budget=40)
 
-    bound = kernels.scratch_bytes("qsa_select", tokens=37, kv_len=400, budget=40, dtype=torch.bfloat16)
-    assert 37 * 100 * 4 < sum(buffer.nbytes for buffer in taken[0]) <= bound
+    shape = {"tokens": 37, "kv_len": 400, "budget": 40, "dtype": torch.bfloat16}
+    assert 37 * 100 * 4 < sum(card.allocations) <= scratch_bytes(dispatchers, "qsa_select", shape)
 
 
 @pytest.mark.parametrize(

@@ -126,7 +126,7 @@ GOOD = {
     [
         ("indexer_logits", {"q": zeros(2, 3, 64, dtype=E4M3)}, r"q must be \[tokens, heads, 128\]"),
         ("indexer_logits", {"q": zeros(2, 3, 128)}, "q must be torch.float8_e4m3fn or"),
-        ("indexer_logits", {"q": zeros(2, 0, 128, dtype=E4M3)}, "q must have at least one head"),
+        ("indexer_logits", {"q": zeros(2, 0, 128, dtype=E4M3)}, "heads must be at least 1, but it is 0 in q"),
         ("indexer_logits", {"k_scale": zeros(4, 1)}, "k_scale must have 1 dimension"),
         ("indexer_logits", {"ends": TWO.long()}, "ends must be torch.int32"),
         ("indexer_logits", {"out": zeros(2, 5)}, r"out must be \[2, 4\]"),
@@ -141,7 +141,7 @@ GOOD = {
         ("topk_indices", {"seq_ids": TWO}, "Pass block_table too"),
         ("topk_indices", {"block_table": TWO[None]}, "Pass seq_ids"),
         ("topk_indices", {"k": 1, "out": TWO[:, None]}, "out shares memory with ends"),
-        ("sparse_mla", {"kv": zeros(8, 576, dtype=E4M3)}, "so it must be 656 wide"),
+        ("sparse_mla", {"kv": zeros(8, 576, dtype=E4M3)}, "kv is 576 wide, in e4m3 .* or 656 wide"),
         ("sparse_mla", {"kv": KV.half()}, "kv must be torch.bfloat16"),
         ("sparse_mla", {"indices": TWO[None]}, r"indices must be \[2, k\]"),
         ("sparse_mla", {"q": [KV]}, "q must be a torch.Tensor, or a pair"),
