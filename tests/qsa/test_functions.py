@@ -1,6 +1,5 @@
 """The public functions on CPU tensors: bad arguments, torch.compile and scratch."""
 
-
 import numpy as np
 import pytest
 import torch
