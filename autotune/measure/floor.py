@@ -1,8 +1,8 @@
 """The time that no kernel can beat: only reading the largest input, or the tensor cores at their top clock."""
 
 import functools
-from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,15 +28,15 @@ def reader(folder: Path) -> Function:
     own = card(0)
 
     @functools.cache
-    def bound(vectors: int) -> Callable[[int, int], None]:
+    def bind(vectors: int) -> Any:
         trace, grid = Trace(), [max(1, -(-vectors // VECTORS_PER_BLOCK))]
         with own.current(folder):
             launch = own.launch(folder / "read.cubin", grid, threads=THREADS)
         launch.write(trace, trace.parameter(), trace.parameter(), vectors, 0)
-        run: Callable[[int, int], None] = (trace.compile("read")() or ())[0]
-        return run
+        return trace.compile("read")()
 
     def read(source: Tensor) -> None:
-        bound(source.nbytes // 16)(own.current_stream(0), source.data_ptr())
+        bound = bind(source.nbytes // 16)
+        bound[0](bound, own.current_stream(0), source.data_ptr())
 
     return read

@@ -1,5 +1,6 @@
-"""Remembers the code that traces have written, and the result for each set of numbers."""
+"""Keeps the code that traces have written, and finds that which fits a call's numbers."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -10,12 +11,14 @@ MAX_REMEMBERED, MAX_CODES = 4096, 256
 Write = Callable[[Trace, list[Number]], Sequence[Any]]  # traces one call, and gives what is bound besides its run
 
 
-def remember(known: dict[Any, Any], key: Hashable, value: Any) -> Any:
-    """Ever new keys take bounded memory."""
-    if len(known) >= MAX_REMEMBERED:
-        known.clear()
-    known[key] = value
-    return value
+class Memo(OrderedDict[Any, Any]):
+    """Ever new keys take bounded memory, and no call has to free much of it."""
+
+    def remember(self, key: Hashable, value: Any) -> Any:
+        if len(self) >= MAX_REMEMBERED:
+            self.popitem(last=False)
+        self[key] = value
+        return value
 
 
 class Binder:
@@ -26,16 +29,16 @@ class Binder:
         self._label, self._codes = label, list[Code]()
         self._steady = dict(enumerate(first or ()))
 
-    def find(self, numbers: Sequence[int | None]) -> Bound | None:
-        """The code that last fitted is tried first."""
+    def bind(self, write: Write, *numbers: Any) -> Bound:
+        """The code that last fitted is tried first. If none does, `write` traces the call."""
         for i, code in enumerate(self._codes):
             if bound := code(*numbers):
                 if i:
                     self._codes.insert(0, self._codes.pop(i))
                 return bound
-        return None
+        return self._trace(numbers, write)
 
-    def trace(self, numbers: Sequence[Any], write: Write) -> Bound:
+    def _trace(self, numbers: Sequence[Any], write: Write) -> Bound:
         steady, trace = {i: value for i, value in self._steady.items() if numbers[i] == value}, Trace()
         symbols: list[Number] = [trace.number(value) for value in numbers]
         for i, value in steady.items():

@@ -9,10 +9,10 @@ from .declare import Described, Op
 from .dispatch import Dispatcher
 from .library import register
 from .program import Program
-from .replay import Key, OpenCard, Replayer, Run, open_card
+from .replay import Key, OpenCard, Replayer, open_card
 from .scalars import checked_size
 from .signature import Shape
-from .symbols import Number
+from .symbols import Bound, Number
 from .tensors import DTYPE_NAMES, DTYPES, keep_apart, require_own_memory, require_tensor, view_of
 
 
@@ -23,7 +23,7 @@ class Function(Replayer):
         super().__init__(name, dispatchers, cards)
         self.op = dispatchers[name].op.front or dispatchers[name].op
 
-    def bind_slots(self, key: Key | None, *arguments: Any) -> Run:
+    def bind_slots(self, key: Key | None, *arguments: Any) -> Bound:
         """There is no key if an argument is not a tensor."""
         require_tensors(self.op, arguments)
         assert key

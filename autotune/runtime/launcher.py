@@ -6,7 +6,7 @@ import functools
 import itertools
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from ctypes import c_void_p
+from ctypes import byref, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -110,10 +110,8 @@ class Launch:
         trace.do(pack, buffer, 0, *self._geometry, stream, *attributes, *(arguments[i] for i in changing))
         if self.may_not_fit:
             trace.write("if {0} not in {1}: {2}({0})", stream, self._roomy_streams, self._require_room)
-        handles = buffer, c_void_p(int(self._function)), pointers, None
-        trace.write(
-            "if status := {}({}, {}, {}, {}): {}(status, {})", libcuda().cuLaunchKernelEx, *handles, self._fail, stream
-        )
+        start = libcuda().cuLaunchKernelEx, byref(buffer), c_void_p.from_param(int(self._function)), byref(pointers)
+        trace.write("if status := {}({}, {}, {}, None): {}(status, {})", *start, self._fail, stream)
 
     def _codes(self, arguments: Sequence[Any]) -> list[str]:
         """Checks the arguments against the cubin."""
@@ -137,9 +135,7 @@ class Launch:
         struct.pack_into("Q", config, STREAM_AT, 0)  # the stream itself may be capturing, so ask its context
         clusters = ctypes.c_int()
         with inside(checked(cu.cuStreamGetCtx(stream), "finding a stream's context")):
-            status = libcuda().cuOccupancyMaxActiveClusters(
-                ctypes.byref(clusters), c_void_p(int(self._function)), config
-            )
+            status = libcuda().cuOccupancyMaxActiveClusters(byref(clusters), c_void_p(int(self._function)), config)
         if status != cu.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE:
             checked_status(status, "fitting a cluster")
         if status or not clusters.value:
@@ -157,6 +153,7 @@ class Card:
         self.index, self.gpu, self.has_others = index, describe_gpu(index), torch.cuda.device_count() > 1
         self.current_stream = torch._C._cuda_getCurrentRawStream
         self.empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]  # as Inductor does
+        self.tensor_map = functools.partial(TensorMap, self.gpu.arch)
         self.multiplier = functools.partial(cublas.multiplier, index)
         self.reports = REPORTS.get(index) or REPORTS.setdefault(index, _pinned_reports(index))
 
@@ -189,11 +186,6 @@ class Card:
 
     def launch(self, cubin: Path, grid: Sequence[Number], **geometry: Any) -> Launch:
         return Launch(cubin, self.index, grid, **geometry)
-
-    def tensor_map(self, trace: Trace, address: Symbol, itemsize: int, *layout: Any) -> Symbol:
-        *sizes, swizzle = layout
-        encode = trace.early(TensorMap(self.gpu.arch, itemsize, len(sizes[0]), swizzle).of_layout, *sizes)
-        return trace.derive("{}({})", [encode, address], b"")
 
 
 card = functools.cache(Card)

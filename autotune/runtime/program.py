@@ -57,8 +57,7 @@ class Program:
     def result(self, dtype: str, shape: Sequence[Number]) -> View:
         """A tensor of its own, for the caller."""
         view, empty = View.dense(dtype, shape), self.card.empty if self.card else _empty
-        sizes = (self.trace.derive("{}", [part], part) for part in (view.shape, view.stride))
-        view.memory.tensor = self.trace.late(empty, *sizes, DTYPES[dtype])
+        view.memory.tensor = self.trace.late(empty, view.shape, view.stride, DTYPES[dtype])
         view.memory.address = self.trace.derive("{}.data_ptr()", [view.memory.tensor])
         return view
 
@@ -114,7 +113,7 @@ class Program:
 
         def write() -> None:
             addresses = (view.address for view in (scratch, *present))
-            self.trace.do(bound[0], self._stream, *addresses, *scalars.values())
+            self.trace.do(bound[0], bound, self._stream, *addresses, *scalars.values())
 
         self._entries.append(Entry(write, [scratch, *present]))
 

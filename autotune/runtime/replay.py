@@ -3,22 +3,21 @@
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .binder import Binder, remember
+from .binder import Binder, Memo
 from .dispatch import Dispatcher
 from .program import Program, Sites
 from .promises import Promise
-from .symbols import Number, Trace
+from .symbols import Bound, Number, Trace
 
 if TYPE_CHECKING:
     from .launcher import Card
 
-Run = Callable[..., Any]
 # All that a program depends on but numbers, and then the numbers: shapes, strides and sizes.
 Key = tuple[Any, tuple[Sequence[int | None], ...]]
 OpenCard = Callable[[torch.device], "Card | None"]
@@ -44,23 +43,21 @@ class Replayer(threading.local):
     """A bound launch owns its argument buffer, so each thread has its own."""
 
     def __init__(self, label: str, dispatchers: Mapping[str, Dispatcher], cards: OpenCard = open_card) -> None:
-        self.runs: dict[Key, Run] = {}
+        self.runs = Memo()  # a Bound by Key
         self._label, self.dispatchers, self._cards = label, dispatchers, cards
-        self._binders: dict[Hashable, Binder] = {}
+        self._binders = Memo()
         self._sites: Sites = {}
 
     def bind(
         self, key: Key, device: torch.device, promises: Sequence[Promise],
         write: Callable[[Program, Iterator[Number]], None],
-    ) -> Run:  # fmt: skip
+    ) -> Bound:  # fmt: skip
         """`write` traces the call, and runs only if no earlier trace fits. It gets the key's numbers."""
         structure, numbers = (key[0], *map(len, key[1])), [*itertools.chain(*key[1])]
-        binder = self._binders.get(structure) or remember(self._binders, structure, Binder(self._label, numbers))
-        run: Run = (
-            binder.find(numbers) or binder.trace(numbers, functools.partial(self._trace, device, promises, write))
-        )[0]
-        remember(self.runs, key, run)
-        return run
+        binder = self._binders.get(structure) or self._binders.remember(structure, Binder(self._label, numbers))
+        bound: Bound = binder.bind(functools.partial(self._trace, device, promises, write), *numbers)
+        self.runs.remember(key, bound)
+        return bound
 
     def _trace(
         self, device: torch.device, promises: Sequence[Promise], write: Callable[[Program, Iterator[Number]], None],
@@ -69,5 +66,5 @@ class Replayer(threading.local):
         card = self._cards(device)
         write(Program(trace, self.dispatchers, card, self._sites, promises), iter(numbers))
         if card and card.has_others:
-            trace.wrap(card.on_this)
+            trace.wrapper = card.on_this
         return ()

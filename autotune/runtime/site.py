@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .binder import Binder, remember
+from .binder import MAX_REMEMBERED, Binder
 from .dispatch import Dispatcher, Wishes
 from .plans import Unfit, load_plan
 from .symbols import Bound, Number, Symbol, Trace
@@ -38,16 +38,10 @@ class Site(NamedTuple):
     wishes: Wishes
 
     def binder(self, unfit: Mapping[Path, str] = {}) -> Callable[..., Bound]:
-        """From the fields that differ to `run(stream, scratch, *addresses, *scalars)` and the bytes of that scratch."""
-        binder, known = Binder(self.dispatcher.op.name), dict[tuple[int, ...], Bound]()
-        write = functools.partial(self._write, dict(unfit))
+        """From the fields that differ to `run(bound, stream, scratch, *addresses, *scalars)`, and scratch's size."""
+        return functools.partial(Binder(self.dispatcher.op.name).bind, functools.partial(self._write, unfit))
 
-        def bind(*numbers: int) -> Bound:
-            return known.get(numbers) or remember(known, numbers, binder.find(numbers) or binder.trace(numbers, write))
-
-        return bind
-
-    def _write(self, unfit: dict[Path, str], trace: Trace, numbers: list[Number]) -> list[Number]:
+    def _write(self, unfit: Mapping[Path, str], trace: Trace, numbers: list[Number]) -> list[Number]:
         op, fields = self.dispatcher.op, iter(numbers)
         call = self.call._make(next(fields) if value is None else value for value in self.call)
         stream, scratch = trace.parameter(), trace.parameter()
@@ -67,24 +61,21 @@ class Site(NamedTuple):
                     unfit[folder] = reason.needs
             run(*tensors, *scalars)
         if device.may_not_fit and self.dispatcher.catalog.fallbacks and not self.wishes.batch_invariant:
-            trace.wrap(functools.partial(self._or_else, folder, unfit, functools.cache(self._fallback)), tuple(numbers))
+            trace.wrapper = functools.partial(self._or_else, folder, unfit)
+            return [device.scratch_bytes, tuple(numbers)]
         return [device.scratch_bytes]
 
-    def _fallback(self, *unfit: tuple[Path, str]) -> Callable[..., Bound]:
-        return self.binder(dict(unfit))
-
-    def _or_else(
-        self, folder: Path, unfit: Mapping[Path, str], fallback: Callable[..., Any], run: Any, numbers: Sequence[int]
-    ) -> Callable[..., None]:
+    def _or_else(self, folder: Path, unfit: Mapping[Path, str], run: Callable[..., None]) -> Callable[..., None]:
         """A call is bound once, but may run on any stream."""
+        fallback = functools.cache(lambda needs: self.binder({**unfit, folder: needs}))
 
-        def run_where_it_fits(stream: int, scratch: int, *arguments: float) -> None:
+        def run_where_it_fits(bound: Bound, stream: int, scratch: int, *arguments: float) -> None:
             try:
-                run(stream, scratch, *arguments)
+                run(bound, stream, scratch, *arguments)
             except Unfit as reason:
-                other, size = fallback(*unfit.items(), (folder, reason.needs))(*numbers)
-                own = self.card.scratch(size)
-                other(stream, own.data_ptr(), *arguments)
+                other = fallback(reason.needs)(*bound[2])
+                own = self.card.scratch(other[1])
+                other[0](other, stream, own.data_ptr(), *arguments)
 
         return run_where_it_fits
 
@@ -105,7 +96,7 @@ class Device:
             raise Unfit(f"{self._op.name} has no library call", "a library that does this")
         product = self._op.vendor(self._call)
         self._card.require_multipliable(product)
-        multiply = self._trace.early(self._card.multiplier, *product)
+        multiply = self._trace.early(functools.lru_cache(MAX_REMEMBERED)(self._card.multiplier), *product)
         return lambda *tensors: self._trace.do(multiply, self._stream, *(tensor.address for tensor in tensors))
 
     def launch(self, entry: str, grid: Sequence[Number], **geometry: Any) -> Callable[..., None]:
@@ -114,11 +105,9 @@ class Device:
         return functools.partial(launch.write, self._trace, self._stream)
 
     def tensor_map(self, shape: list[Number], strides: list[Number], box: list[Number], swizzle: int) -> Any:
-        def encoded(tensor: Pointer) -> Symbol:
-            layout = tensor.itemsize, tuple(shape), tuple(strides), tuple(box), swizzle
-            return self._card.tensor_map(self._trace, tensor.address, *layout)
-
-        return encoded
+        return lambda tensor: self._card.tensor_map(tensor.itemsize, shape, strides, box, swizzle).write(
+            self._trace, tensor.address
+        )
 
     def scratch(self, shape: Sequence[Number], dtype: str) -> Pointer:
         start = padded(self.scratch_bytes)

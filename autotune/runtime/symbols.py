@@ -11,7 +11,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 Number = Any  # an int, or a Symbol that stands for one
-Bound = tuple[Any, ...]  # a `run`, and whatever else its trace has worked out from the numbers
+# A `run`, the facts that its trace gives, and what the run needs of the numbers. Call it as bound[0](bound, ...).
+# It is no closure, because a server binds at every step, and their cells would keep the garbage collector busy.
+Bound = tuple[Any, ...]
 Code = Callable[..., Bound | None]
 
 
@@ -22,7 +24,7 @@ class Line(NamedTuple):
 
 
 class Trace:
-    """Writes `bind(numbers)`, which gives a closure `run(parameters)`. What depends on a parameter is *late*."""
+    """Writes `bind(numbers)`, which gives a Bound, and `run(bound, parameters)`. What needs a parameter is *late*."""
 
     def __init__(self) -> None:
         self._numbers: list[str] = []
@@ -31,7 +33,7 @@ class Trace:
         self._late: list[Line] = []
         self._known: dict[str, Symbol] = {}
         self._constants: dict[str, Any] = {}
-        self._run: tuple[Any, ...] = ("{}", Symbol(self, "run", None))
+        self.wrapper: Callable[[Any], Any] = lambda run: run
 
     def number(self, value: int) -> "Symbol":
         self._numbers.append(f"n{len(self._numbers)}")
@@ -65,10 +67,6 @@ class Trace:
         """A statement of the run."""
         self._late.append(Line(form.format(*map(self._source, operands))))
 
-    def wrap(self, wrapper: Callable[..., Any], *arguments: Any) -> None:
-        """What is bound is then `wrapper(run, *arguments)`."""
-        self._run = _call([self, *arguments]), wrapper, self._run[1], *arguments
-
     def guard(self, form: str, *operands: Any) -> None:
         if _is_late(operands):
             raise TypeError("a trace cannot look at an address or a scale, which differ from run to run")
@@ -78,19 +76,23 @@ class Trace:
 
     def compile(self, label: str, *facts: Any) -> Code:
         """Guards come as early as they can, so that code which does not fit says so quickly."""
-        form, *operands = self._run
-        last = Line(f"return {form.format(*map(self._source, operands))}, *{self._source(facts)}")
-        kept = _needed([*self._early, *self._late, last], lambda line: not line.target)
+        given = [Line(self._source(fact)) for fact in facts]
+        kept = _needed([*self._early, *self._late, *given], lambda line: not line.target)
         guarding = _needed(self._early, lambda line: line.is_guard)
         early = sorted((line for line in self._early if id(line) in kept), key=lambda line: id(line) not in guarding)
+        late = [line.text for line in self._late if id(line) in kept]
+        used = set(re.findall(r"\b[nv]\d+", "\n".join(late)))
+        held = [name for name in (*self._numbers, *(line.target for line in early)) if name in used]
         lines = [
             f"def bind({', '.join(self._numbers)}):",
             *(f" {line.text}" for line in early),
-            f" def run({', '.join(self._parameters)}):",
-            *(f"  {line.text}" for line in [*self._late, Line("pass")] if id(line) in kept or not line.target),
-            f" {last.text}",
+            f" return {', '.join(['run', *(line.text for line in given), *held])},",
+            f"def run({', '.join(['bound', *self._parameters])}):",
+            f" {', '.join(['_'] * (1 + len(facts)) + held)}, = bound" if held else " pass",
+            *(f" {text}" for text in late),
         ]
         exec(compile("\n".join(lines), f"<{label}>", "exec"), self._constants)
+        self._constants["run"] = self.wrapper(self._constants["run"])
         bind: Code = self._constants["bind"]
         return bind
 

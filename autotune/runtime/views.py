@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from .symbols import Number, Symbol, cdiv, either
+from .symbols import Number, Symbol, either
 
 ALIGNMENT = 16  # bytes; what vector loads and TMA need
 BUFFER_ALIGNMENT = 512  # bytes; that of torch's allocator, and of each part of a program's one allocation
@@ -139,7 +139,7 @@ class View:
 
 
 def padded(size: Number) -> Number:
-    return cdiv(size, BUFFER_ALIGNMENT) * BUFFER_ALIGNMENT
+    return (size + (BUFFER_ALIGNMENT - 1)) // BUFFER_ALIGNMENT * BUFFER_ALIGNMENT
 
 
 def dense_strides(shape: Sequence[Number]) -> tuple[Number, ...]:

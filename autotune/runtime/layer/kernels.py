@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..binder import Memo
 from ..dispatch import Dispatcher
 from ..program import Program
 from ..replay import OpenCard, Replayer, open_card
@@ -14,6 +15,7 @@ from ..scalars import checked_scale, checked_size
 from ..selection import NotTunedError
 from ..symbols import Number
 from ..tensors import ACTIVATIONS, require_own_memory, require_tensor, view_of
+from ..views import ALIGNMENT
 from . import SPARSE_OPERATIONS, dense, sparse
 from .config import Sparse
 from .indexer import IndexWeights
@@ -37,7 +39,7 @@ class Kernels(Replayer):
         self, dispatchers: Mapping[str, Dispatcher], catalog: LayerCatalog, cards: OpenCard = open_card
     ) -> None:
         super().__init__("MLALayer", dispatchers, cards)
-        self.catalog = catalog
+        self.catalog, self._layers, self._layouts = catalog, Memo(), dict[Any, int]()
 
     def require_sparse(self) -> None:
         if not self.dispatchers.keys() >= set(SPARSE_OPERATIONS):
@@ -53,31 +55,44 @@ class Kernels(Replayer):
         """`weights`, `tensors` and `sizes` are those that WEIGHTS, TENSORS and SIZES name."""
         for size in sizes:
             if type(size) is not int and size is not None:
-                sizes = tuple(
-                    None if n is None else checked_size(name, n) for name, n in zip(SIZES, sizes, strict=True)
-                )
+                sizes = tuple(n if n is None else checked_size(name, n) for name, n in zip(SIZES, sizes, strict=True))
+        structure = [self._number_of(shape, role, weights), form, batch_invariant, kv_factor is None]
+        numbers: list[Any] = []
         try:
-            structure = (
-                shape, role, form, batch_invariant, kv_factor is None, *[size is None for size in sizes],
-                *[t is None or (type(t), t.dtype, t.device, t.data_ptr() % 16) for t in tensors],
-                *[w is None or (type(w), w.dtype, w.device, w.data_ptr() % 16, w.shape, w.stride()) for w in weights],
-            )  # fmt: skip
-            key = structure, (*[part for t in tensors if t is not None for part in (t.shape, t.stride())], sizes)
+            for tensor in tensors:
+                if tensor is None:
+                    structure.append(None)
+                else:
+                    structure += type(tensor), tensor.dtype, tensor.device, tensor.data_ptr() % ALIGNMENT
+                    numbers += tensor.shape, tensor.stride()
         except AttributeError:
             require_tensors(tensors)
-            raise
-        if not (run := self.runs.get(key)):
-            require_tensors(tensors)
-            checked_size("max_seqlen_q", sizes[0])
-            write = functools.partial(self._write, shape, role, weights, tensors, kv_factor, form, batch_invariant)
-            run = self.bind(key, tensors[0].device, PROMISES, write)
-        out: Tensor = run(kv_factor, *tensors, *weights)
+        key = (*structure, sizes[0] is None, sizes[1] is None, sizes[2] is None, sizes[3] is None), (*numbers, sizes)
+        if not (bound := self.runs.get(key)):
+            write = functools.partial(
+                self._write, shape, role, weights, tensors, kv_factor, sizes, form, batch_invariant
+            )
+            bound = self.bind(key, weights[0].device, PROMISES, write)
+        out: Tensor = bound[0](bound, kv_factor, *tensors, *weights)
         return out
+
+    def _number_of(self, shape: Shape, role: Sparse | None, weights: Sequence[Any]) -> Any:
+        """It is the same for layers whose weights are laid out alike. An address tells the device and the alignment."""
+        key = shape, role, *[w is None or (w.data_ptr(), w.dtype, w.shape, w.stride()) for w in weights]
+        if (number := self._layers.get(key)) is None:
+            layouts = [
+                w is None or (type(w), w.dtype, w.device, w.data_ptr() % ALIGNMENT, w.shape, w.stride())
+                for w in weights
+            ]
+            number = self._layers.remember(key, self._layouts.setdefault((shape, role, *layouts), len(self._layouts)))
+        return number
 
     def _write(
         self, shape: Shape, role: Sparse | None, weights: Sequence[Any], tensors: Sequence[Any], kv_factor: Any,
-        form: Any, batch_invariant: bool, program: Program, numbers: Iterator[Number],
+        sizes: tuple[Any, ...], form: Any, batch_invariant: bool, program: Program, numbers: Iterator[Number],
     ) -> None:  # fmt: skip
+        require_tensors(tensors)
+        checked_size("max_seqlen_q", sizes[0])
         trace, held = program.trace, dict(zip(WEIGHTS, weights, strict=False))
         device, dtype, factor = held["kv_b"].device, Weights._make(weights[:12]).wide_kv_b.dtype, trace.parameter()
         if dtype not in ACTIVATIONS:
