@@ -1,21 +1,48 @@
 """The layer's own kernels against their references. Each case runs in the interpreter and on a GPU."""
 
-import functools
+from collections import namedtuple
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from autotune.runtime.layer_prepare import function as layer_prepare
-from autotune.runtime.reference.layer import prepare
+from autotune.codegen.functions import function_of
+from autotune.ops import operation
+from autotune.runtime.dispatch import Dispatcher
+from autotune.runtime.layer import GLUE, SPARSE_GLUE
 from autotune.runtime.layer.schedule import Schedule
-from autotune.runtime.layer_prepare.tensors import Inputs
 from autotune.runtime.layer.weights import fixed_point
-from autotune.runtime.layer_rows.function import reference
+from autotune.runtime.replay import open_card
+from autotune.runtime.selection import Catalog
+
+Inputs = namedtuple("Inputs", "qkv q_norm kv_norm frequencies kv_cache block_table cu_seqlens seq_lens")
 
 FREQUENCIES = [1e4 ** (-pair / 32) for pair in range(32)]
-EPS, FACTOR, HEADS = 0.01, 1.25, (5, 128)
+EPS, FACTOR, HEADS_WIDTH = 0.01, 1.25, 5 * 128
 # Among them are sequences with no new token, and ones that are shorter than their new tokens or just fit the bound.
 COUNTS, LENGTHS, BOUND = [3, 0, 1, 2, 2, 4, 1], [9, 5, 1, 0, 1, 20, -3], 20
+
+
+def glue_of(package=None):
+    """The functions that a package does not export. With none, they serve only the CPU."""
+    own = {name: (Catalog({}, {}), Path()) for name in (*GLUE, *SPARSE_GLUE)}
+    if package:
+        own |= {name: (one.catalog, one.kernels) for name, one in package._DISPATCHERS.items() if name in own}
+    dispatchers = {name: Dispatcher(operation(name).signature, *parts) for name, parts in own.items()}
+    return SimpleNamespace(**{name: function_of(name, dispatchers, open_card) for name in own})
+
+
+REFERENCES = glue_of()
+
+
+def by_name(op, results):
+    return SimpleNamespace(**dict(zip(operation(op).signature.results, results, strict=True)))
+
+
+def prepare(kernels, inputs, schedule, **options):
+    options = dict(eps=EPS, rope_factor=FACTOR, heads_width=HEADS_WIDTH) | schedule._asdict() | options
+    return by_name("layer_prepare", kernels.layer_prepare(**inputs._asdict(), **options))
 
 
 def inputs_for(counts, lengths, dtype, *, q_rank=40, kv_dtype=None, page_size=3, width=7):
@@ -45,9 +72,8 @@ def assert_near(ours, theirs, share=0.01):
 def compare(kernels, device, inputs, schedule, interleaved=True, kv_scale=None):
     (ours, our_cache), (theirs, their_cache) = copied(inputs, device), copied(inputs, "cpu")
     scale = kv_scale.to(device) if torch.is_tensor(kv_scale) else kv_scale
-    found = kernels.layer_prepare(ours, schedule, HEADS, interleaved, EPS, FACTOR, scale)
-    wanted = layer_prepare.outputs_for(theirs, schedule, HEADS)
-    prepare(theirs, wanted, schedule, interleaved, None, EPS, FACTOR, float(kv_scale or 1))
+    found = prepare(kernels, ours, schedule, interleaved=interleaved, kv_scale=scale)
+    wanted = prepare(REFERENCES, theirs, schedule, interleaved=interleaved, kv_scale=kv_scale)
 
     assert_near(ours.qkv, theirs.qkv)
     assert_near(our_cache, their_cache)
@@ -56,7 +82,8 @@ def compare(kernels, device, inputs, schedule, interleaved=True, kv_scale=None):
         assert found.spans.flatten(1)[:, :-1].tolist() == wanted.spans.flatten(1)[:, :-1].tolist()
         assert not found.heads[[0, 1, -2, -1]].any()
     else:
-        assert [tensor.tolist() for tensor in found[1:]] == [tensor.tolist() for tensor in wanted[1:]]
+        for name in ("sources", "lengths", "places"):
+            assert getattr(found, name).tolist() == getattr(wanted, name).tolist(), name
 
 
 def each_form_of_an_awkward_batch(kernels, device, dtype):
@@ -85,9 +112,9 @@ def more_sequences_than_one_step_plans(kernels, device, dtype):
 def the_farthest_position_has_exact_angles(kernels, device, dtype):
     """In float32, the product of a position and a frequency would be off by whole turns."""
     inputs, _ = copied(inputs_for([1], [2**31 - 1], dtype, q_rank=0), device)
-    cache = inputs.kv_cache[:1, :1].expand(1, 2**30, 576)
-    inputs = inputs._replace(kv_cache=cache, block_table=inputs.block_table.new_zeros(1, 2))
-    turns = kernels.layer_prepare(inputs, Schedule(2**31 - 1, 1), HEADS, True, EPS, 1.0, None).turns
+    cache = inputs.kv_cache.new_zeros(1, 2**12, 576)
+    inputs = inputs._replace(kv_cache=cache, block_table=inputs.block_table.new_zeros(1, 2**19))
+    turns = prepare(kernels, inputs, Schedule(2**31 - 1, 1), rope_factor=1.0).turns
     angles = (2**31 - 2) * torch.tensor(FREQUENCIES, dtype=torch.float64)
     torch.testing.assert_close(turns[2].cpu(), torch.cat([angles.cos(), angles.sin()]).float(), rtol=0, atol=2e-6)
 
@@ -95,9 +122,7 @@ def the_farthest_position_has_exact_angles(kernels, device, dtype):
 def a_norm_that_was_replaced_by_a_narrower_one_is_refused(kernels, device, dtype):
     inputs, _ = copied(inputs_for([1], [1], dtype), device)
     with pytest.raises(TypeError, match=r"kv_norm must be torch\.float32"):
-        kernels.layer_prepare(
-            inputs._replace(kv_norm=inputs.kv_norm.to(dtype)), Schedule(1, 1), HEADS, True, 1, 1, None
-        )
+        prepare(kernels, inputs._replace(kv_norm=inputs.kv_norm.to(dtype)), Schedule(1, 1))
 
 
 def rows_are_moved_and_turned(kernels, device, dtype):
@@ -108,17 +133,17 @@ def rows_are_moved_and_turned(kernels, device, dtype):
         (328, picks, angles, True), (128, picks, None, True),
     ]:  # fmt: skip
         theirs = torch.randn(3, 64 + 20 * width).to(dtype)
-        ours, heads = theirs.to(device, copy=True), functools.partial(_heads, width)
-        moved = (None if tensor is None else tensor.to(device) for tensor in (sources, turns))
-        found = kernels.layer_rows(heads(ours), *moved, interleaved)
-        wanted = heads(theirs) if sources is None else theirs.new_empty((4, 20, width))
-        reference(interleaved, heads(theirs), sources, turns, wanted)
+        ours, options = theirs.to(device, copy=True), (width, sources, turns, interleaved)
+        found, wanted = _moved(kernels, ours, *options), _moved(REFERENCES, theirs, *options)
         assert_near(found, wanted)
         assert_near(ours, theirs)
 
 
-def _heads(width, product):
-    return product[:, 64:].unflatten(1, (20, width))
+def _moved(kernels, product, width, sources, turns, interleaved):
+    x = product[:, 64:].unflatten(1, (20, width))
+    sources, turns = (None if tensor is None else tensor.to(x.device) for tensor in (sources, turns))
+    out = x if sources is None else None
+    return kernels.layer_rows(x, sources=sources, turns=turns, interleaved=interleaved, out=out)
 
 
 CASES = [

@@ -2,20 +2,9 @@
 
 import torch
 
-from autotune.runtime.reference.codes import E4M3, unpacked_rows
-from autotune.runtime.layer_index.function import describe_call, outputs_for
-from autotune.runtime.reference.layer_index import index
-from autotune.runtime.layer_index.tensors import Inputs
-from autotune.runtime.layer_prepare import function as layer_prepare
-from autotune.runtime.reference.layer import prepare
 from autotune.runtime.layer.schedule import Schedule
-from tests.layer.glue import BOUND, COUNTS, EPS, FACTOR, HEADS, LENGTHS, assert_near, copied, inputs_for
-
-
-def prepared(inputs, schedule):
-    plan = layer_prepare.outputs_for(inputs, schedule, HEADS)
-    prepare(inputs, plan, schedule, True, None, EPS, FACTOR, 1.0)
-    return plan
+from autotune.runtime.reference.codes import E4M3, unpacked_rows
+from tests.layer.glue import BOUND, COUNTS, LENGTHS, REFERENCES, assert_near, by_name, copied, inputs_for, prepare
 
 
 def assert_same_codes(ours, theirs):
@@ -27,24 +16,24 @@ def assert_same_codes(ours, theirs):
 
 def compare(kernels, device, dense, schedule, span, *, heads=3, interleaved=False, ue8m0=False):
     dense, _ = copied(dense, "cpu")
-    plan, (tokens, _), page_size = prepared(dense, schedule), dense.qkv.shape, dense.kv_cache.shape[1]
+    plan, (tokens, _), page_size = prepare(REFERENCES, dense, schedule), dense.qkv.shape, dense.kv_cache.shape[1]
     q, kw = (torch.randn(tokens, width).add(0.5).to(dense.qkv.dtype) for width in (heads * 128, 128 + heads))
-    inputs = Inputs(
-        q, kw, torch.randn(2, 128), plan.turns, plan.places, plan.lengths, dense.cu_seqlens, dense.block_table
+    planned = plan.turns, plan.places, plan.lengths, dense.cu_seqlens, dense.block_table
+    inputs = q.unflatten(1, (heads, 128)), kw, torch.randn(2, 128), *planned
+    options = dict(
+        q_len=schedule.q_len, kv_len=schedule.kv_len, page_size=page_size, interleaved=interleaved, ue8m0=ue8m0
     )
-    options = schedule.q_len, schedule.kv_len, page_size, interleaved, ue8m0
-    wanted = outputs_for(inputs, call := describe_call(inputs, *options))
-    index(call, inputs, wanted, (heads * 128) ** -0.5)
-    found = kernels.layer_index([tensor.to(device) for tensor in inputs], *options)
-    found = found._make(tensor.cpu() for tensor in found)
+    wanted = by_name("layer_index", REFERENCES.layer_index(*inputs, **options))
+    found = kernels.layer_index(*(tensor.to(device) for tensor in inputs), **options)
+    found = by_name("layer_index", [tensor.cpu() for tensor in found])
 
-    assert call.span == span
+    assert wanted.ends.shape[1] == span
     for name in ("slots", "rows", "group_lengths", "ends", "seq_ids"):
         assert getattr(found, name).tolist() == getattr(wanted, name).tolist(), name
-    used = torch.arange(call.table_width) * page_size < wanted.group_lengths[:, None]
+    used = torch.arange(wanted.group_table.shape[1]) * page_size < wanted.group_lengths[:, None]
     assert torch.equal(found.group_table[used], wanted.group_table[used])
     assert_near(found.keys[wanted.slots >= 0], wanted.keys[wanted.slots >= 0])
-    assert_same_codes(found.codes[wanted.ends > 0], wanted.codes[wanted.ends > 0])
+    assert_same_codes(*(one.codes.view(torch.uint8)[wanted.ends > 0] for one in (found, wanted)))
     torch.testing.assert_close(found.weights[wanted.ends > 0], wanted.weights[wanted.ends > 0], rtol=1e-5, atol=0)
 
 
@@ -66,8 +55,8 @@ def the_layer_writes_656_byte_rows(kernels, device, dtype):
     inputs, schedule = inputs_for([2, 1], [7, 1], dtype), Schedule(BOUND, 2)
     pools = [torch.full((len(inputs.kv_cache), 4, 672), 3, dtype=torch.uint8, device=on) for on in (device, "cpu")]
     ours, theirs = (copied(inputs, pool.device)[0]._replace(kv_cache=pool[:, 1:, 16:]) for pool in pools)
-    kernels.layer_prepare(ours, schedule, HEADS, True, EPS, FACTOR, None)
-    prepared(theirs, schedule)
+    prepare(kernels, ours, schedule)
+    prepare(REFERENCES, theirs, schedule)
     found, wanted = ours.kv_cache.cpu(), theirs.kv_cache
     assert int((wanted != 3).any(-1).sum()) == 3 and (pools[0][:, 0] == 3).all() and (pools[0][..., :16] == 3).all()
     assert_same_codes(found[..., :512], wanted[..., :512])

@@ -6,6 +6,7 @@ import torch
 from autotune.runtime.layer.schedule import CHUNK_BYTES, Options, Shape, schedule_for
 from tests.layer.models import checkpoint, config_of, quantized
 from tests.layer.serving import FORMS, FP16_ERROR, Server, error, requests_for
+from tests.layer.spies import intercept
 
 CONFIG = config_of("deepseek-v3", num_attention_heads=2)
 WEIGHTS = checkpoint(CONFIG)
@@ -60,11 +61,11 @@ def test_the_bounds_decide_how_many_rows_are_expanded(kernels, layer, monkeypatc
     for one in (server, expected):
         one.step(layer, steps[0])
 
-    def gather_mla(*arguments, out, **keywords):
+    def gather(real, out, **others):
         seen.append(len(out))
-        return kernels.gather_mla(*arguments, out=out.fill_(torch.nan), **keywords)
+        real(out=out.fill_(torch.nan), **others)
 
-    monkeypatch.setattr(kernels.MLALayer, "kernels", layer.kernels._replace(gather_mla=gather_mla))
+    intercept(monkeypatch, kernels, "caches.gather", gather)
     ours = server.serve(layer, steps[1:], form="expanded", max_seq_len=70, **options)
     assert seen == rows and error(ours, expected.serve(layer, steps[1:], form="absorbed")) < FP16_ERROR
 

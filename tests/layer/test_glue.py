@@ -7,7 +7,7 @@ from autotune.ops import operation
 from autotune.runtime.layer import GLUE, SPARSE_GLUE
 from autotune.spaces.space import load_space
 from tests.layer import index_glue
-from tests.layer.glue import CASES
+from tests.layer.glue import CASES, glue_of
 from tests.layer.interpreted import run_case
 
 
@@ -31,4 +31,4 @@ def test_every_form_compiles_without_spills(builder):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("case", CASES)
 def test_on_a_gpu(kernels, case, dtype):
-    case(kernels.MLALayer.kernels, "cuda", dtype)
+    case(glue_of(kernels), "cuda", dtype)

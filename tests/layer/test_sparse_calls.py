@@ -12,6 +12,7 @@ from autotune.workloads.models import deploy
 from tests.layer.models import FP8, checkpoint, config_of, quantized
 from tests.layer.serving import FP16_ERROR, Server, error, requests_for
 from tests.layer.sparse_serving import SparseServer, shared_layer, shared_share, sparse_config, without_indexer
+from tests.layer.spies import intercept
 from tests.layer.test_calls import NAMES
 
 TOP_K = 6
@@ -80,17 +81,17 @@ def test_with_room_for_every_key_it_is_the_dense_layer(load):
 def test_a_long_prefill_is_scored_and_attended_in_parts_of_bounded_size(kernels, layer, monkeypatch):
     whole, limit, seen = Server(REQUESTS).serve(layer, STEPS), 3 * 4096, {"logits": [], "heads": []}
 
-    def paged_indexer_logits(*arguments, out, **keywords):
-        seen["logits"].append(out.untyped_storage().nbytes())
-        return kernels.paged_indexer_logits(*arguments, out=out, **keywords)
+    def score(real, out, **others):
+        seen["logits"].append(out.nbytes)
+        real(out=out, **others)
 
-    def sparse_mla(q, *arguments, **keywords):
-        seen["heads"].append(2 * q[0].nbytes)
-        return kernels.sparse_mla(q, *arguments, **keywords)
+    def attend(real, q, **others):
+        seen["heads"].append(2 * q.nbytes)
+        real(q=q, **others)
 
-    spies = layer.sparse_kernels._replace(paged_indexer_logits=paged_indexer_logits, sparse_mla=sparse_mla)
-    monkeypatch.setattr(kernels.MLALayer, "sparse_kernels", spies)
-    monkeypatch.setattr(importlib.import_module(f"{kernels.__name__}.runtime.layer.sparse_step"), "CHUNK_BYTES", limit)
+    intercept(monkeypatch, kernels, "indexer.paged_logits", score)
+    intercept(monkeypatch, kernels, "sparse.attend", attend)
+    monkeypatch.setattr(importlib.import_module(f"{kernels.__name__}.runtime.layer.sparse"), "CHUNK_BYTES", limit)
     server = Server(REQUESTS)
     server.table = server.table.repeat(1, 4)  # it addresses 192 positions, so 16 rows of logits reach the limit
     assert error(server.serve(layer, STEPS), whole) < FP16_ERROR

@@ -1,11 +1,11 @@
 """The sparse layer on a GPU: its own kernels, against the CPU, and in graphs."""
 
 import copy
-from types import SimpleNamespace
 
 import pytest
 import torch
 
+from tests.layer.glue import glue_of
 from tests.layer.index_glue import CASES
 from tests.layer.models import FP8, checkpoint, quantized
 from tests.layer.serving import E4M3_ERROR, FP16_ERROR, Server, error, requests_for
@@ -32,8 +32,7 @@ def layers_of(kernels, name="deepseek-v3.2", heads=16, dtype=torch.float16, fp8=
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("case", CASES)
 def test_the_glue(kernels, case, dtype):
-    own = kernels.MLALayer
-    case(SimpleNamespace(**own.kernels._asdict(), **own.sparse_kernels._asdict()), "cuda", dtype)
+    case(glue_of(kernels), "cuda", dtype)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from autotune.runtime.layer.config import read_config
 from autotune.workloads.models import presets, read_model
 from tests.layer.models import FP8, ROPES, checkpoint, config_of, quantized, yarn
 from tests.layer.serving import E4M3_ERROR, FORMS, FP16_ERROR, STEPS, Server, error, requests_for
+from tests.layer.spies import intercept
 
 transformers = pytest.importorskip("transformers")
 
@@ -109,14 +110,14 @@ def test_fp8_weights_match_on_each_rank(kernels, monkeypatch, name, changes, nam
         terms = ([Server(requests).serve(layer, STEPS, **form).float() for layer in ranks] for form in forms)
         return max(error(sum(outputs), theirs) for outputs in terms)
 
-    def unrounded(x, weight, scale, *, ue8m0, **_):
+    def unrounded(_real, x, weight, weight_scale, ue8m0, out, **_):
         assert ue8m0 == ("lite" in name)
-        blocks = torch.kron(scale, torch.ones(128, 128))[: weight.shape[0], : weight.shape[1]]
-        return (x.float() @ (weight.view(torch.float8_e4m3fn).float() * blocks).T).to(x.dtype)
+        blocks = torch.kron(weight_scale, torch.ones(128, 128))[: weight.shape[0], : weight.shape[1]]
+        out.copy_(x.float() @ (weight.view(torch.float8_e4m3fn).float() * blocks).T)
 
     assert worst(tp=2) < E4M3_ERROR
     # Rounded activations would hide a small fault in the weights.
-    monkeypatch.setattr(kernels.MLALayer, "kernels", kernels.MLALayer.kernels._replace(fp8_block_gemm=unrounded))
+    intercept(monkeypatch, kernels, "products.fp8_gemm", unrounded)
     assert worst(tp=4) < FP16_ERROR
 
 

@@ -11,19 +11,17 @@ from autotune.measure.pinned import pinned
 from autotune.ops.layer_step import OPERATION
 from autotune.ops.layer_step.steps import step_shapes
 from autotune.ops.problem import problem
-from autotune.runtime.reference.layer import turned
 from autotune.runtime.formats import MLA
-from autotune.runtime.reference.products import reference as fp8_product
 from autotune.runtime.launcher import describe_gpu
-from autotune.runtime.layer.signature import FUSES, STEPS
-from autotune.runtime.layer_prepare.function import outputs_for
-from autotune.runtime.reference.layer import prepare
 from autotune.runtime.layer.schedule import Schedule
-from autotune.runtime.layer_prepare.tensors import Inputs
-from autotune.runtime.mla_decode.function import reference as attention
+from autotune.runtime.layer.signature import FUSES, STEPS
+from autotune.runtime.reference.decode import decode
+from autotune.runtime.reference.layer import turned
+from autotune.runtime.reference.products import fp8_gemm
 from autotune.runtime.selection import Gpu
 from autotune.workloads.models import deploy
 from tests.covering import space_of
+from tests.layer.glue import REFERENCES, Inputs, prepare
 
 H100 = Gpu("H100", 90, 132, 232448)
 # Between them they have every model's sizes, each dtype, each tile of tokens and both schedules.
@@ -49,19 +47,18 @@ def sampled(case, step, gpu):
     return space, shape, offered[:1] + offered[1:][-1:]
 
 
-def queries_in_torch(x, key, weight, weight_scale, w_uk, q, lengths, places, settings, kv_scale, slip=None, **given):
+def queries_in_torch(x, key, weight, weight_scale, w_uk, q, lengths, places, kv_len, ue8m0, slip=None, **given):
     """It rounds wherever a kernel does."""
-    inputs, schedule = Inputs(torch.cat([x, key], 1), **given), Schedule(settings.kv_len, 1)
-    plan, scale = outputs_for(inputs, schedule, (0, 0)), None if kv_scale is None else torch.tensor(float(kv_scale))
-    prepare(inputs, plan, schedule, settings.interleaved, scale, settings.eps, settings.rope_factor, 1.0)
-    normed, (heads, nope, _) = inputs.qkv[:, :-MLA.width], w_uk.shape
+    inputs = Inputs(torch.cat([x, key], 1), *map(given.pop, Inputs._fields[1:]))
+    plan = prepare(REFERENCES, inputs, Schedule(kv_len, 1), **given)
+    normed, (heads, nope, _) = inputs.qkv[:, : -MLA.width], w_uk.shape
     product = (normed.float() @ weight.float().T).to(x.dtype)
     if weight_scale is not None:
-        fp8_product(settings.ue8m0, normed, weight, weight_scale, None, product)
+        fp8_gemm(normed, weight, weight_scale, None, ue8m0, product)
     if slip == "channel":
         product[:, -MLA.rope - 1] = 0
     q_nope, q_rope = product[:, -heads * (nope + MLA.rope) :].view(len(x), heads, -1).split([nope, MLA.rope], 2)
-    rope = turned(q_rope, plan.turns[:, None], settings.interleaved != (slip == "pairs"))
+    rope = turned(q_rope, plan.turns[:, None], given["interleaved"] != (slip == "pairs"))
     q[:, 0] = torch.cat([torch.einsum("thp,hpc->thc", q_nope.float(), w_uk.float()), rope], 2)[plan.sources]
     lengths[:], places[:] = plan.lengths, plan.places
 
@@ -70,11 +67,11 @@ def attend_in_torch(q, q_rope, kv_cache, block_table, seq_lens, cu_seqlens, w_uv
     attended, lse = q.new_empty((*q.shape[:3], MLA.latent)), torch.empty(q.shape[:3])
     scales = given["softmax_scale"], float(given.get("kv_scale", 1))
     lengths = seq_lens - int(slip == "key")
-    attention(True, given["max_seq_len"], q, q_rope, kv_cache, block_table, lengths, None, attended, lse, *scales)
+    decode(q, q_rope, kv_cache, block_table, lengths, None, attended, lse, *scales, True, given["max_seq_len"])
     served = cu_seqlens.diff() > 0
     if slip != "padding":
         out.zero_()
-    out[cu_seqlens[:-1][served]] = torch.einsum("bhc,hcv->bhv", attended[served, 0].float(), w_uv.float()).to(out.dtype)
+    out[cu_seqlens[:-1][served]] = torch.einsum("bhc,hvc->bhv", attended[served, 0].float(), w_uv.float()).to(out.dtype)
 
 
 @pytest.mark.parametrize("case", ["v3-fp8", "glm", "lite"])

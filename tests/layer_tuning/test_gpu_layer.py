@@ -51,8 +51,7 @@ def kernel_for(builder, shape, step, gpu):
 
 def arranged(package, shape, folders):
     """Calls a layer of the package under a table whose one row names those kernels."""
-    kernels_of = importlib.import_module(f"{package.__name__}.runtime.layer.kernels").kernels_of
-    kernels = kernels_of(package._DISPATCHERS, one_row(shape, folders))
+    kernels = type(package.MLALayer.kernels)(package._DISPATCHERS, one_row(shape, folders))
 
     def call(layer, *tensors, **options):
         layer.kernels = kernels
@@ -79,8 +78,8 @@ def test_a_graph_of_the_fused_layer_gives_the_same_outputs_and_cache(builder, pa
     hidden, cache, table, offsets, lengths = copy.deepcopy(plain).arguments((0, 0, 0, 0), after=ROWS)
     tensors = {"hidden": hidden, "kv_cache": cache, "block_table": table, "cu_seqlens": offsets, "seq_lens": lengths}
     launcher, launched = importlib.import_module(f"{package.__name__}.runtime.launcher").Launch, set()
-    launch = launcher.__call__
-    monkeypatch.setattr(launcher, "__call__", lambda self, *values: (launched.add(self._name), launch(self, *values)))
+    write = launcher.write
+    monkeypatch.setattr(launcher, "write", lambda self, *values: (launched.add(self._name), write(self, *values)))
     fused(**tensors)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         out = fused(**tensors)

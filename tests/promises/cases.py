@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import pytest
 import torch
 
-from autotune.runtime.tensors import DTYPES
 from autotune.runtime.reference.codes import E4M3
+from autotune.runtime.tensors import DTYPES
 
 BAD_OFFSETS = ([0, 60, 40, 100], [50, 10, 10, 10], [-1, 30, 60, 100], [0, 30, 60, 101], [0, 2**31 - 1, -(2**31), 100])
 

@@ -1,7 +1,6 @@
 """The layer's promises: on the CPU, in the interpreter, and on a GPU with and without its fused kernels."""
 
 import functools
-from pathlib import Path
 
 import pytest
 import torch
@@ -43,10 +42,10 @@ def test_in_a_package(kernels, scene, device):
 
 
 @pytest.mark.parametrize(("turn", "scene"), list(enumerate(SCENES)))
-def test_in_the_interpreter(kernels, process, tmp_path, turn, scene):
+def test_in_the_interpreter(process, tmp_path, turn, scene):
     """It is slow, so each scene has the bad page, and they take turns at what voids a whole call."""
     for case in (CASES[4], CASES[[3, 0, 5, 1, 2, 0][turn]]):
-        process.call(120, run_layer_case, case, Path(kernels.__file__).parent, *SCENES[scene], tmp_path)
+        process.call(120, run_layer_case, case, *SCENES[scene], tmp_path)
 
 
 @pytest.mark.gpu

@@ -10,9 +10,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autotune.runtime.dispatch import MAX_LAYOUTS, Memo
+from autotune.runtime.function import scratch_bytes
 from autotune.runtime.plans import load_plan
-from autotune.runtime.ops.qkv_a_gemm import Call
 from autotune.runtime.selection import Gpu, UntunedWarning
 from autotune.spaces.space import load_space
 from autotune.tables.catalog import Listing
@@ -48,7 +47,9 @@ def calls(draw):
     n, k = draw(st.sampled_from(KEYS) | st.sampled_from(KEYS) | st.tuples(st.integers(1, 9999), st.integers(1, 9999)))
     strides = [width + draw(st.sampled_from([0, 0, 0, 8, 4096, 2**32, 1])) for width in (k, k, n)]
     aligned = draw(st.sampled_from([True, True, False])) and all(size % 8 == 0 for size in (n, k, *strides))
-    return Call(m, n, k, draw(st.sampled_from(["bf16", "fp16"])), *strides, aligned, draw(st.booleans()))
+    call = OP.signature.dense_call(**shape(m, n, k, draw(st.sampled_from(["bf16", "fp16"]))))
+    strided = dict(zip(("x_stride", "weight_stride", "out_stride"), strides, strict=True))
+    return call._replace(**strided, aligned=aligned, static_weight=draw(st.booleans()))
 
 
 @pytest.mark.filterwarnings("ignore::autotune.runtime.selection.UntunedWarning")
@@ -104,9 +105,9 @@ def test_an_untuned_key_warns_once_whatever_the_batch(tiny):
 
 
 def test_scratch_is_that_of_the_calls_own_row(tiny):
-    assert tiny.scratch_bytes({"m": 5, "n": 2112, "k": 7168}) == 4 * 16 * 5 * 2112
-    assert tiny.scratch_bytes(shape(5, dtype=torch.float16)) == 4 * 16 * 5 * 2112
-    assert [tiny.scratch_bytes(at) for at in (shape(0), shape(9), shape(5, k=64))] == [0, 0, 0]
+    assert scratch_bytes({OP.name: tiny}, OP.name, {"m": 5, "n": 2112, "k": 7168}) == 4 * 16 * 5 * 2112
+    assert scratch_bytes({OP.name: tiny}, OP.name, shape(5, dtype=torch.float16)) == 4 * 16 * 5 * 2112
+    assert [scratch_bytes({OP.name: tiny}, OP.name, at) for at in (shape(0), shape(9), shape(5, k=64))] == [0, 0, 0]
 
 
 @pytest.mark.parametrize(
@@ -122,11 +123,4 @@ def test_scratch_is_that_of_the_calls_own_row(tiny):
 )
 def test_scratch_bytes_names_a_bad_size(tiny, given_shape, error, message):
     with pytest.raises(error, match=message):
-        tiny.scratch_bytes(given_shape)
-
-
-def test_ever_new_layouts_take_bounded_memory():
-    memo = Memo()
-    for layout in range(3 * MAX_LAYOUTS):
-        memo.remember(layout, print)
-    assert layout in memo.runs and len(memo.runs) <= MAX_LAYOUTS
+        scratch_bytes({OP.name: tiny}, OP.name, given_shape)

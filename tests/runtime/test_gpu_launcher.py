@@ -14,10 +14,10 @@ from autotune.emit.cached import cached_package, import_package
 from autotune.measure import on_gpu
 from autotune.runtime import launcher
 from autotune.runtime.driver import checked
-from autotune.runtime.tensor_map import TensorMap
 from autotune.spaces.space import load_space
 from autotune.tables.catalog import Listing
 from autotune.tables.store import Results
+from tests.runtime.test_launcher import encoder
 from tests.samples import LAUNCH, OP, row, write_results, write_space
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:qkv_a_gemm at")]
@@ -104,10 +104,13 @@ def test_preload_loads_every_shipped_kernel_and_each_has_the_parameters_of_its_c
 def test_the_driver_encodes_a_tensor_map_and_refuses_a_misaligned_tensor():
     if (arch := launcher.describe_gpu(0).arch) < 90:
         pytest.skip("TMA needs sm_90")
-    tensor, encode = torch.zeros(9, 64, device="cuda").half(), TensorMap(arch, [8, 64], [64], [8, 64], 128)
-    assert len({encode(tensor), encode(tensor[1:])}) == 2
+    tensor, encode = (
+        torch.zeros(9, 64, device="cuda").half(),
+        encoder(arch, 8, lambda rows: ([rows, 64], [64], [8, 64])),
+    )
+    assert len({encode(tensor.data_ptr()), encode(tensor[1:].data_ptr()), encode(tensor.data_ptr(), 9)}) == 3
     with pytest.raises(RuntimeError, match="CUDA_ERROR_INVALID_VALUE"):
-        encode(tensor[:, 1:])
+        encode(tensor[:, 1:].data_ptr())
 
 
 def test_nvidia_smi_knows_the_card_and_its_driver():
