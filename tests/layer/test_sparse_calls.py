@@ -133,7 +133,7 @@ def test_one_traced_operator_serves_prefill_and_decode(load, layer, names):
 @pytest.mark.parametrize(
     ("options", "kind", "message"),
     [
-        ({"kv_cache": torch.zeros(5, 16, 576).byte()}, ValueError, "Give a sparse layer rows of 656 bytes"),
+        ({"kv_cache": torch.zeros(5, 16, 576).byte()}, ValueError, "kv_cache is 576 wide.* 656 wide"),
         ({"kv_cache": torch.zeros(5, 16, 576).bfloat16()}, TypeError, "kv_cache must be torch.float16"),
         ({"kv_scale": 1.0}, ValueError, "kv_scale is for a dense layer"),
         ({"form": "expanded"}, ValueError, "always attends absorbed"),
