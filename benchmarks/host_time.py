@@ -22,7 +22,7 @@ from autotune.measure import layer_problem
 from autotune.ops import operation
 from autotune.ops.problem import problem, timing_inputs
 from autotune.runtime.launcher import describe_gpu
-from autotune.workloads.layer import LayerCall
+from autotune.workloads.layer import LayerCall, with_heads
 from autotune.workloads.models import deploy
 
 Call = Callable[[], object]
@@ -89,7 +89,7 @@ def print_functions(kernels: Any) -> None:
 def print_layers(kernels: Any) -> None:
     lines = []
     for weights in ("bf16", "fp8"):
-        own = deploy("deepseek-v3", 8, "bf16", weights)
+        own = with_heads(deploy("deepseek-v3", 1, "bf16", weights), 16)
         layer = kernels.MLALayer.from_state_dict(layer_problem.config(own), layer_problem.checkpoint(own, "cuda"))
         for batch, q_len, kv_len in LAYER_SIZES:
             inputs = dict(layer_problem.inputs(LayerCall("", own, batch, q_len, kv_len), "cuda"))

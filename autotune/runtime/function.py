@@ -32,15 +32,14 @@ class Function(Replayer):
     def _write(self, arguments: tuple[Any, ...], program: Program, numbers: Iterator[Number]) -> None:
         op, trace, values, views = self.op, program.trace, dict[str, Any](), {}
         for slot, given in zip(op.slots, arguments, strict=True):
-            parameter = trace.parameter() if slot.kind in ("Tensor", "float") else None
+            late = [trace.parameter() for _ in range({"Tensor": 2, "float": 1}.get(slot.kind, 0))]
             if slot.kind == "bool" or (given is None and slot.optional):
                 values[slot.name] = bool(given) if slot.kind == "bool" else None
             elif slot.kind == "float":
-                values[slot.name] = trace.late(slot.check, slot.label or slot.name, parameter)
-                trace.write("{}", values[slot.name])
+                values[slot.name] = program.checked(slot.check, slot.label or slot.name, *late)
             elif slot.kind == "Tensor":
                 require_own_memory(slot.label or slot.name, given, arguments[0].device)
-                values[slot.name] = views[slot.name] = view_of(given, parameter, numbers)
+                values[slot.name] = views[slot.name] = view_of(given, late[0], late[1], numbers)
         values |= {slot.name: next(numbers) for slot in op.slots if slot.kind == "SymInt"}
         c = Described(op, values)
         c.check_inputs()

@@ -51,6 +51,11 @@ class Program:
             trace.do(card.reports.raise_any)
             self._stream = trace.late(card.current_stream, card.index)
 
+    def checked(self, check: Callable[[str, Any], float], name: str, given: Symbol) -> Symbol:
+        """A float that each run checks, whether or not a kernel takes it."""
+        self.trace.write("{}", value := self.trace.late(check, name, given))
+        return value
+
     def temporary(self, dtype: str, shape: Sequence[Number]) -> View:
         return View.dense(dtype, shape)
 
@@ -147,6 +152,7 @@ class Program:
         if not isinstance(view, View):
             return view
         memory = view.memory
+        assert not view.cast, "only a kernel takes a cast"
         if memory.tensor is None:
             whole, start = self._arena, self._starts[memory] // view.itemsize
             return self.trace.late(window, whole, DTYPES[view.dtype], view.shape, view.stride, start + view.offset)

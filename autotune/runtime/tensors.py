@@ -43,13 +43,13 @@ def pair_parts(name: str, value: Any) -> tuple[Tensor, Tensor]:
     raise TypeError(f"{name} must be a torch.Tensor, or a pair of them with the RoPE channels apart, not {found}")
 
 
-def view_of(tensor: Tensor, parameter: Number = None, numbers: Iterator[Number] | None = None) -> View:
-    """`parameter` stands for it in a run. `numbers` has its shape and then its strides, unless those never change."""
-    memory = Memory(DTYPE_NAMES.get(tensor.dtype, ""), str(tensor.dtype), tensor.data_ptr() % ALIGNMENT)
+def view_of(
+    tensor: Tensor, late: Number = None, address: Number = None, numbers: Iterator[Number] | None = None
+) -> View:
+    """`late` and `address` are it in a run. `numbers` has its shape and then its strides, unless those never change."""
+    memory = Memory(DTYPE_NAMES.get(tensor.dtype, ""), str(tensor.dtype), tensor.data_ptr() % ALIGNMENT, address, late)
     shape, stride = (tuple(next(numbers) if numbers else n for n in part) for part in (tensor.shape, tensor.stride()))
     memory.whole = View(memory, shape, stride)
-    if parameter is not None:
-        memory.tensor, memory.address = parameter, parameter.trace.derive("{}.data_ptr()", [parameter])
     return memory.whole
 
 

@@ -43,6 +43,7 @@ class View:
     shape: tuple[Number, ...]
     stride: tuple[Number, ...]
     offset: Number = 0  # in elements
+    cast: str = ""  # its dtype, if not that of its memory
 
     @classmethod
     def dense(cls, dtype: str, shape: Sequence[Number]) -> Self:
@@ -52,7 +53,7 @@ class View:
 
     @property
     def dtype(self) -> str:
-        return self.memory.dtype
+        return self.cast or self.memory.dtype
 
     @property
     def itemsize(self) -> int:

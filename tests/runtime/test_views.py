@@ -25,11 +25,11 @@ def elements(tensor):
 def are_apart(out, source, traced=None):
     """`traced` are other tensors of the same layouts."""
     trace = Trace()
-    views = [view_of(tensor, trace.parameter()) for tensor in traced or (out, source)]
+    views = [view_of(tensor, trace.parameter(), trace.parameter()) for tensor in traced or (out, source)]
     keep_apart(trace, {"source": views[1], "out": views[0]}, {"out": []})
     bound = trace.compile("apart")()
     try:
-        bound[0](bound, out, source)
+        bound[0](bound, out, out.data_ptr(), source, source.data_ptr())
     except ValueError as error:
         assert "out shares memory with source" in str(error)
         return False

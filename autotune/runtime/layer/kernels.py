@@ -1,6 +1,8 @@
 """Binds the layer's calls to one package's kernels. All layers of one shape share their programs."""
 
 import functools
+import itertools
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -27,6 +29,12 @@ from .weights import Weights
 
 TENSORS = "hidden", "kv_cache", "block_table", "cu_seqlens", "seq_lens", "kv_scale", "index_cache", "selection", "out"
 WEIGHTS = Weights._fields + IndexWeights._fields
+_address, _numel, _is_contiguous, _dtype = (
+    Tensor.data_ptr,
+    Tensor.numel,
+    Tensor.is_contiguous,
+    operator.attrgetter("dtype"),
+)
 
 
 def require_tensors(tensors: Sequence[object]) -> None:
@@ -39,7 +47,7 @@ class Kernels(Replayer):
         self, dispatchers: Mapping[str, Dispatcher], catalog: LayerCatalog, cards: OpenCard = open_card
     ) -> None:
         super().__init__("MLALayer", dispatchers, cards)
-        self.catalog, self._layers, self._layouts = catalog, Memo(), dict[Any, int]()
+        self.catalog, self._layers, self._numbers = catalog, Memo(), dict[Any, int]()
 
     def require_sparse(self) -> None:
         if not self.dispatchers.keys() >= set(SPARSE_OPERATIONS):
@@ -53,38 +61,41 @@ class Kernels(Replayer):
         sizes: tuple[Any, ...], form: Any, batch_invariant: bool,
     ) -> Tensor:  # fmt: skip
         """`weights`, `tensors` and `sizes` are those that WEIGHTS, TENSORS and SIZES name."""
+        held = [weight for weight in weights if weight is not None]
+        places = [*map(_address, held)]
+        # Contiguous weights are known by these few facts: an address also tells the device and the alignment.
+        layer = shape, role, *places, *map(_dtype, held), *map(_numel, held), all(map(_is_contiguous, held))
+        structure = [self._layers.get(layer) or self._number(layer, weights), form, batch_invariant, kv_factor is None]
+        numbers: list[Any] = []
         for size in sizes:
+            structure.append(size is None)
             if type(size) is not int and size is not None:
                 sizes = tuple(n if n is None else checked_size(name, n) for name, n in zip(SIZES, sizes, strict=True))
-        structure = [self._number_of(shape, role, weights), form, batch_invariant, kv_factor is None]
-        numbers: list[Any] = []
         try:
             for tensor in tensors:
                 if tensor is None:
                     structure.append(None)
                 else:
-                    structure += type(tensor), tensor.dtype, tensor.device, tensor.data_ptr() % ALIGNMENT
+                    places.append(address := tensor.data_ptr())
+                    structure += type(tensor), tensor.dtype, tensor.device, address % ALIGNMENT
                     numbers += tensor.shape, tensor.stride()
         except AttributeError:
             require_tensors(tensors)
-        key = (*structure, sizes[0] is None, sizes[1] is None, sizes[2] is None, sizes[3] is None), (*numbers, sizes)
-        if not (bound := self.runs.get(key)):
-            write = functools.partial(
-                self._write, shape, role, weights, tensors, kv_factor, sizes, form, batch_invariant
-            )
-            bound = self.bind(key, weights[0].device, PROMISES, write)
-        out: Tensor = bound[0](bound, kv_factor, *tensors, *weights)
+        if not (bound := self.runs.get(key := (tuple(structure), (*numbers, sizes)))):
+            settings = kv_factor, sizes, form, batch_invariant
+            write = functools.partial(self._write, shape, role, weights, tensors, *settings)
+            bound = self.bind(key, held[0].device, PROMISES, write)
+        out: Tensor = bound[0](bound, weights, tensors, places, kv_factor)
         return out
 
-    def _number_of(self, shape: Shape, role: Sparse | None, weights: Sequence[Any]) -> Any:
-        """It is the same for layers whose weights are laid out alike. An address tells the device and the alignment."""
-        key = shape, role, *[w is None or (w.data_ptr(), w.dtype, w.shape, w.stride()) for w in weights]
-        if (number := self._layers.get(key)) is None:
-            layouts = [
-                w is None or (type(w), w.dtype, w.device, w.data_ptr() % ALIGNMENT, w.shape, w.stride())
-                for w in weights
-            ]
-            number = self._layers.remember(key, self._layouts.setdefault((shape, role, *layouts), len(self._layouts)))
+    def _number(self, layer: tuple[Any, ...], weights: Sequence[Any]) -> int:
+        """It is the same for all layers whose weights are laid out alike."""
+        layouts = (
+            w is None or (type(w), w.dtype, w.device, w.data_ptr() % ALIGNMENT, w.shape, w.stride()) for w in weights
+        )
+        number = self._numbers.setdefault((*layer[:2], *layouts), len(self._numbers) + 1)
+        if layer[-1]:
+            self._layers.remember(layer, number)
         return number
 
     def _write(
@@ -93,23 +104,27 @@ class Kernels(Replayer):
     ) -> None:  # fmt: skip
         require_tensors(tensors)
         checked_size("max_seqlen_q", sizes[0])
-        trace, held = program.trace, dict(zip(WEIGHTS, weights, strict=False))
-        device, dtype, factor = held["kv_b"].device, Weights._make(weights[:12]).wide_kv_b.dtype, trace.parameter()
-        if dtype not in ACTIVATIONS:
-            raise TypeError(f"the layer was cast to {dtype}, which has no kernels. Call .bfloat16() or .half() on it.")
-        if tensors[0].device != device:
-            raise ValueError(f"hidden is on {tensors[0].device}, but the layer is on {device}. Move either with .to().")
-        given = _views(program, dict(zip(TENSORS, tensors, strict=True)), device, numbers)
-        views, options = _views(program, held, device), Options._make((*numbers, form, batch_invariant)).checked()
+        wide = Weights._make(weights[: len(Weights._fields)]).wide_kv_b
+        if wide.dtype not in ACTIVATIONS:
+            raise TypeError(
+                f"the layer was cast to {wide.dtype}, which has no kernels. Call .bfloat16() or .half() on it."
+            )
+        if tensors[0].device != wide.device:
+            raise ValueError(
+                f"hidden is on {tensors[0].device}, but the layer is on {wide.device}. Move either with .to()."
+            )
+        own, passed, addresses, factor = (program.trace.parameter() for _ in range(4))
+        places = (addresses[i] for i in itertools.count())
+        views = _views(dict(zip(WEIGHTS, weights, strict=False)), own, places, wide.device)
+        given = _views(dict(zip(TENSORS, tensors, strict=True)), passed, places, wide.device, numbers)
+        options = Options._make((*numbers, form, batch_invariant)).checked()
         if kv_factor is not None:
-            given["kv_scale"] = trace.late(checked_scale, "kv_scale", factor)
-            trace.write("{}", given["kv_scale"])
+            given["kv_scale"] = program.checked(checked_scale, "kv_scale", factor)
         given |= dict(dtype=wide_kv_b(views).dtype, _hidden=views["o"].shape[0], _topk=role and role.topk)
-        out = given["out"] = given["out"] or program.result(
-            given["dtype"], (*given["hidden"].shape[:1], given["_hidden"])
-        )
+        if not given["out"]:
+            given["out"] = program.result(given["dtype"], (*given["hidden"].shape[:1], given["_hidden"]))
         (self._write_sparse if role else self._write_dense)(program, shape, role, views, given, options)
-        program.finish([out])
+        program.finish([given["out"]])
 
     def _write_dense(
         self, program: Program, shape: Shape, _: Any, weights: dict[str, Any], given: dict[str, Any], options: Options
@@ -147,15 +162,13 @@ class Kernels(Replayer):
 
 
 def _views(
-    program: Program,
-    tensors: Mapping[str, Tensor | None],
-    device: torch.device,
+    tensors: Mapping[str, Tensor | None], parameter: Number, addresses: Iterator[Number], device: torch.device,
     numbers: Iterator[Number] | None = None,
-) -> dict[str, Any]:
-    views: dict[str, Any] = {}
-    for name, tensor in tensors.items():
-        parameter, views[name] = program.trace.parameter(), None
+) -> dict[str, Any]:  # fmt: skip
+    """In a run, `parameter` lists the tensors."""
+    views: dict[str, Any] = dict.fromkeys(tensors)
+    for i, (name, tensor) in enumerate(tensors.items()):
         if tensor is not None:
             require_own_memory(name, tensor, device)
-            views[name] = view_of(tensor, parameter, numbers)
+            views[name] = view_of(tensor, parameter[i], next(addresses), numbers)
     return views

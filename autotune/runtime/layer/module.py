@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from operator import itemgetter
 from typing import Any, ClassVar, Self
 
 import torch
@@ -24,6 +25,7 @@ SCHEMA = (
     "bool batch_invariant, SymInt heads, SymInt nope, SymInt value, bool interleaved, bool ue8m0, float eps, "
     "float softmax_scale, float rope_factor, SymInt[] sparse)"
 )
+_BUFFERS = itemgetter(*Weights._fields), itemgetter(*WEIGHTS)  # without an indexer, and with one
 
 
 def _operator(kernels: Kernels) -> Callable[..., None]:
@@ -150,17 +152,22 @@ class Layer(torch.nn.Module):
         tensors = hidden, kv_cache, block_table, cu_seqlens, seq_lens, on_device, index_cache, selection
         sizes = max_seqlen_q, max_seq_len, max_total_len, chunk_size
         is_invariant = bool(self.batch_invariant if batch_invariant is None else batch_invariant)
-        names, buffers = WEIGHTS if self.has_indexer else Weights._fields, self._buffers
-        weights = [buffers[name] if name in buffers else getattr(self, name) for name in names]
         if not torch.compiler.is_compiling():
+            try:
+                weights = _BUFFERS[self.has_indexer](self._buffers)
+            except KeyError:  # one has been replaced by a parameter
+                weights = self._weights()
             return self.kernels.run(
                 self.shape, self.sparse, weights, (*tensors, None), factor, sizes, form, is_invariant
             )
         require_tensors(tensors)
         out, sparse = hidden.new_empty(hidden.shape), [int(number) for number in self.sparse or ()]
         inputs = hidden.detach(), *tensors[1:5], None if on_device is None else on_device.detach(), *tensors[6:]
-        type(self).operator(*inputs, out, weights, factor, *sizes, form, is_invariant, *self.shape, sparse)
+        type(self).operator(*inputs, out, self._weights(), factor, *sizes, form, is_invariant, *self.shape, sparse)
         return out
+
+    def _weights(self) -> list[Tensor | None]:
+        return [getattr(self, name) for name in (WEIGHTS if self.has_indexer else Weights._fields)]
 
     @functools.cached_property
     def _config_frequencies(self) -> list[int]:

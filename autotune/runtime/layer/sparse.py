@@ -70,10 +70,19 @@ def index(step: SparseStep) -> None:
     step.call("append_indexer_k", k=groups.keys, k_cache=given.index_cache, slots=groups.slots, ue8m0=step.shape.ue8m0)
 
 
+def _as_heads(lists: View) -> View:
+    """layer_rows copies any bits as 16-bit channels, in a quarter of the host's time that torch takes."""
+    (rows, topk), width = lists.shape, 2 * LIST_STEP
+    return View(
+        lists.memory, (rows, topk // LIST_STEP, width), (2 * lists.strides[0], width, 1), 2 * lists.offset, "fp16"
+    )
+
+
 @stage()
 def select(step: SparseStep) -> None:
     """Scores some groups of rows at a time, so that the logits stay within CHUNK_BYTES."""
     groups, given, span, topk = step.groups, step.given, step.groups.span, step.given._topk
+    card = step.program.card
     picks = step.selection if span == 1 else step.program.temporary("int32", (groups.groups * span, topk))
     at_once = most((step.options.chunk_size or CHUNK_BYTES // (4 * step.kv_len)) // span, 1)
     logits = step.program.temporary("fp32", (least(at_once, groups.groups) * span, step.kv_len))
@@ -89,7 +98,9 @@ def select(step: SparseStep) -> None:
             block_table=groups.group_table, page_size=given.page_size, seq_ids=groups.seq_ids[part].merged(0, 2),
             out=rows,
         )  # fmt: skip
-    if span > 1:
+    if span > 1 and card and card.runs("layer_rows") and topk % LIST_STEP == 0 and step.selection.rows_are_aligned:
+        step.call("layer_rows", x=_as_heads(picks), sources=groups.rows, out=_as_heads(step.selection))
+    elif span > 1:
         step.program.select_rows(step.selection, picks, groups.rows)
     # The rest of a list is padding, which takes time.
     step.selection = step.selection[:, : least(cdiv(step.kv_len, LIST_STEP) * LIST_STEP, topk)]

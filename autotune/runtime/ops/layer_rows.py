@@ -14,7 +14,7 @@ OP = Op(
         sources=In("int32", "tokens", optional=True),
         turns=In("fp32", f"_rows {MLA.rope}", optional=True),
         interleaved=Flag(True),
-        out=Out("dtype", "tokens heads width", "out_stride", may_be="x"),
+        out=Out("dtype", "tokens heads width", "out_stride", aligned=True, may_be="x"),
     ),
     derived=dict(has_sources=lambda c: c.sources is not None, has_turns=lambda c: c.turns is not None),
     forms=ACTIVATIONS,
