@@ -91,6 +91,19 @@ def paged_indexer_logits(trial):
             assert found[:3].isnan().all() and torch.equal(found[3:, :7], wanted[3:, :7])
 
 
+def topk_indices(trial):
+    """The best scores lie where the table ends, so a cut range would give the worst."""
+    logits, table = torch.arange(24.0, device=trial.device).expand(3, 24), trial.ints([[3, 5], [1, 0]])
+    rows = {"starts": trial.ints([0, 10, 0]), "seq_ids": trial.ints([0, 1, -1])}
+
+    def picks(end):
+        return trial.kernels.topk_indices(logits, trial.ints([end, 18, 24]), 2, block_table=table, page_size=4, **rows)
+
+    assert picks(8).tolist() == [[22, 23], [2, 3], [-1, -1]]
+    with trial.breaking("topk_indices got a length of 9,"):
+        assert picks(9).tolist() == [[-1, -1], [2, 3], [-1, -1]]
+
+
 def sparse_gqa(trial):
     width = trial.form["head_dim"]
     q, caches = trial.normal(2, 3, 4, width), [trial.normal(2, 2, 40, width, key="kv_dtype") for _ in "kv"]
@@ -188,7 +201,7 @@ def qsa_scores(trial):
 CASES = {
     case.__name__: case
     for case in (
-        mla_decode, mla_prefill, paged_indexer_logits, sparse_gqa, append_mla, append_indexer_k, append_kv_int8,
-        gather_mla, qsa_compress, qsa_scores,
+        mla_decode, mla_prefill, paged_indexer_logits, topk_indices, sparse_gqa, append_mla, append_indexer_k,
+        append_kv_int8, gather_mla, qsa_compress, qsa_scores,
     )
 }  # fmt: skip

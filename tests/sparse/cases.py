@@ -97,7 +97,7 @@ def sorted_rows_and_nearly_whole_rows_are_exact(topk, device, form):
 def positions_become_slots_of_the_named_sequence(topk, device, form):
     logits = torch.arange(12.0, device=device).repeat(4, 1)
     table, ids = ints(device, [7, 2, JUNK], [5, -1, 4]), ints(device, 0, 1, 2, -1)
-    starts, ends = ints(device, 3, 0, 0, 0), ints(device, 7, 12, 12, 12)
+    starts, ends = ints(device, 3, 0, 0, 0), ints(device, 7, 9, 12, 12)
 
     out = topk(logits, ends, 5, starts=starts, block_table=table, page_size=3, seq_ids=ids)
 

@@ -1,6 +1,8 @@
 from ..declare import Described, In, Op, Out, Size, least
 from ..formats import PAGE_SIZE, TOP_K
+from ..promises import lengths_fit
 
+LENGTHS = lengths_fit("topk_indices", "block_table addresses")
 MAX_SIZE = 1 << 30  # of a row, of k and of a page: kernels add them in 32 bits
 
 
@@ -47,6 +49,7 @@ OP = Op(
     axes=("tokens", "kv_len"),
     defaults=dict(k=TOP_K),
     lenders=dict(k=TOP_K),
+    promises=(LENGTHS,),
     needs="tokens k reach _has_rows",
     reference="topk.topk",
 )

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ..ops.topk_indices import LENGTHS
+
 MAX_SCORES = 1 << 24  # sorted at once
 NAN_RANK, OUTSIDE_RANK = 1 - 2**31, -(2**31)
 
@@ -11,7 +13,7 @@ def topk(
     logits: Tensor, ends: Tensor, starts: Tensor | None, block_table: Tensor | None, seq_ids: Tensor | None,
     out: Tensor, page_size: int,
 ) -> None:  # fmt: skip
-    if not (out.numel() and logits.numel() and (block_table is None or block_table.numel())):
+    if not (out.numel() and logits.numel()) or (out.is_cuda and block_table is not None and not block_table.numel()):
         out.fill_(-1)
         return
     (tokens, width), k = logits.shape, out.shape[1]
@@ -20,7 +22,8 @@ def topk(
     sequences = torch.arange(tokens, device=out.device) if seq_ids is None else seq_ids.long()
     if block_table is not None:
         listed = (sequences >= 0) & (sequences < len(block_table))
-        last = last.minimum(first + listed * (block_table.shape[1] * page_size))
+        last = last.where(listed, first)
+        LENGTHS.require_at_most(last - first, block_table.shape[1] * page_size)
     out.fill_(-1)
     step = max(1, MAX_SCORES // max(width, 1))
     for rows in (slice(row, row + step) for row in range(0, tokens, step)):
