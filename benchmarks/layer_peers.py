@@ -112,7 +112,7 @@ def planned(weights: Tensors, multiply: Product, attention: Peer, tensors: Tenso
         turn_and_cache[batch, HEADS + 1](
             qkv[:, Q_RANK:], len(qkv_a), q, joined, cache, slots, turns, NOPE, launch_pdl=True
         )
-        torch.bmm(q[..., :NOPE].transpose(0, 1), w_uk, out=joined[..., :MLA.latent].transpose(0, 1))
+        torch.bmm(q[..., :NOPE].transpose(0, 1), w_uk, out=joined[..., : MLA.latent].transpose(0, 1))
         torch.bmm(attend().view(batch, HEADS, MLA.latent).transpose(0, 1), w_uv.mT, out=values.transpose(0, 1))
         multiply(values.flatten(1), own["o_proj"], out)
         return out

@@ -59,8 +59,9 @@ class Recorder:
 
         return SimpleNamespace(may_not_fit=False, write=write)
 
-    def tensor_map(self, trace, *fields):
-        return fields
+    def tensor_map(self, itemsize, shape, strides, box, swizzle):
+        layout = itemsize, tuple(shape), tuple(strides), tuple(box), swizzle
+        return SimpleNamespace(write=lambda trace, address: (address, *layout))
 
     def require_multipliable(self, product):
         pass

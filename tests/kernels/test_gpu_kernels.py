@@ -47,8 +47,8 @@ def late_copier(builder, threads=256):
         trace, own = Trace(), card(0)
         with own.current(folder):
             own.launch(folder / "late_copy.cubin", [1], threads=threads).write(trace, own.current_stream(0), *arguments)
-        [run] = trace.compile("late_copy")()
-        run()
+        bound = trace.compile("late_copy")()
+        bound[0](bound)
 
     return late_copy
 

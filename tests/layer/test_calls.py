@@ -98,7 +98,12 @@ def test_the_cheaper_form_is_chosen_within_a_bound_on_memory(tokens, batch, q_le
         ("hidden", lambda x: x[:, :64], ValueError, r"hidden must be \[tokens, 192\]"),
         ("hidden", lambda x: x.to("meta"), ValueError, "hidden is on meta, but the layer is on cpu"),
         ("kv_cache", lambda x: x.bfloat16(), TypeError, "kv_cache must be torch.float16 or"),
-        ("kv_cache", lambda x: x.new_empty(2, 16, 656, dtype=torch.uint8), ValueError, "kv_cache is 656 wide.* 576 wide"),
+        (
+            "kv_cache",
+            lambda x: x.new_empty(2, 16, 656, dtype=torch.uint8),
+            ValueError,
+            "kv_cache is 656 wide.* 576 wide",
+        ),
         ("kv_cache", lambda x: x[:1].expand(4, -1, -1), ValueError, "the rows of kv_cache overlap"),
         ("block_table", lambda x: x.long(), TypeError, "block_table must be torch.int32"),
         ("block_table", lambda x: x[:, :0], ValueError, "the size of block_table or kv_cache is 0"),

@@ -26,19 +26,34 @@ def require_block_fp8(scheme: Settings) -> None:
 
 def quantizes_attention(scheme: Settings, projections: Sequence[str], layers: int) -> bool:
     """Whether it covers one of those modules of self_attn, in any layer."""
-    if not scheme.values:
+    if not scheme.values or _is_for_the_cache_alone(scheme):
         return False
     skipped = [name for key in SKIP_LISTS for name in scheme.names(key)]
     skipped += [f"re:{rule[2:]}" for rule in scheme.section("dynamic").given if rule.startswith("-:")]  # GPTQ's
-    groups = scheme.section("config_groups")
-    targets = list(scheme.section("quantized_layers").given) or [
-        name for group in groups.given for name in groups.section(group).names("targets")
-    ]
+    exceptions = scheme.section("extra_config")  # AutoRound's
+    skipped += [name for name in exceptions.values if exceptions.section(name).size("bits", 1) >= 16]
+    targets = _targets(scheme)
     skips, covers = _pattern(scheme, skipped), _pattern(scheme, ["*"] if "Linear" in targets else targets or ["*"])
     modules = (
         [f"{root}.layers.{layer}.self_attn.{name}" for root in ROOTS] for layer in range(layers) for name in projections
     )
     return any(any(map(covers.match, names)) and not any(map(skips.match, names)) for names in modules)
+
+
+def _is_for_the_cache_alone(scheme: Settings) -> bool:
+    has_weights = scheme.values.get("config_groups") or scheme.values.keys() & {"quant_algo", "weight_block_size"}
+    return ("kv_cache_scheme" in scheme or "kv_cache_quant_algo" in scheme) and not has_weights
+
+
+def _targets(scheme: Settings) -> list[str]:
+    """The modules that it names as quantised. Each tool has its own way, and some name none."""
+    groups, stages = scheme.section("config_groups"), scheme.values.get("modules_in_block_to_quantize")
+    names = list(scheme.section("quantized_layers").given)
+    for group, value in groups.values.items():
+        names += groups.names(group) if isinstance(value, list) else groups.section(group).names("targets")
+    for stage in stages if isinstance(stages, list) else ():
+        names += Settings({"modules_in_block_to_quantize": stage}, scheme.name).names("modules_in_block_to_quantize")
+    return names
 
 
 def _pattern(scheme: Settings, entries: Iterable[str]) -> re.Pattern[str]:
