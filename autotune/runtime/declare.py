@@ -87,9 +87,10 @@ class Op(Signature):
         fields = dict.fromkeys((*given, *self.compiled, *self.derived))
         self.variables = tuple(name for name in fields if name[0] != "_")
         self.Call: Any = namedtuple("Call", self.variables)  # type: ignore[misc]
-        self.dense_call = functools.lru_cache(1 << 14)(self._dense_call)
+        self.dense_call = functools.lru_cache(1 << 14)(lambda **shape: self.example(shape).call())
 
-    def _dense_call(self, **shape: Any) -> Any:
+    def example(self, shape: Shape) -> "Described":
+        """The call of that shape on contiguous tensors."""
         c = Described(self, {**self.defaults, **shape})
         if not c.forms():
             raise ValueError(f"{self.name} has kernels only for {' or '.join(map(describe, self.forms))}")
@@ -104,7 +105,7 @@ class Op(Signature):
             if not isinstance(argument, Out):
                 argument.check(c, name)
         c.complete(View.dense)
-        return c.call()
+        return c
 
 
 class Described:

@@ -98,12 +98,11 @@ class Program:
 
     def launch(self, c: Described) -> None:
         op, card = c.op, self.card
-        scalars = {name: op.floats[name](c) if op.floats else c[name] for name in op.scalars}
         if not (card and self.launches(c)):
-            function, names = _reference(op)
-            self.host(function, **{name: scalars[name] if name in scalars else c[name] for name in names})
+            function, values = reference_call(c, op.reference)
+            self.host(function, **values)
             return
-        call, views = _call_of(c), [c[name] for name in op.tensors]
+        scalars, call, views = _scalars(c), _call_of(c), [c[name] for name in op.tensors]
         is_read = op.promises == self._promises
         site = Site(
             self.dispatchers[op.name], card, call._make(None if isinstance(one, Symbol) else one for one in call),
@@ -122,7 +121,7 @@ class Program:
 
         self._entries.append(Entry(write, [scratch, *present]))
 
-    def host(self, function: Callable[..., object], *arguments: Any, **keywords: Any) -> None:
+    def host(self, function: Callable[..., object], /, *arguments: Any, **keywords: Any) -> None:
         """Calls it in each run, with a tensor for each View."""
         given = [*arguments, *keywords.values()]
 
@@ -217,9 +216,13 @@ def _copy(target: Tensor, source: Tensor) -> None:
     target.detach().view(kind).copy_(source.detach().view(kind))
 
 
-def _reference(op: Op) -> tuple[Callable[..., None], list[str]]:
-    """With the names that it takes. One whose only parameter is `call` gets all as its attributes."""
-    function: Any = op.reference
+def _scalars(c: Described) -> dict[str, Any]:
+    return {name: c.op.floats[name](c) if c.op.floats else c[name] for name in c.op.scalars}
+
+
+def reference_call(c: Described, function: Any) -> tuple[Callable[..., None], dict[str, Any]]:
+    """A reference, and what it names of the call. One whose only parameter is `call` gets all as its attributes."""
+    op, scalars = c.op, _scalars(c)
     if not function:
         raise NotTunedError(f"{op.name} has no reference, so it needs a GPU and a call that is not empty")
     if isinstance(function, str):
@@ -231,4 +234,5 @@ def _reference(op: Op) -> tuple[Callable[..., None], list[str]]:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             function(SimpleNamespace(**values)) if takes_all else function(**values)
 
-    return exactly, [*op.tensors, *op.scalars, *op.variables] if takes_all else names
+    taken = [*op.tensors, *op.scalars, *op.variables] if takes_all else names
+    return exactly, {name: scalars[name] if name in scalars else c[name] for name in taken}
