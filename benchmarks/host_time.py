@@ -42,7 +42,7 @@ SHAPES = [
     ("sparse_gqa", dict(heads=24, kv_heads=2, batch=5)),
 ]
 LAYER_SIZES = [(1, 1, 8192), (8, 3, 8192), (64, 1, 4096), (1, 512, 4096)]
-FEWER_TOKENS, CHANGING_CALLS = 32, 400
+MORE_TOKENS, CHANGING_CALLS = 32, 400
 
 
 def launches(call: Call) -> int:
@@ -66,9 +66,10 @@ def function_calls(kernels: Any) -> Iterator[tuple[str, Call]]:
 
 def changing_us(layer: Any, hidden: torch.Tensor, longest: int, total: int, rest: Mapping[str, Any]) -> list[float]:
     """The time of each call, where no two have the same bounds. Rows of padding change the number of tokens."""
-    rows, times = torch.cat([hidden, hidden.new_zeros(FEWER_TOKENS, hidden.shape[1])]), []
+    more = max(MORE_TOKENS, min(len(hidden), CHANGING_CALLS))
+    rows, times = torch.cat([hidden, hidden.new_zeros(more, hidden.shape[1])]), []
     for i in range(CHANGING_CALLS):
-        tokens = rows[: len(hidden) + i * 7 % FEWER_TOKENS]
+        tokens = rows[: len(hidden) + i * 7 % more]
         arguments = {**rest, "max_seq_len": longest + i, "max_total_len": total + i}
         if i % 10 == 0:
             torch.cuda.synchronize()

@@ -6,7 +6,7 @@ from typing import Any
 
 from .symbols import Bound, Code, Number, Trace
 
-MAX_REMEMBERED, MAX_CODES = 4096, 256
+MAX_REMEMBERED, MAX_CODES = 1024, 256
 
 Write = Callable[[Trace, list[Number]], Sequence[Any]]  # traces one call, and gives what is bound besides its run
 
