@@ -92,6 +92,13 @@ def angles(rotary: Any, hidden: Tensor, position_ids: Tensor) -> Any:
     return type(rotary).forward(rotary, hidden, position_ids) if position_ids.numel() else None
 
 
+def normed(norm: Any, hidden: Tensor) -> Tensor:
+    """The stock norm's maths and roundings, in two launches where it takes eight."""
+    unit = torch.rms_norm(hidden, hidden.shape[-1:], None, norm.variance_epsilon)
+    weighted: Tensor = norm.weight * unit.to(hidden.dtype)
+    return weighted
+
+
 def _run_without_waits(decoder: Any, step: ForwardPass, options: dict[str, Any], embeds: Tensor) -> Any:
     """Two of transformers' ways to run the experts can read their counts on the host, which a graph cannot."""
     config, chosen = decoder.config, decoder.config._experts_implementation

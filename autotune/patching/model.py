@@ -8,7 +8,7 @@ from typing import Any
 from . import decoder as patched
 from .attention import LatentAttention
 from .cache import pages_of
-from .support import check_same_numbers, check_stock, decoder_of, layer_config
+from .support import check_same_numbers, check_stock, decoder_of, layer_config, stock_norms
 from .tying import Tied
 
 
@@ -39,6 +39,8 @@ def _swap_attention(decoder: Any, layer_class: Any) -> None:
     for block, attention, layer in zip(decoder.layers, ours, layers, strict=True):
         attention.tied = Tied(attention, layer, takes_over=True)
         block.self_attn = attention.train(decoder.training)
+    for norm in stock_norms(decoder):
+        norm.forward = functools.partial(patched.normed, norm)
     decoder.rotary_emb.forward = functools.partial(patched.angles, decoder.rotary_emb)
     decoder.forward = functools.partial(patched.forward, decoder)
 

@@ -79,6 +79,13 @@ def _only_records(hook: object) -> bool:
     return str(getattr(hook, "__module__", "")).startswith("transformers.")
 
 
+def stock_norms(decoder: Any) -> list[Any]:
+    """Those round attention and the MLPs, and the last, where nobody has replaced them."""
+    inner = (norm for block in decoder.layers for norm in (block.input_layernorm, block.post_attention_layernorm))
+    stock = _stock_name(decoder.config.model_type, "RMSNorm")
+    return [norm for norm in (*inner, decoder.norm) if _full_name(norm) == stock and "forward" not in vars(norm)]
+
+
 def check_same_numbers(decoder: Any, config: dict[str, Any]) -> None:
     """The stock modules worked theirs out when they were loaded, and the layer reads the config as it is now."""
     read, rotary = read_config(config), decoder.rotary_emb

@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import math
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -106,6 +107,6 @@ def _any_cards(arch: int) -> list[Gpu]:
 
 
 def _levels_to_the_caller() -> int:
-    """Of the package. Its traced code has no file."""
-    own = str(Path(__file__).parents[1]), "<"
+    """Of the package, or of its layer. Traced code has no file."""
+    own = str(Path(__file__).parents[1]), "<", *getattr(sys.modules.get("torch"), "__path__", ())
     return next((i for i, frame in enumerate(inspect.stack(0)) if not frame.filename.startswith(own)), 1)

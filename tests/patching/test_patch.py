@@ -138,3 +138,20 @@ def test_other_models_packages_versions_and_dropout_are_refused(kernels, monkeyp
     monkeypatch.setattr("autotune.patching.support.transformers.__version__", "5.9.0")
     with pytest.raises(ValueError, match=r"transformers 5\.9\.0 cannot"):
         autotune.patch_transformers(model, kernels)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_decoders_norms_round_as_the_stock_ones_and_a_users_own_stays(kernels, dtype, device):
+    """The squares of these would overflow in fp16."""
+    model, own = stock_model().to(device, dtype), lambda hidden: hidden
+    model.model.layers[0].input_layernorm.forward = own
+    norm = autotune.patch_transformers(model, kernels).model.norm
+    hidden = torch.randn(50, len(norm.weight), device=device).mul_(1000).to(dtype)
+    torch.nn.init.normal_(norm.weight)
+
+    with torch.autocast(device, dtype):
+        ours, stock = norm(hidden), type(norm).forward(norm, hidden)
+    torch.testing.assert_close(ours, stock, rtol=2 * torch.finfo(dtype).eps, atol=0)
+    assert (ours != stock).float().mean() < 0.01
+    assert "forward" in vars(norm) and model.model.layers[0].input_layernorm.forward is own
