@@ -44,7 +44,8 @@ def tabled_shapes(listing: Listing, gpu: Gpu, deployed: Sequence[Shape], setting
             rows({**fixed, **settings}) or op.usual_shapes({**fixed, **settings}, Scope(True)) for fixed in deployed
         ]
     else:
-        wanted = {name: value for name, value in {"dtype": "bf16", **settings}.items() if name in op.signature.compiled}
+        usual = {"dtype": op.forms[0].get("dtype"), **settings}
+        wanted = {name: value for name, value in usual.items() if name in op.signature.compiled}
         # One form of each family: the others would repeat its rows.
         forms = {op.family(form): form for form in reversed(op.forms) if wanted.items() <= form.items()}
         found = [rows({**key, **settings}) for key in keys.values() if op.form(key) in forms.values()]

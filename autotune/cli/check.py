@@ -77,8 +77,7 @@ def check(
     for op in chosen if ops else ():
         if all(verdict.op.name != op.name for verdict in verdicts.rows):
             say(f"warning: {results.folder} has no row of {op.name}{subject}, so that was not checked.")
-    for path in results.strays():
-        say(f"warning: {path} is no operation's table, so it was not checked.")
+    options.warn_of_strays(results, "checked")
 
     if json:
         rows, retune = [verdict.as_json() for verdict in verdicts.rows], verdicts.commands()

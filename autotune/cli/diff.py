@@ -19,10 +19,13 @@ def diff(
     old: Annotated[Path, Argument(metavar="OLD_DIR", help="A results folder.")],
     new: Annotated[Path, Argument(metavar="NEW_DIR", help="Another.")],
     tolerance: options.Tolerance = 5,
+    spaces: options.Spaces = None,
     json: options.Json = False,
 ) -> None:
     """List the rows that got faster, slower, came or went, and fail if one got slower or went. Needs no GPU."""
     folders = Results.named(old), Results.named(new)
+    for results in folders:
+        options.warn_of_strays(results, "compared")
     rows = [change for op in options.tuned_operations(None) for change in changes(op, *folders, tolerance / 100)]
     if not rows:
         raise UserError(f"neither {old} nor {new} holds a row. Name the folders that hold <gpu>/<op>.json.")

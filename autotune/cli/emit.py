@@ -55,6 +55,7 @@ def emit(
         )
     for warning in (*untuned_keys(parts, deployments), *lenders_left_out(overlay, slugs, parts, deployments)):
         say(f"warning: {warning}")
+    options.warn_of_strays(overlay.own, "emitted")
     check_destination(out, name)
     options.require_compiling(spaces)
     if sys.stderr.isatty():

@@ -10,9 +10,10 @@ from typer import Argument, Option
 
 from ..errors import UserError
 from ..measure.occupancy import require_idle
-from ..ops import Operation, operations
+from ..ops import OWN, Operation, operations
 from ..ops.definition import MAX_SIZE
 from ..runtime.signature import Shape
+from ..spaces.space import adopt_declared
 from ..tables.overlay import Overlay
 from ..tables.store import DEFAULT, Results
 from ..workloads.models import Deployment, deploy, dtype_name, kv_dtype_name, weights_name, x_dtype_name
@@ -23,6 +24,11 @@ def _percentage(value: float) -> float:
     if not value >= 0:  # no time is above a NaN, so every row would pass
         raise UserError(f"--tolerance is {value}. Give a percentage of 0 or more, such as 5.")
     return value
+
+
+def _adopted(spaces: list[Path] | None) -> list[Path] | None:
+    adopt_declared(spaces or ())
+    return spaces
 
 
 Ops = Annotated[list[str] | None, Argument(metavar="[OP]...", help="Operations. Default: all.", show_default=False)]
@@ -53,7 +59,10 @@ Workload = Annotated[
 Folder = Annotated[
     Path | None, Option("--results", metavar="DIR", help="The folder of your tables. Default: ./results.")
 ]
-Spaces = Annotated[list[Path] | None, Option("--space", metavar="FILE.yaml", help="Your own variants. Repeatable.")]
+Spaces = Annotated[
+    list[Path] | None,
+    Option("--space", metavar="FILE.yaml", callback=_adopted, help="Your own variants or operation. Repeatable."),
+]
 Slugs = Annotated[list[str] | None, Option("--gpu", metavar="SLUG", help="Only this card's tables. Repeatable.")]
 Shapes = Annotated[list[str] | None, Option("--shape", help="Sizes, such as m=8,n=2112,k=7168. Repeatable.")]
 Tolerance = Annotated[float, Option(metavar="PCT", callback=_percentage, help="How much slower a row may be.")]
@@ -86,6 +95,11 @@ def overlaid(folder: Path | None) -> Overlay:
 
 def _say_only_shipped(folder: Path) -> None:
     say(f"There is no table in {folder}/, so these are the ones that ship with tilefit.")
+
+
+def warn_of_strays(results: Results, outcome: str) -> None:
+    for path in results.strays():
+        say(f"warning: {path} is no operation's table, so it was not {outcome}. If it is your own, pass its --space.")
 
 
 def require_compiling(spaces: Sequence[Path] | None, but: Collection[tuple[str, str]] = ()) -> None:
@@ -128,9 +142,11 @@ def read_sizes(text: str) -> Given:
 
 
 def spelled(given: Given, place: str = "") -> Given:
-    """With each dtype under its one name."""
+    """With each dtype under its one name. A user's operation may have other dtypes under the same keys."""
+    own = {entry for op in OWN.values() for form in op.forms for entry in form.items()}
+    usual = {name: value for name, value in given.items() if name in _SPELLINGS and (name, value) not in own}
     try:
-        return {name: _SPELLINGS[name](str(value)) if name in _SPELLINGS else value for name, value in given.items()}
+        return {**given, **{name: _SPELLINGS[name](str(value)) for name, value in usual.items()}}
     except UserError as error:
         raise UserError(f"{place}: {error}" if place else str(error)) from None
 

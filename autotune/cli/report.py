@@ -22,6 +22,7 @@ def report(
         list[Path] | None,
         Option("--bench", metavar="FILE.json", help="What `bench --peers --json` printed, to plot too. Repeatable."),
     ] = None,
+    spaces: options.Spaces = None,
     folder: options.Folder = None,
     json: options.Json = False,
 ) -> None:

@@ -97,6 +97,9 @@ def tune(
     if layers:
         count = sum(len(planned) for _, planned in jobs)
         say(f"The layer's {len(layers)} shapes are tuned as ranges of its operations: {count} rows in all.")
+    for space, planned in jobs:
+        if space.op.file:
+            _rehearse(space.op, planned[0])
     options.require_compiling(spaces)
     if dry_run:
         listed = [(space.op.name, shape) for space, planned in jobs for shape in planned]
@@ -136,6 +139,14 @@ def _planned(op: Operation, work: Work, scope: Scope) -> list[Shape]:
         given = attention_rows(op, given, scope)
     deployed = [fixed for deployment in work.deployments if op in work.ops for fixed in op.keys_for(deployment)]
     return planned_shapes(op, [*given, *deployed], scope)
+
+
+def _rehearse(op: Operation, shape: Shape) -> None:
+    """Runs the user's inputs and reference on the CPU, so that a mistake in them costs no time on a GPU."""
+    from ..measure.gate import pose
+    from ..ops.problem import problem
+
+    pose(problem(op.name), op.at_axes(shape, dict.fromkeys(op.signature.axes, 1)), "cpu")
 
 
 def _say_why_skipped(op: Operation, deployments: Sequence[Deployment], is_named: bool) -> None:

@@ -24,7 +24,7 @@ def functions_source(ops: Iterable[Op], *, is_public: bool) -> str:
 
 
 def _docstring(text: str) -> str:
-    escaped = inspect.cleandoc(text).replace("\\", "\\\\").replace('"', '\\"')
+    escaped = "".join(c if c == "\n" else repr(c)[1:-1] for c in inspect.cleandoc(text)).replace('"', '\\"')
     return textwrap.indent(f'"""{escaped}\n"""' if "\n" in escaped else f'"""{escaped}"""', "    ").lstrip()
 
 

@@ -15,6 +15,7 @@ from ..codegen.recipe import CompileError, recipe_for
 from ..codegen.render import environment
 from ..errors import UserError
 from ..files import digest
+from ..ops.own import packaged
 from ..paths import PACKAGE
 from ..runtime import layer
 from ..runtime.declare import Op
@@ -59,6 +60,8 @@ def package_files(listings: Sequence[Listing], builder: Builder, say: Callable[[
     has_layer = set(layer.OPERATIONS) <= set(ops)
     for listing in listings:
         files |= _kernel_files(listing, builder)
+        if own := listing.space.op.file:
+            files[f"runtime/ops/{listing.space.op.name}.py"] = packaged(own).encode()
     for warning in (one for listing in listings for one in row_warnings(listing, builder)):
         say(warning)
     files["table.py"] = render("table.py", listings=listings, has_layer=has_layer, python=ascii, Found=Found)

@@ -81,16 +81,16 @@ def verify(
 
     The inputs are fresh unless a `question` is given. Raises Wrong with the first fault.
     """
+
+    def guarded(name: str, like: Tensor) -> Guarded:
+        return Guarded(like, gaps, keep_layout=name in kept_layouts(problem))
+
     originals, expected = question or pose(problem, shape, device)
-    copies = {
-        name: Guarded(value, gaps, keep_layout=name in kept_layouts(problem)).tensor.copy_(value)
-        for name, value in originals.items()
-        if isinstance(value, Tensor)
-    }
+    copies = {name: guarded(name, one).tensor.copy_(one) for name, one in originals.items() if isinstance(one, Tensor)}
     runs = []
     # A kernel that adds into its output, or skips some of it, fails on either fill.
     for call, fill in ((function, torch.nan), (problem.as_served(function), 3.0)):
-        outputs = {name: Guarded(tensor, gaps) for name, tensor in problem.outputs(shape, device).items()}
+        outputs = {name: guarded(name, tensor) for name, tensor in problem.outputs(shape, device).items()}
         tensors = {name: output.tensor for name, output in outputs.items()}
         for tensor in tensors.values():
             if tensor.is_floating_point() or fill == 3:  # as poison, an integer is -1

@@ -9,7 +9,8 @@ from ..codegen.builder import Builder
 from ..codegen.recipe import Entry, Recipe
 from ..codegen.render import referenced_files
 from ..errors import UserError
-from ..ops import operation
+from ..ops import OWN, adopt, operation
+from ..ops.definition import OwnFile
 from ..paths import TEMPLATES
 from ..process import Child, ChildFailed
 from ..runtime.signature import Shape, describe
@@ -21,8 +22,9 @@ TRIAL_LIMIT_S = 20.0
 LAYER_LIMITS = 9  # in those limits. Its first call also makes the weights.
 
 
-def _forward(module: str, function: str, *arguments: Any) -> Any:
+def _forward(own: Sequence[OwnFile], module: str, function: str, *arguments: Any) -> Any:
     """Lets the parent name a function without importing its module, and torch with it."""
+    adopt(own)
     return getattr(importlib.import_module(module), function)(*arguments)
 
 
@@ -46,7 +48,7 @@ class Worker:
         `admit` gets the GPU's UUID before anything is put on it, and raises to refuse it.
         """
         self._builder, self._child, self._limit_s, self._module = builder, Child(), limit_s, module
-        self._layer_module = layer_module
+        self._layer_module, self._own = layer_module, [op.file for op in OWN.values()]
         self._prepared: tuple[str, Shape] | None = None
         self._has_staged = False
         try:
@@ -75,7 +77,7 @@ class Worker:
         return self._reader.result().folder
 
     def baseline(self, op: str, shape: Shape) -> Path | None:
-        """The built-in fallback that stands in for a library. None where the operation has one."""
+        """The fallback that stands in for a library. None where the operation has one."""
         if operation(op).has_library:
             return None
         space, gpu = load_space(operation(op)), self.host.gpu
@@ -153,7 +155,7 @@ class Worker:
             self._start()
         try:
             return self._child.call(
-                kernels * self._limit_s, _forward, module, function, *arguments, meanwhile=meanwhile
+                kernels * self._limit_s, _forward, self._own, module, function, *arguments, meanwhile=meanwhile
             )
         except ChildFailed as failure:
             return Failure(str(failure))
@@ -165,6 +167,6 @@ class Worker:
 
     def _set_up(self, function: str, *arguments: Any) -> Any:
         try:
-            return self._child.call(START_LIMIT_S, _forward, self._module, function, *arguments)
+            return self._child.call(START_LIMIT_S, _forward, self._own, self._module, function, *arguments)
         except ChildFailed as failure:
             raise UserError(f"cannot use the GPU: {failure}. Check it with nvidia-smi, then run this again.") from None

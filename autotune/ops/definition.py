@@ -1,9 +1,10 @@
 """The part of an operation that needs no torch. Its tensors and reference are in its `problem` module."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from ..errors import UserError, choices
 from ..runtime.signature import Shape, Signature, describe
@@ -21,10 +22,13 @@ class Use(IntEnum):
     PREFILL = 3
     FP8_WEIGHTS = 4
     LAYER = 5  # the whole layer, whose rows choose among the kernels of the others
+    OWN = 6  # a user's
 
     def unused_by(self, deployment: Deployment) -> str | None:
         """Why that deployment never calls such an operation, whatever its sizes."""
         model = deployment.model
+        if self is Use.OWN:
+            return "takes its sizes from --shape or --workload, and none from a model"
         if model.is_mla == (self is Use.QWEN):
             return f"is for {'Qwen' if model.is_mla else 'MLA'} models, and that is not one"
         if self is Use.SPARSE and not model.index_topk:
@@ -55,6 +59,14 @@ def up_to(usual: Sequence[int], most: int | None) -> list[int]:
     return [value for value in usual if value <= last or value == usual[-1]]
 
 
+class OwnFile(NamedTuple):
+    """The declaration of a user's operation. Other processes get this text, so an edit never changes a running job."""
+
+    space: Path  # the file that names it
+    path: str
+    text: str
+
+
 @dataclass(frozen=True)
 class Operation:
     """One that is not tuned needs only `signature`, which is its declaration."""
@@ -80,6 +92,8 @@ class Operation:
     has_library: bool = True  # False where no library does the job: the first fallback that fits is then the baseline
     use: Use = Use.DECODE
     flaw: Callable[[Shape], str | None] = lambda shape: None  # why a user's sizes do not go together, and the fix
+    file: OwnFile | None = None  # of a user's, like the next
+    tuning: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
     @property
     def name(self) -> str:

@@ -4,7 +4,7 @@ A module may also define these, which the functions at the end of this file read
 
   timing_inputs(shape, device, turn)  One set of the timer's rotation, where it should differ from the gate's inputs.
   TURNS                               How many kinds of set it has, as `turn % TURNS`. A rotation holds each as often.
-  KEEP_LAYOUT                         The names of inputs whose strides the gate must leave as they are.
+  KEEP_LAYOUT                         The names of tensors whose strides the gate must leave as they are.
 """
 
 import importlib
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Protocol, cast
 from torch import Tensor
 
 from ..runtime.signature import Shape
+from . import OWN
 
 Tensors = Mapping[str, Any]  # by the public function's keywords. What is not a tensor is passed on as it is.
 Function = Callable[..., object]  # takes an operation's inputs and outputs by name
@@ -53,6 +54,10 @@ class Problem(Protocol):
 
 
 def problem(name: str) -> Problem:
+    if name in OWN:
+        from .own_problem import OwnProblem  # which imports this module
+
+        return OwnProblem(OWN[name])
     return cast(Problem, importlib.import_module(f"{__package__}.{name}.problem"))
 
 

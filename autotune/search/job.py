@@ -14,7 +14,7 @@ from ..measure.worker import Worker
 from ..ops import operation
 from ..process import ChildFailed, call_together
 from ..runtime.signature import Shape
-from ..spaces.space import Space
+from ..spaces.space import Space, adopt_declared
 from ..tables.format import Result
 from ..tables.row_kernels import load_spaces
 from ..tables.store import Results
@@ -95,6 +95,7 @@ def _run_on_device(job: Job, number: int, device: str, workers: int) -> Summary:
         os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # as nvidia-smi numbers them
     os.environ["CUDA_VISIBLE_DEVICES"] = device
     try:
+        adopt_declared(job.spaces)
         return run_here(job, f"GPU {number}: ", workers)
     except UserError as error:
         raise UserError(f"on GPU {number} of --gpus: {error}") from None

@@ -21,6 +21,7 @@ from ..codegen.render import template_digest
 from ..errors import UserError
 from ..files import digest, writing
 from ..measure.reports import Failure
+from ..ops import OWN
 from ..paths import PACKAGE, TEMPLATES, cache_folder
 from ..runtime.selection import Gpu
 from ..runtime.signature import Shape
@@ -61,7 +62,7 @@ class JournalLock:
 @functools.cache
 def problem_sources(op: str) -> list[Path]:
     """The module that makes an operation's inputs and answer, and the project's modules that it draws on."""
-    found = [PACKAGE / "ops" / op / "problem.py"]
+    found = [PACKAGE / "ops" / ("own_problem.py" if op in OWN else f"{op}/problem.py")]
     for path in found:
         for node in ast.parse(path.read_bytes()).body:
             if isinstance(node, ast.ImportFrom) and node.level:
@@ -74,6 +75,7 @@ def problem_sources(op: str) -> list[Path]:
 def space_digest(space: Space) -> str:
     """Changes with anything that could change a trial's outcome."""
     parts = [path.read_text(encoding="utf-8") for path in (*_APPARATUS, *problem_sources(space.op.name))]
+    parts += [space.op.file.text] if space.op.file else []
     for variant in space.searched:
         parts += [variant.name, repr(variant.entry), template_digest(variant), compiler_identity(variant.backend)]
     return digest(*parts)

@@ -88,3 +88,4 @@ class SpaceFile:
     fallbacks: list[Fallback] = field(default_factory=list)
     invariant: list[Series] = field(default_factory=list)
     like: str | None = None  # an operation whose built-in file this one starts from
+    declaration: str | None = None  # the Python file, beside this one, that declares a user's `op`

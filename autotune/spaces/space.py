@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import UserError, choices
-from ..files import read_yaml
-from ..ops import Operation, Use, operation
+from ..files import read_text, read_yaml
+from ..ops import OWN, Operation, Use, adopt, operation
+from ..ops.definition import OwnFile
 from ..paths import SEARCH_SPACES
 from ..records import parse, require_format
 from ..runtime.selection import Gpu
@@ -181,12 +182,32 @@ def _extended(base: SpaceFile, file: SpaceFile) -> SpaceFile:
     return replace(file, variants=base.variants | file.variants, fallbacks=fallbacks, invariant=invariant)
 
 
-def _read(path: Path) -> tuple[SpaceFile, dict[str, Variant]]:
+def _parsed(path: Path) -> SpaceFile:
     data = read_yaml(path)
     require_format(data, FORMAT, f"{path}:")
     file = parse(SpaceFile, data, f"{path}:") if data else None
     if not file or not (file.variants or file.like or file.invariant):
         raise UserError(f"{path}: the search space is empty. Add an `op` and at least one entry under `variants`.")
+    return file
+
+
+def adopt_declared(additions: Sequence[Path]) -> None:
+    """Runs the declarations that a user's files name, so that their operations exist in this process."""
+    declared = {}
+    for path in map(Path.absolute, additions):
+        if (file := _parsed(path)).declaration is not None:
+            source = path.parent / file.declaration
+            declared[OwnFile(path, str(source), read_text(source))] = file.op
+    adopt(declared)
+    for (own, name), op in zip(declared.items(), OWN.values(), strict=True):
+        if name != op.name:
+            raise UserError(f"{own.space}: op is {name!r}, but {own.path} declares {op.name}. Give both one name.")
+        if not load_space(op).fallbacks:
+            raise UserError(f"{own.space}: nothing would serve an untuned call. List a kernel under `fallbacks`.")
+
+
+def _read(path: Path) -> tuple[SpaceFile, dict[str, Variant]]:
+    file = _parsed(path)
     try:
         op, model = operation(file.op), file.like and operation(file.like)
     except UserError as error:
@@ -235,7 +256,9 @@ def load_space(op: Operation, additions: Sequence[Path] = ()) -> Space:
     if op.use is Use.LAYER:  # it has no kernels of its own
         return Space(op, {}, ())
     path = _built_in(op)
-    whole, variants = _read_built_in(path)
+    if op.file:
+        additions = [op.file.space, *(other for other in additions if other.absolute() != op.file.space)]
+    whole, variants = (SpaceFile(op.name), {}) if op.file else _read_built_in(path)
     searched = dict(variants)
     for addition in additions:
         file, added = _read(addition.absolute())

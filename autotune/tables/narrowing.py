@@ -10,6 +10,8 @@ from .format import Table
 
 def narrowed(op: Operation, table: Table, wanted: Sequence[Deployment]) -> Table:
     """The rows that serve those deployments, with any dtype, weights and page size. With no deployment, all."""
+    if op.file:  # nothing says which models call a user's operation
+        return table
     wanted = [replace(deployment, fp8_weights=True) for deployment in wanted]  # which only adds keys
     names = [name for name in op.signature.keys if name not in (*op.signature.compiled, *op.signature.lenders)]
     called = [fixed for deployment in wanted for fixed in (*op.keys_for(deployment), *op.further_keys(deployment))]
