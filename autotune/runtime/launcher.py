@@ -24,8 +24,9 @@ from .tensor_map import TENSOR_MAP_BYTES, TensorMap
 
 PORTABLE_CLUSTER = 8  # blocks; a kernel has to opt in to more, and not every part of a GPU has room for them
 
-# From cuda.h: a CUlaunchConfig, and a CUlaunchAttribute whose value is up to three numbers.
-CONFIG, ATTRIBUTE, STREAM_AT = "7I4xQQI4x", "I4x3I52x", 32
+# From cuda.h: a CUlaunchConfig's fields, its stream's place among them and in bytes,
+# and a CUlaunchAttribute whose value is up to three numbers.
+CONFIG, STREAM, STREAM_AT, ATTRIBUTE = (*"IIIIII", "I4x", "Q", "Q", "I4x"), 7, 32, "I4x3I52x"
 COOPERATIVE, CLUSTER_DIMENSION, PROGRAMMATIC_STREAM_SERIALIZATION = 2, 4, 6
 
 _PACKING = {(int, 4): "i", (int, 8): "q", (float, 4): "f", (bytes, TENSOR_MAP_BYTES): f"{TENSOR_MAP_BYTES}s"}
@@ -82,32 +83,43 @@ class Launch:
         chained: bool = False, cluster: Number = 1, cooperative: bool = False,
     ) -> None:  # fmt: skip
         self._name, self._function, self._sizes = cubin.stem, _load(cubin, index), _parameter_sizes(cubin, index)
-        self.may_not_fit, self._roomy_streams = bool(cluster > PORTABLE_CLUSTER), set[int]()
+        self.may_not_fit, self._roomy_streams = (cluster := int(cluster)) > PORTABLE_CLUSTER, set[int]()
         if self.may_not_fit:
-            threads, shared, cluster = int(threads), int(shared), int(cluster)  # so that one answer holds for a stream
+            threads, shared = int(threads), int(shared)  # so that one answer holds for a stream
             allowed = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
             checked(cu.cuFuncSetAttribute(self._function, allowed, 1), "allowing a large cluster")
-        self._geometry = *(*grid, 1, 1)[:3], threads, 1, 1, shared
-        self._attributes = [
-            *[(PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0)] * chained,
-            *[(CLUSTER_DIMENSION, cluster, 1, 1)] * bool(cluster > 1),
-            *[(COOPERATIVE, 1, 0, 0)] * cooperative,
+        attributes = [
+            *[struct.pack(ATTRIBUTE, PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0)] * chained,
+            *[struct.pack(ATTRIBUTE, CLUSTER_DIMENSION, cluster, 1, 1)] * (cluster > 1),
+            *[struct.pack(ATTRIBUTE, COOPERATIVE, 1, 0, 0)] * cooperative,
+        ]
+        self._attributes = ctypes.create_string_buffer(b"".join(attributes))
+        self._config = [
+            *(*grid, 1, 1)[:3],
+            threads,
+            1,
+            1,
+            shared,
+            0,
+            ctypes.addressof(self._attributes),
+            len(attributes),
         ]
 
     def write(self, trace: Trace, stream: Number, *arguments: Any) -> None:
-        """A run packs the configuration and the Symbols. `struct` refuses a number too large for its slot."""
-        codes, header = self._codes(arguments), f"={CONFIG}{ATTRIBUTE * len(self._attributes)}"
-        changing = [i for i, argument in enumerate(arguments) if isinstance(argument, Symbol)]
-        order = [*changing, *(i for i in range(len(arguments)) if i not in changing)]
-        *starts, size = itertools.accumulate((self._sizes[i] for i in order), initial=struct.calcsize(header))
-        self._buffer = buffer = ctypes.create_string_buffer(size)
-        config, places = ctypes.addressof(buffer), dict(zip(order, starts, strict=True))
-        for i in order[len(changing) :]:
-            struct.pack_into(f"={codes[i]}", buffer, places[i], arguments[i])
-        pointers = (c_void_p * (len(order) + 1))(*(config + places[i] for i in range(len(order))))
-        attributes = config + struct.calcsize(CONFIG), len(self._attributes), *itertools.chain(*self._attributes)
-        pack = struct.Struct(header + "".join(codes[i] for i in changing)).pack_into
-        trace.do(pack, buffer, 0, *self._geometry, stream, *attributes, *(arguments[i] for i in changing))
+        """The buffer has the configuration, the arguments that are Symbols, and the others. A run packs what lies from
+        the first Symbol to the last, and `struct` refuses a number too large for its slot."""
+        order = sorted(range(len(arguments)), key=lambda i: not isinstance(arguments[i], Symbol))
+        codes = [*CONFIG, *map(self._codes(arguments).__getitem__, order)]
+        values = [*self._config[:STREAM], stream, *self._config[STREAM + 1 :], *(arguments[i] for i in order)]
+        starts = list(itertools.accumulate((struct.calcsize(f"={code}") for code in codes), initial=0))
+        self._buffer = buffer = ctypes.create_string_buffer(starts[-1])
+        places = dict(zip(order, starts[len(CONFIG) :], strict=False))
+        pointers = (c_void_p * (len(order) + 1))(*(ctypes.addressof(buffer) + places[i] for i in range(len(order))))
+        changing = [i for i, value in enumerate(values) if isinstance(value, Symbol)] or [STREAM]
+        part = slice(changing[0], changing[-1] + 1)
+        for i in (*range(part.start), *range(part.stop, len(values))):
+            struct.pack_into(f"={codes[i]}", buffer, starts[i], values[i])
+        trace.do(struct.Struct(f"={''.join(codes[part])}").pack_into, buffer, starts[part.start], *values[part])
         if self.may_not_fit:
             trace.write("if {0} not in {1}: {2}({0})", stream, self._roomy_streams, self._require_room)
         start = libcuda().cuLaunchKernelEx, byref(buffer), c_void_p.from_param(int(self._function)), byref(pointers)

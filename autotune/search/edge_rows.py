@@ -125,6 +125,6 @@ def _measure_gap(
     if is_current and not gap:
         raise UserError(
             f"no candidate for {op.name} is right from {describe(lowest)} to {describe(upper.shape)}, for the reasons "
-            "above. Correct the template, or leave out --space to search the built-in variants."
+            "above. Correct the template, or leave out --space to search any built-in variants."
         )
     return is_current

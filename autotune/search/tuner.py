@@ -213,7 +213,7 @@ class Tuner:
         if row is None:
             raise UserError(
                 f"no candidate for {op.name} at {describe(shape)} passed, for the reasons above. "
-                "Correct the template, or leave out --space to search the built-in variants."
+                "Correct the template, or leave out --space to search any built-in variants."
             )
         row = self._store(row, study.state)
         self._team.announce(study.name, _question(study), [row])

@@ -137,7 +137,7 @@ def _built_in(op: Operation) -> Path:
 
 
 def _nothing_fits(file: Path, subject: str, report: Sequence[str]) -> UserError:
-    fix = "Relax those rules, or leave out --space to search the built-in variants."
+    fix = "Relax those rules, or leave out --space to search any built-in variants."
     return UserError("\n  ".join([f"{file}: no candidate fits {subject}:", *report, fix]))
 
 

@@ -155,7 +155,7 @@ def test_a_plan_that_passes_too_few_arguments_is_refused(driver, package):
 def test_a_configuration_is_packed_as_the_drivers_own_types_read_it(driver, package):
     trace, options = Trace(), dict(shared=1234, chained=True, cooperative=True)
     size = trace.number(2)
-    fill(package, 0, [size * 3, 5, 7], 96, cluster=size, **options).write(trace, trace.parameter(), trace.parameter())
+    fill(package, 0, [size * 3, 5, 7], 96, cluster=4, **options).write(trace, trace.parameter(), trace.parameter())
     bound = trace.compile("fill")(4)
     bound[0](bound, SIDE_STREAM, 1 << 50)
 

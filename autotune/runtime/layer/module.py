@@ -148,7 +148,7 @@ class Layer(torch.nn.Module):
         A sparse layer keeps its indexer's keys in `index_cache`, which has the pages of `kv_cache`. It writes the
         slots that each token attends to into `selection`, int32 [T, index_topk]. One with no indexer reads them there.
         """
-        on_device, factor = (kv_scale, None) if isinstance(kv_scale, Tensor) else (None, kv_scale)
+        on_device, factor = (kv_scale, None) if kv_scale is None or isinstance(kv_scale, Tensor) else (None, kv_scale)
         tensors = hidden, kv_cache, block_table, cu_seqlens, seq_lens, on_device, index_cache, selection
         sizes = max_seqlen_q, max_seq_len, max_total_len, chunk_size
         is_invariant = bool(self.batch_invariant if batch_invariant is None else batch_invariant)
