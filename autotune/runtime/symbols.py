@@ -4,6 +4,7 @@ A Symbol acts as the number that it has in the traced call, and writes down what
 value, as in `if` or `range`, the code gets a guard, and gives None for numbers that would have gone another way.
 """
 
+import itertools
 import math
 import operator
 import re
@@ -15,6 +16,8 @@ Number = Any  # an int, or a Symbol that stands for one
 # It is no closure, because a server binds at every step, and their cells would keep the garbage collector busy.
 Bound = tuple[Any, ...]
 Code = Callable[..., Bound | None]
+
+_serials = itertools.count()
 
 
 class Line(NamedTuple):
@@ -34,6 +37,7 @@ class Trace:
         self._known: dict[str, Symbol] = {}
         self._constants: dict[str, Any] = {}
         self.wrapper: Callable[[Any], Any] = lambda run: run
+        self.serial = next(_serials)
 
     def number(self, value: int) -> "Symbol":
         self._numbers.append(f"n{len(self._numbers)}")
@@ -103,8 +107,8 @@ class Trace:
 
     def _source(self, operand: Any) -> str:
         """Only numbers are written out. Anything else, a user's text included, is a global of the code."""
-        if isinstance(operand, Symbol):
-            return operand.name
+        if isinstance(operand, Symbol):  # a cache may have kept that of an earlier trace, for equal numbers
+            return operand.name if operand.trace is self else self._source(operand.value)
         if operand is None or type(operand) in (int, bool) or (type(operand) is float and math.isfinite(operand)):
             return f"({operand!r})"
         if type(operand) is tuple:
@@ -152,18 +156,29 @@ def keep_between(number: Number, low: Any, high: Any) -> None:
 def _apply(form: str, function: Callable[..., Any], *operands: Any) -> Any:
     if not (symbols := _symbols(operands)):
         return function(*operands)
-    return symbols[0].trace.derive(form, operands, None if _is_late(operands) else function(*map(value_of, operands)))
+    trace = max((symbol.trace for symbol in symbols), key=lambda trace: trace.serial)
+    return trace.derive(form, operands, None if _is_late(operands) else function(*map(value_of, operands)))
 
 
 def _binary(sign: str, function: Callable[[Any, Any], Any], neutral: int | None = None, flipped: bool = False) -> Any:
     def method(self: "Symbol", other: Any) -> Any:
         if not isinstance(other, Symbol | int | float):
             return NotImplemented
-        if type(other) is int and other == neutral:
+        if type(other) is int and other == neutral and not isinstance(self.value, float):
             return self
         if other is self and sign in ("==", "!=") and not self.is_late:
             return sign == "=="
         return _apply(f"{{}} {sign} {{}}", function, *((other, self) if flipped else (self, other)))
+
+    return method
+
+
+def _pinned(function: Callable[..., Any]) -> Any:
+    """A method that takes the value, so the code holds for that value alone."""
+
+    def method(self: "Symbol", *others: Any) -> Any:
+        self.trace.guard("{} != {}", self, self.value)
+        return function(self.value, *others)
 
     return method
 
@@ -175,6 +190,11 @@ class Symbol:
     __add__ = __radd__ = _binary("+", operator.add, 0)
     __mul__ = __rmul__ = _binary("*", operator.mul, 1)
     __or__ = __ror__ = _binary("|", operator.or_)
+    __and__ = __rand__ = _binary("&", operator.and_)
+    __xor__ = __rxor__ = _binary("^", operator.xor)
+    __lshift__, __rlshift__ = _binary("<<", operator.lshift), _binary("<<", operator.lshift, flipped=True)
+    __rshift__, __rrshift__ = _binary(">>", operator.rshift), _binary(">>", operator.rshift, flipped=True)
+    __pow__, __rpow__ = _binary("**", operator.pow), _binary("**", operator.pow, flipped=True)
     __sub__, __rsub__ = _binary("-", operator.sub, 0), _binary("-", operator.sub, flipped=True)
     __mod__, __rmod__ = _binary("%", operator.mod), _binary("%", operator.mod, flipped=True)
     __floordiv__, __rfloordiv__ = _binary("//", operator.floordiv, 1), _binary("//", operator.floordiv, flipped=True)
@@ -182,6 +202,10 @@ class Symbol:
     __eq__, __ne__ = _binary("==", operator.eq), _binary("!=", operator.ne)
     __lt__, __le__ = _binary("<", operator.lt), _binary("<=", operator.le)
     __gt__, __ge__ = _binary(">", operator.gt), _binary(">=", operator.ge)
+    __index__, __int__, __float__ = _pinned(operator.index), _pinned(int), _pinned(float)
+    __round__, __divmod__, __invert__ = _pinned(round), _pinned(divmod), _pinned(operator.invert)
+    __hash__, __format__, __str__ = _pinned(hash), _pinned(format), _pinned(str)
+    bit_length, bit_count = _pinned(int.bit_length), _pinned(int.bit_count)
 
     def __neg__(self) -> Number:
         return _apply("-{}", operator.neg, self)
@@ -189,22 +213,12 @@ class Symbol:
     def __abs__(self) -> Number:
         return _apply("abs({})", abs, self)
 
-    def __pow__(self, exponent: float) -> Number:
-        return _apply("{} ** {}", operator.pow, self, exponent)
-
     def __getitem__(self, index: int) -> Any:
         return _apply("{}[{}]", operator.getitem, self, index)
 
     def __bool__(self) -> bool:
         self.trace.guard("not {}" if self.value else "{}", self)
         return bool(self.value)
-
-    def __index__(self) -> int:
-        self.trace.guard("{} != {}", self, self.value)
-        return int(self.value)
-
-    def __hash__(self) -> int:
-        return hash(int(self))
 
     def __repr__(self) -> str:
         return repr(self.value)

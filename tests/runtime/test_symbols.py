@@ -1,5 +1,8 @@
 """Traced code gives what the Python would, or declines the numbers."""
 
+import functools
+import math
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -14,6 +17,11 @@ FUNCTIONS = [
     lambda a, b: (*sorted([a, b, 4]), (a, b) == (3, 3), a in (1, 2), {1: 10, 2: 20}.get(b, 0)),
     lambda a, b: sum(i * b for i in range(a)) + a / 2,
     lambda a, b: tuple((part.start, part.stop) for part in cuts(a, b + 1)),
+    lambda a, b: (math.ceil(a / 4), math.sqrt(b / 4)),
+    lambda a, b: (int(a / 4), round(b / 4), a / 4 // 1, {0.5: 1}.get(b / 4)),
+    lambda a, b: (a & 3, b ^ a, 1 << a, b >> 1, 2**b, (a + 1) ** -0.5),
+    lambda a, b: (a.bit_length(), divmod(b, 4), ~a),
+    lambda a, b: (f"{a:02}", str(b)),
 ]
 
 
@@ -41,6 +49,13 @@ def test_a_number_that_has_changed_once_needs_no_further_trace_but_for_a_new_bra
     bound, traced = binder_of(lambda a, b: least(a, 5) * b if a < 100 else 0, (1, 2))
     assert [bound(a, 2) for a in (1, 2, 3, 50, 100, 4, 200)] == [2, 4, 6, 10, 0, 8, 0]
     assert traced == ["[1, 2]", "[2, 2]", "[100, 2]"]
+
+
+def test_a_cache_may_keep_the_symbols_of_another_trace():
+    doubled = functools.cache(lambda size: 2 * size)
+    first, _ = binder_of(lambda a, b: doubled(a) + b)
+    second, _ = binder_of(lambda a, b: (doubled(b) + 1) * a)
+    assert [first(3, 1), second(5, 3), second(7, 3), second(7, 4), first(4, 1)] == [7, 35, 49, 63, 9]
 
 
 def test_text_stays_text():
