@@ -136,10 +136,10 @@ class Described:
 
     def forms(self) -> list[Shape]:
         """Those that agree with the words that are known so far. A size that has no kernel matters only on a GPU."""
-        known = {key: self.known[key] for key in self.op.compiled if isinstance(self.known.get(key), str)}
-        forms = [form for form in self.op.forms if all(form[key] == value for key, value in known.items())]
-        sizes = {key: self.known[key] for key in self.op.compiled if type(self.known.get(key)) is int}
-        return [form for form in forms if all(form[key] == value for key, value in sizes.items())] or forms
+        known = [key for key in self.op.compiled if key in self.known]
+        words = [key for key in known if isinstance(self[key], str)]
+        forms = [form for form in self.op.forms if all(form[key] == self[key] for key in words)]
+        return [form for form in forms if all(form[key] == self[key] for key in known)] or forms
 
     def read_formats(self) -> None:
         for name, argument in self.op.arguments.items():

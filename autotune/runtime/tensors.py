@@ -69,12 +69,16 @@ def keep_apart(trace: Trace, views: Mapping[str, View], may_be: Mapping[str, Seq
     for i, (name, out) in enumerate(filled.items()):
         for j, (other, view) in enumerate(filled.items()):
             if name in may_be and (j < i or other not in may_be):
-                is_alike = other in may_be[name] and out.strides == view.strides
+                is_alike = other in may_be[name] and _layout(out) == _layout(view)
                 trace.write(
                     "if {} < (gap := {} - {}) < {} and (gap or {}): {}({}, {}, {}, {})",
                     *(-view.span, view.address, out.address, out.span, not is_alike),
                     *(_require_interleaved, name, out.memory.tensor, other, view.memory.tensor),
                 )
+
+
+def _layout(view: View) -> tuple[Any, ...]:
+    return view.itemsize, view.shape, view.strides
 
 
 def _require_interleaved(name: str, first: Tensor, other: str, second: Tensor) -> None:
