@@ -9,12 +9,13 @@ import re
 import sys
 import traceback
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from ..errors import UserError, choices
 from ..runtime.arguments import REQUIRED, In, InOut, Out
 from ..runtime.declare import Described, Op
+from ..runtime.symbols import Symbol, Trace
 from ..runtime.views import ITEMSIZES
 from .definition import OwnFile
 
@@ -107,6 +108,7 @@ def mistakes(op: Any, tuning: Any) -> Iterator[str]:
     known = {*c.known, *op.derived, *op.scalars} - {"_"}
     yield from unknown("`needs`, `limits` or `defaults` has", [*op.needs.split(), *op.limits, *op.defaults], known)
     c.call()
+    yield from _float_mistakes(op, c.known)
     yield from unknown("TUNING has the key", tuning, {"grid", *FUNCTIONS})
     for key in (key for key in FUNCTIONS if not callable(tuning.get(key, id))):
         yield from () if (key, tuning[key]) == ("baseline", None) else [f"TUNING's {key} is no function. Give one."]
@@ -117,6 +119,17 @@ def mistakes(op: Any, tuning: Any) -> Iterator[str]:
                 yield f"the {label} does not take {name}. Add that parameter, and write the result into it."
     if op.tuned:
         yield from _tuning_mistakes(op, tuning, given - op.derived.keys())
+
+
+def _float_mistakes(op: Op, values: Mapping[str, Any]) -> Iterator[str]:
+    """A call is checked and planned before its floats are known."""
+    trace, kept = Trace(), {name: value for name, value in values.items() if name not in op.derived}
+    c = Described(op, kept | {slot.name: trace.parameter() for slot in op.slots if slot.kind == "float"})
+    with contextlib.suppress(ValueError):  # it may refuse these sizes
+        if op.check:
+            op.check(c)
+    for name in (name for name in op.variables if isinstance(c[name], Symbol)):
+        yield f"{name} is derived from a float, which may change at any call. Work it out in the kernel."
 
 
 def _tuning_mistakes(op: Op, tuning: Any, sizes: Collection[str]) -> Iterator[str]:

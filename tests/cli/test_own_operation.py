@@ -254,6 +254,8 @@ MISTAKES = [
     (('needs="tokens', 'needs="rows'), "has 'rows', which is unknown"),
     (('may_be="x"', 'may_be="y"'), "out names the tensor 'y', which is unknown"),
     (("forms=", "derived=dict(half=lambda c: c.width // 2), forms="), ".py:28: AttributeError: a call of"),
+    (("forms=", "check=lambda c: c.eps < 1 or None, forms="), ".py:28: TypeError: a trace cannot look at"),
+    (("forms=", "derived=dict(twice=lambda c: 2 * c.eps), forms="), "twice is derived from a float"),
     (("eps: float", "epsilon: float"), "the reference takes 'epsilon', which is unknown"),
     ((", total: Tensor", ""), "the reference does not take total"),
     (("total.copy_(exact)", "total = exact"), "the reference leaves NaN in total. Write all of it in place"),
