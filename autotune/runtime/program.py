@@ -1,6 +1,5 @@
 """A bound call: a list of launches, in which a run only fills in addresses and scales."""
 
-import functools
 import importlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .arena import stacked
 from .arguments import REQUIRED, Pair, Scale
 from .declare import Described, Op
 from .dispatch import Dispatcher, Wishes
@@ -17,7 +17,7 @@ from .promises import Promise
 from .selection import NotTunedError
 from .signature import describe
 from .site import Site
-from .symbols import Bound, Number, Symbol, Trace, most, value_of
+from .symbols import Bound, Number, Symbol, Trace, value_of
 from .tensors import DTYPES, window
 from .views import Memory, View, padded
 
@@ -160,23 +160,11 @@ class Program:
         return self.trace.late(window, memory.tensor, None, view.shape, view.stride, view.offset)
 
     def _place_temporaries(self) -> None:
-        """One allocation holds all. Those that are never in use together share a shelf, the largest first."""
         lives: dict[Memory, range] = {}
         for i, entry in enumerate(self._entries):
             for memory in (view.memory for view in entry.views if view.memory.tensor is None):
                 lives[memory] = range(lives[memory].start if memory in lives else i, i + 1)
-        sizes = {memory: memory.nbytes for memory in lives}
-        shelves: list[tuple[set[int], list[Memory]]] = []
-        for memory in sorted(lives, key=lambda memory: -value_of(sizes[memory])):
-            if not (shelf := next((one for one in shelves if one[0].isdisjoint(lives[memory])), None)):
-                shelves.append(shelf := (set(), []))
-            shelf[0].update(lives[memory])
-            shelf[1].append(memory)
-        total = 0
-        for _, members in shelves:
-            start = padded(total)
-            self._starts |= dict.fromkeys(members, start)
-            total = start + functools.reduce(most, (sizes[memory] for memory in members))
+        self._starts, total = stacked(lives)
         allocate, is_scratch = self.card.scratch if self.card else _bytes, self._scratch.issuperset(lives)
         if is_scratch and not isinstance(total, Symbol) and not total:
             base: Number = 0
