@@ -33,13 +33,14 @@ class Function(Replayer):
         op, trace, values, views = self.op, program.trace, dict[str, Any](), {}
         for slot, given in zip(op.slots, arguments, strict=True):
             late = [trace.parameter() for _ in range({"Tensor": 2, "float": 1}.get(slot.kind, 0))]
+            label = slot.label or slot.name
             if slot.kind == "bool" or (given is None and slot.optional):
                 values[slot.name] = bool(given) if slot.kind == "bool" else None
             elif slot.kind == "float":
-                values[slot.name] = program.checked(slot.check, slot.label or slot.name, *late)
+                values[slot.name] = program.checked(slot.check, label, *late)
             elif slot.kind == "Tensor":
-                require_own_memory(slot.label or slot.name, given, arguments[0].device)
-                values[slot.name] = views[slot.name] = view_of(given, late[0], late[1], numbers)
+                require_own_memory(label, given, arguments[0].device)
+                values[slot.name] = views[label] = view_of(given, late[0], late[1], numbers)
         values |= {slot.name: next(numbers) for slot in op.slots if slot.kind == "SymInt"}
         c = Described(op, values)
         c.check_inputs()
