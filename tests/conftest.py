@@ -37,7 +37,7 @@ def builder():
         yield builder
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def process():
     """One that has not imported Triton, for the interpreter."""
     child = Child()

@@ -20,7 +20,7 @@ from autotune.ops.problem import problem, timing_inputs
 from autotune.runtime.launcher import describe_gpu
 from autotune.search.study import space_digest
 from autotune.spaces.space import adopt_declared, load_space
-from tests.kernels.interpreter import error_in_the_gate
+from tests.interpreter import error_in_the_gate
 
 EXAMPLE, NAME = Path(__file__).parents[2] / "examples/own_operation", "add_rms_norm"
 SHAPE = {"tokens": 5, "hidden": 1096, "dtype": "fp16"}

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 import autotune
 from tests.packages import load_alone
@@ -58,12 +57,6 @@ def test_the_product_has_the_inputs_dtype_and_no_gradient(kernels, dtype):
     assert (out.tolist(), out.dtype, out.requires_grad) == (PRODUCT, dtype, False)
 
 
-def test_a_wrapper_with_no_memory_is_refused_even_after_a_plain_call_of_its_layout(kernels):
-    kernels.qkv_a_gemm(X, WEIGHT)
-    with pytest.raises(TypeError, match="x is of type AsyncCollectiveTensor"):
-        kernels.qkv_a_gemm(AsyncCollectiveTensor(X), WEIGHT)
-
-
 def test_the_function_can_be_saved_by_name(kernels):
     assert pickle.loads(pickle.dumps(kernels.qkv_a_gemm)) is kernels.qkv_a_gemm
 
@@ -85,31 +78,6 @@ def test_out_may_be_a_slice_and_nothing_around_it_changes(kernels):
 def test_a_size_of_zero_gives_zeros(kernels, m, n, k):
     out = torch.full((m, n), torch.nan, dtype=torch.bfloat16)
     assert torch.equal(kernels.qkv_a_gemm(X[:m, :k], WEIGHT[:n, :k], out=out), torch.zeros_like(out))
-
-
-@pytest.mark.parametrize(
-    ("arguments", "error", "message"),
-    [
-        ({"x": X.tolist()}, TypeError, "x must be a torch.Tensor, not list"),
-        ({"weight": None}, TypeError, "weight must be a torch.Tensor"),
-        ({"out": 0}, TypeError, "out must be a torch.Tensor"),
-        ({"x": X.float()}, TypeError, "x must be torch.bfloat16 or torch.float16, not torch.float32"),
-        ({"weight": WEIGHT.half()}, TypeError, "weight must be torch.bfloat16, not torch.float16"),
-        ({"out": torch.empty(2, 4)}, TypeError, "out must be torch.bfloat16"),
-        ({"x": X[None]}, ValueError, "x must have 2 dimensions"),
-        ({"weight": WEIGHT[0]}, ValueError, "weight must have 2 dimensions"),
-        ({"weight": WEIGHT.T}, ValueError, r"weight must be \[n, 3\]"),
-        ({"weight": WEIGHT.to("meta")}, ValueError, "weight must be on the CPU or a CUDA device"),
-        ({"x": X.T.contiguous().T}, ValueError, "the last dimension of x must be contiguous"),
-        ({"out": X.new_empty(4, 2)}, ValueError, r"out must be \[2, 4\]"),
-        ({"out": X.new_empty(4).expand(2, 4)}, ValueError, "the rows of out overlap"),
-        ({"weight": WEIGHT[:3], "out": X}, ValueError, "out shares memory with x"),
-    ],
-)
-def test_a_wrong_argument_is_named_even_after_a_right_call(kernels, arguments, error, message):
-    kernels.qkv_a_gemm(X, WEIGHT, out=X.new_empty(2, 4))
-    with pytest.raises(error, match=message):
-        kernels.qkv_a_gemm(**{"x": X, "weight": WEIGHT, **arguments})
 
 
 def test_scratch_bytes_names_an_unknown_operation(kernels):

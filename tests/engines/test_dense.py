@@ -5,10 +5,9 @@ import torch
 
 from autotune.ops.problem import problem
 from autotune.runtime.reference.codes import E4M3
-from tests.absorb.sample import whole_numbers
 from tests.engines.snippets import H, among_layers, ints, laid
-from tests.mla_decode.known import KV_SCALE, counting
-from tests.sparse.small import require_right
+from tests.ops.mla_decode.known import KV_SCALE, counting
+from tests.tensors import require_right, whole_numbers
 
 
 def decode_case(lengths, kv_dtype, q_len, page_size):

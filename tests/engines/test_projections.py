@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from autotune.ops.problem import problem
-from tests.absorb.sample import whole_numbers
 from tests.engines.snippets import H, laid
-from tests.sparse.small import require_right
+from tests.tensors import require_right, whole_numbers
 
 T = 5
 

@@ -7,7 +7,7 @@ from autotune.ops.paged_indexer_logits.problem import inputs_with
 from autotune.ops.problem import problem
 from autotune.ops.sparse_mla.problem import cache_of
 from tests.engines.snippets import H, among_layers, ints
-from tests.sparse.small import require_right
+from tests.tensors import require_right
 
 ENDS = ints(2500, 2600, 700, 600)
 STARTS = {"decode": None, "prefill": ints(0, 300, 600, 600)}

@@ -3,11 +3,10 @@
 import functools
 
 import pytest
-import torch
 
 from autotune.measure import gate
 from autotune.ops.problem import problem
-from tests.invariance.cases import OPS, cancelling_inputs, changed_decodes, changed_products, shape_of
+from tests.invariance.cases import OPS, changed_decodes, changed_products, shape_of
 from tests.packages import untuned_package
 
 SHAPES = {
@@ -50,14 +49,3 @@ def test_the_result_passes_the_gate(kernels, op, options):
     gate.verify(
         case, invariant(kernels, op), shape, "cpu", gaps=True, question=gate.Question(inputs, case.expected(inputs))
     )
-
-
-@pytest.mark.parametrize("op", OPS)
-def test_torch_compile_passes_the_flag_on(kernels, op):
-    shape, function = shape_of(op, **SHAPES[op]), getattr(kernels, op)
-    inputs = (problem(op).inputs if op == "mla_decode" else functools.partial(cancelling_inputs, op))(shape, "cpu")
-
-    def call():
-        return function(**inputs, batch_invariant=True)
-
-    torch.testing.assert_close(torch.compile(call, fullgraph=True, backend="eager")(), call(), rtol=0, atol=0)

@@ -7,7 +7,7 @@ from autotune.runtime.layer import OPERATIONS
 from tests.layer.models import checkpoint, config_of, quantized
 from tests.layer.serving import E4M3_ERROR, FP16_ERROR, Server, error, requests_for
 from tests.packages import untuned_package
-from tests.sparse.test_functions import DEVICES
+from tests.tensors import DEVICES
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* fallback")
 

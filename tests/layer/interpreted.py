@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.kernels.interpreter import Interpreted
+from tests.interpreter import Interpreted
 
 
 def run_case(case, folder):

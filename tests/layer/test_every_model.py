@@ -73,7 +73,7 @@ def test_a_model_matches_transformers_or_is_not_supported(kernels, tmp_path, nam
         assert not SERVED.match(name)
         with pytest.raises(ValueError, match="not supported"):
             load(config, {})
-        if is_qwen:  # tests/qsa compares its functions with transformers
+        if is_qwen:  # tests/ops/qsa compares its functions with transformers
             assert read_model(str(tmp_path)).indexer_budget == QWEN_SIZES["indexer_budget"]
         else:
             with pytest.raises(UserError, match="not supported"):

@@ -4,7 +4,7 @@ import torch
 
 from autotune.runtime.layer.kernels import Kernels
 from autotune.runtime.layer.module import Layer
-from tests.kernels.interpreter import Interpreted
+from tests.interpreter import Interpreted
 from tests.layer.models import checkpoint
 from tests.promises.cases import Trial
 from tests.promises.layer_cases import Scene

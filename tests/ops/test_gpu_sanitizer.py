@@ -1,0 +1,23 @@
+"""A sample of each variant's configs under compute-sanitizer."""
+
+import pytest
+
+from autotune.runtime.launcher import describe_gpu
+from tests.covering import space_of
+from tests.ops.qsa.sample import FOR_DECODE, SPACE
+from tests.ops.small import SHAPES
+from tests.sanitizer import MARKS, require_clean
+
+pytestmark = MARKS
+
+
+@pytest.mark.parametrize("op", [op for op in SHAPES if op != SPACE.op.name])
+def test_no_kernel_strays_or_races(gpu_kernels, tool, op):
+    kernels = [kernel for name in space_of(op).variants for kernel in gpu_kernels(op, name)]
+    require_clean(tool, "tests.ops.small", [(op, str(folder), form) for folder, form in kernels])
+
+
+def test_no_kernel_of_qwens_scores_strays_or_races(builder, tool):
+    form = SPACE.op.forms[0]
+    builds = [builder.build(SPACE, c, form, describe_gpu(0).arch) for c in (*SPACE.fallbacks, *FOR_DECODE)]
+    require_clean(tool, "tests.ops.small", [(SPACE.op.name, str(build.result().folder), form) for build in builds])
