@@ -77,7 +77,7 @@ def inputs(shape: Shape, device: str) -> Tensors:
     batch, q_len, span = shape["batch"], shape["q_len"], shape["k"] * 3 // 2
     capacity = max(q_len, span) + 11
     lengths = [capacity - 3, capacity, q_len - 1, capacity // 2, capacity - 1, 0, capacity - 70, -(2**31), 65]
-    seq_lens = torch.tensor([lengths[i % len(lengths)] for i in range(batch)], dtype=torch.int32, device=device)
+    seq_lens = torch.tensor(lengths, dtype=torch.int32, device=device).clamp(max=capacity).repeat(batch)[:batch]
     token, sequence = torch.arange(q_len, device=device), torch.arange(batch, device=device)[:, None]
     kinds = ((sequence * q_len + token) % len(KINDS)).where(token // CALM_RUN % 3 != 1, KINDS.index(Kind()))
     seen, caches = seen_by(seq_lens, q_len), _caches(shape, capacity, device)

@@ -16,14 +16,14 @@ SMALL = {"heads": 6, "kv_heads": 2, "batch": 9, "q_len": 3, "head_dim": 64, "k":
 
 def by_the_book(q, k_cache, v_cache, indices, seq_lens, softmax_scale, k_scale=None, v_scale=None, rounded=None):
     """In float64, one row at a time. The heads that `rounded` marks round q * k_scale to 11 bits."""
-    (batch, q_len, heads, _), (_, kv_heads, capacity, _) = q.shape, k_cache.shape
+    (batch, q_len, heads, _), kv_heads = q.shape, k_cache.shape[1]
     q, out, lse = q.double(), torch.zeros(q.shape), torch.zeros(q.shape[:3])
     if k_scale is not None:
         q, v_cache = q * k_scale.repeat_interleave(heads // kv_heads, 0), v_cache * v_scale[:, None]
     if rounded is not None:
         q = q.half().double().where(rounded[..., None], q)
     for b, s in itertools.product(range(batch), range(q_len)):
-        kept = [i for i in indices[b, s].tolist() if 0 <= i <= min(int(seq_lens[b]), capacity) - q_len + s]
+        kept = [i for i in indices[b, s].tolist() if 0 <= i <= int(seq_lens[b]) - q_len + s]
         scores = softmax_scale * q[b, s].unflatten(0, (kv_heads, -1)) @ k_cache[b][:, kept].double().mT
         out[b, s] = (scores.softmax(-1) @ v_cache[b][:, kept].double()).flatten(0, 1)
         lse[b, s] = scores.logsumexp(-1).flatten()
