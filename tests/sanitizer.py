@@ -23,9 +23,12 @@ MARKS = [
 
 
 def require_clean(tool, module, jobs):
-    """The module gets `jobs` as JSON."""
+    """The module gets `jobs` as JSON. cuda-bindings asks the driver for functions that it may lack, which is no fault:
+    a failed call of ours raises.
+    """
+    quiet = ["--report-api-errors", "no"]
     result = subprocess.run(
-        [SANITIZER, "--tool", tool, sys.executable, "-m", module, json.dumps(jobs)],
+        [SANITIZER, "--tool", tool, *quiet, sys.executable, "-m", module, json.dumps(jobs)],
         cwd=Path(__file__).parents[1],
         env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},  # so that each tensor is an allocation of its own
         capture_output=True,
