@@ -26,7 +26,7 @@ def steps(call: LayerCall) -> Iterator[OperationCall]:
 
     own, model, tokens = call.deployment, call.deployment.model, call.batch * call.q_len
     sizes = schedule.Shape(own.heads, model.qk_nope_head_dim, model.v_head_dim, True, False, 1, 1, 1)
-    options = schedule.Options(call.q_len, call.kv_len, None, None, None)
+    options = schedule.Options(call.q_len, call.kv_len)
     plan = schedule.schedule_for(sizes, options, tokens, call.batch, call.kv_len)
     expanded = {plan.rows(number, tokens) for number in (0, 1, plan.passes - 1) if 0 <= number < plan.passes}
     gemm = _operation("fp8_block_gemm" if own.fp8_weights else "qkv_a_gemm")

@@ -84,7 +84,7 @@ def test_the_bounds_decide_how_many_rows_are_expanded(kernels, layer, monkeypatc
 )
 def test_the_cheaper_form_is_chosen_within_a_bound_on_memory(tokens, batch, q_len, kv_len, passes):
     shape = Shape(128, 128, 128, True, False, 1e-6, 0.1, 1.0)
-    schedule = schedule_for(shape, Options(q_len, None, None, None, None), tokens, batch, kv_len)
+    schedule = schedule_for(shape, Options(q_len), tokens, batch, kv_len)
     assert schedule.passes == passes
     assert all(schedule.rows(i, tokens) <= max(tokens, CHUNK_BYTES // (128 * 256 * 2)) for i in range(passes))
 
@@ -105,7 +105,7 @@ def test_the_cheaper_form_is_chosen_within_a_bound_on_memory(tokens, batch, q_le
             "kv_cache is 656 wide.* 576 wide",
         ),
         ("kv_cache", lambda x: x[:1].expand(4, -1, -1), ValueError, "the rows of kv_cache overlap"),
-        ("block_table", lambda x: x.long(), TypeError, "block_table must be torch.int32"),
+        ("block_table", lambda x: x.short(), TypeError, "block_table must be torch.int32"),
         ("block_table", lambda x: x[:, :0], ValueError, "the size of block_table or kv_cache is 0"),
         ("cu_seqlens", lambda x: x[1:], ValueError, r"cu_seqlens must be \[3\]"),
         ("cu_seqlens", lambda x: 2 * x, ValueError, "cu_seqlens that fall, or that leave the rows of hidden"),

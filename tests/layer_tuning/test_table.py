@@ -292,7 +292,7 @@ def test_a_call_gets_only_a_row_of_its_own_q_len(q_len, row):
 @pytest.mark.parametrize("limit", [64, 384])
 def test_the_form_switches_where_the_row_says(limit):
     def is_absorbed(q_len):
-        shape, options = Shape(16, 128, 128, True, False, 1, 1, 1), Options(q_len, None, None, None, None)
+        shape, options = Shape(16, 128, 128, True, False, 1, 1, 1), Options(q_len)
         return not schedule_for(shape, options, q_len, 1, 32768, SwitchRow(32768, limit)).passes
 
     assert is_absorbed(limit)

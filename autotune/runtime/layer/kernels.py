@@ -11,12 +11,13 @@ from torch import Tensor
 
 from ..binder import Memo
 from ..dispatch import Dispatcher
+from ..ops.layer_prepare import BATCH
 from ..program import Program
 from ..replay import OpenCard, Replayer, open_card
 from ..scalars import checked_scale, checked_size
 from ..selection import NotTunedError
 from ..symbols import Number
-from ..tensors import ACTIVATIONS, require_own_memory, require_tensor, view_of
+from ..tensors import ACTIVATIONS, keep_apart, require_own_memory, require_tensor, view_of
 from ..views import ALIGNMENT
 from . import SPARSE_OPERATIONS, dense, sparse
 from .config import Sparse
@@ -117,13 +118,21 @@ class Kernels(Replayer):
         places = (addresses[i] for i in itertools.count())
         views = _views(dict(zip(WEIGHTS, weights, strict=False)), own, places, wide.device)
         given = _views(dict(zip(TENSORS, tensors, strict=True)), passed, places, wide.device, numbers)
+        held = {name: view for name, view in (views | given).items() if view}
         options = Options._make((*numbers, form, batch_invariant)).checked()
         if kv_factor is not None:
             given["kv_scale"] = program.checked(checked_scale, "kv_scale", factor)
         given |= dict(dtype=wide_kv_b(views).dtype, _hidden=views["o"].shape[0], _topk=role and role.topk)
+        for name, tensor in zip(TENSORS, tensors, strict=True):
+            if name in BATCH and tensor.dtype == torch.int64:
+                wide_indices, given[name] = given[name], program.temporary("int32", given[name].shape)
+                program.host(_narrow, given[name], wide_indices)
+                del held[name]  # it is read before anything is written
         if not given["out"]:
             given["out"] = program.result(given["dtype"], (*given["hidden"].shape[:1], given["_hidden"]))
         (self._write_sparse if role else self._write_dense)(program, shape, role, views, given, options)
+        if tensors[-1] is not None:
+            keep_apart(program.trace, held, {"out": ["hidden"]})
         program.finish([given["out"]])
 
     def _write_dense(
@@ -159,6 +168,11 @@ class Kernels(Replayer):
         program.fill(call.out, 0)
         if has_indexer:
             program.fill(call.selection, -1)
+
+
+def _narrow(target: Tensor, source: Tensor) -> None:
+    """A number that is too large still breaks its promise, where dropping its high bits might hide that."""
+    target.copy_(source.clamp(-(2**31), 2**31 - 1))
 
 
 def _views(

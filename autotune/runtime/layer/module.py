@@ -13,17 +13,17 @@ from ..scalars import checked_scale, checked_size
 from ..tensors import ACTIVATIONS
 from .config import Sparse, read_config
 from .indexer import IndexWeights, read_indexer
-from .kernels import WEIGHTS, Kernels, require_tensors
-from .schedule import Shape
+from .kernels import TENSORS, WEIGHTS, Kernels, require_tensors
+from .schedule import SIZES, Shape
 from .state import MATRICES, finish_copies, require_fit, values_of, without_cast
 from .weights import Checkpoint, Weights, read_weights
 
 SCHEMA = (
     "(Tensor hidden, Tensor(a!) kv_cache, Tensor block_table, Tensor cu_seqlens, Tensor seq_lens, Tensor? kv_scale, "
     "Tensor(b!)? index_cache, Tensor(c!)? selection, Tensor(d!) out, Tensor?[] weights, float? kv_factor, "
-    "SymInt max_seqlen_q, SymInt? max_seq_len, SymInt? max_total_len, SymInt? chunk_size, str? form, "
-    "bool batch_invariant, SymInt heads, SymInt nope, SymInt value, bool interleaved, bool ue8m0, float eps, "
-    "float softmax_scale, float rope_factor, SymInt[] sparse)"
+    "SymInt max_seqlen_q, SymInt? max_seq_len, SymInt? max_total_len, SymInt? chunk_size, SymInt? decode_seqlen_q, "
+    "SymInt? max_prefill_total, str? form, bool batch_invariant, SymInt heads, SymInt nope, SymInt value, "
+    "bool interleaved, bool ue8m0, float eps, float softmax_scale, float rope_factor, SymInt[] sparse)"
 )
 _BUFFERS = itemgetter(*Weights._fields), itemgetter(*WEIGHTS)  # without an indexer, and with one
 
@@ -32,13 +32,8 @@ def _operator(kernels: Kernels) -> Callable[..., None]:
     """The whole call is one operator, so that one traced graph serves every size and either form."""
 
     def launch(*arguments: Any) -> None:
-        tensors, (weights, kv_factor), sizes, settings = (
-            arguments[:9],
-            arguments[9:11],
-            arguments[11:15],
-            arguments[15:],
-        )
-        form, batch_invariant, *shape, sparse = settings
+        tensors, (weights, kv_factor, *settings) = arguments[: len(TENSORS)], arguments[len(TENSORS) :]
+        sizes, (form, batch_invariant, *shape, sparse) = tuple(settings[: len(SIZES)]), settings[len(SIZES) :]
         role = Sparse._make(sparse) if sparse else None
         kernels.run(Shape._make(shape), role, weights, tensors, kv_factor, sizes, form, batch_invariant)
 
@@ -136,6 +131,9 @@ class Layer(torch.nn.Module):
         index_cache: Tensor | None = None,
         selection: Tensor | None = None,
         batch_invariant: bool | None = None,
+        decode_seqlen_q: int | None = None,
+        max_prefill_total: int | None = None,
+        out: Tensor | None = None,
     ) -> Tensor:
         """Caches the packed tokens of hidden [T, D], attends, and gives this rank's term of the output [T, D].
 
@@ -145,24 +143,26 @@ class Layer(torch.nn.Module):
         takes `chunk_size` cached rows at a time. An e4m3 cache has `kv_scale`, by default 1. No gradient is recorded.
         With `batch_invariant=True`, the bits of a sequence's outputs and keys do not depend on the other sequences.
 
+        In a mixed batch, a sequence with at most `decode_seqlen_q` new tokens, by default 1, is a decode, and
+        `max_prefill_total` bounds the sum of the others' lengths. `out` takes the output, and may be `hidden`.
+
         A sparse layer keeps its indexer's keys in `index_cache`, which has the pages of `kv_cache`. It writes the
         slots that each token attends to into `selection`, int32 [T, index_topk]. One with no indexer reads them there.
         """
         on_device, factor = (kv_scale, None) if kv_scale is None or isinstance(kv_scale, Tensor) else (None, kv_scale)
-        tensors = hidden, kv_cache, block_table, cu_seqlens, seq_lens, on_device, index_cache, selection
-        sizes = max_seqlen_q, max_seq_len, max_total_len, chunk_size
+        tensors = hidden, kv_cache, block_table, cu_seqlens, seq_lens, on_device, index_cache, selection, out
+        sizes = max_seqlen_q, max_seq_len, max_total_len, chunk_size, decode_seqlen_q, max_prefill_total
         is_invariant = bool(self.batch_invariant if batch_invariant is None else batch_invariant)
         if not torch.compiler.is_compiling():
             try:
                 weights = _BUFFERS[self.has_indexer](self._buffers)
             except KeyError:  # one has been replaced by a parameter
                 weights = self._weights()
-            return self.kernels.run(
-                self.shape, self.sparse, weights, (*tensors, None), factor, sizes, form, is_invariant
-            )
+            return self.kernels.run(self.shape, self.sparse, weights, tensors, factor, sizes, form, is_invariant)
         require_tensors(tensors)
-        out, sparse = hidden.new_empty(hidden.shape), [int(number) for number in self.sparse or ()]
-        inputs = hidden.detach(), *tensors[1:5], None if on_device is None else on_device.detach(), *tensors[6:]
+        out = hidden.new_empty(hidden.shape) if out is None else out
+        sparse = [int(number) for number in self.sparse or ()]
+        inputs = hidden.detach(), *tensors[1:5], None if on_device is None else on_device.detach(), *tensors[6:8]
         type(self).operator(*inputs, out, self._weights(), factor, *sizes, form, is_invariant, *self.shape, sparse)
         return out
 

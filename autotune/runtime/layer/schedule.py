@@ -45,6 +45,8 @@ class Options(NamedTuple):
     max_seq_len: Number | None = None
     max_total_len: Number | None = None
     chunk_size: Number | None = None
+    decode_seqlen_q: Number | None = None
+    max_prefill_total: Number | None = None
     form: str | None = None
     batch_invariant: bool = False
 
@@ -60,7 +62,7 @@ class Options(NamedTuple):
         return self._replace(form="absorbed") if self.batch_invariant else self
 
 
-SIZES = Options._fields[:4]
+SIZES = Options._fields[:-2]
 
 
 def schedule_for(
