@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..errors import UserError
 from ..files import DRAFT, drafting, locked, read_json, require_writable, write_atomically
-from .package import Files, render
+from .package import PLUGIN, Files, render
 
 MANIFEST = ".tilefit.json"  # the path of each file that emit wrote, with the hashes that it may have
 
@@ -50,7 +50,7 @@ def check_destination(out: Path, name: str) -> dict[str, list[str]]:
 def write_package(out: Path, name: str, files: Files, version: str) -> None:
     """The new package is complete on disk before the old one moves aside."""
     contents = {f"{name}/{path}": data for path, data in sorted(files.items())}
-    contents["pyproject.toml"] = render("pyproject.toml", name=name, version=version)
+    contents["pyproject.toml"] = render("pyproject.toml", name=name, version=version, has_layer=PLUGIN in files)
     new = {path: [_hash(data)] for path, data in contents.items()}
     out.mkdir(parents=True, exist_ok=True)
     with locked(out), drafting(out) as draft:

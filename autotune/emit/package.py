@@ -26,7 +26,8 @@ from .row_warnings import row_warnings
 Files = dict[str, bytes]  # by path within the package
 
 DEFAULT_NAME = "mla_kernels"
-_NEEDED_MODULES = {"autotune", "cuda", "numpy", "torch", "triton"}
+PLUGIN = "runtime/vllm_plugin/__init__.py"  # a package with the layer has it
+_NEEDED_MODULES = {"autotune", "cuda", "numpy", "torch", "triton", "vllm"}
 
 
 def check_name(name: str) -> None:
@@ -56,8 +57,9 @@ def package_files(listings: Sequence[Listing], builder: Builder, say: Callable[[
     """The files, and the package's version, which ends in a hash of them so that pip sees each change."""
     ops = {one.space.op.name: op for one in listings if isinstance(op := one.space.op.signature, Op)}
     files: Files = {"py.typed": b""}
-    files |= {str(path.relative_to(PACKAGE)): path.read_bytes() for path in (PACKAGE / "runtime").rglob("*.py")}
     has_layer = set(layer.OPERATIONS) <= set(ops)
+    sources = (path for path in (PACKAGE / "runtime").rglob("*.py") if has_layer or path.parent.name != "vllm_plugin")
+    files |= {str(path.relative_to(PACKAGE)): path.read_bytes() for path in sources}
     for listing in listings:
         files |= _kernel_files(listing, builder)
         if own := listing.space.op.file:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from .declare import Op
 from .invariance import BrokenConstraint, largest_piece, select_invariant, series_for
 from .plans import load_plan
-from .selection import GONE, Catalog, Gpu, UntunedWarning, rows_serving, select
+from .selection import GONE, Catalog, Gpu, UntunedWarning, cards_like, rows_serving, select
 from .signature import Shape, Signature
 from .symbols import keep_between, value_of
 
@@ -65,6 +65,12 @@ class Dispatcher:
             low = max((limit + 1 for limit in limits if limit < size), default=0)
             keep_between(getattr(call, axis), low, min((limit for limit in limits if limit >= size), default=math.inf))
         return plain
+
+    def has_rows(self, gpu: Gpu) -> bool:
+        """Whether they were measured on that card, or on one like it."""
+        return any(
+            tables[card] for tables in (self.catalog.tables, self.catalog.own) for card in cards_like(tables, gpu)
+        )
 
     def invariant_piece(self, call: Any, gpu: Gpu) -> Any:
         """As much of a batch-invariant call as one launch takes."""

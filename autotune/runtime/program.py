@@ -43,6 +43,7 @@ class Program:
     ) -> None:  # fmt: skip
         self.trace, self.dispatchers, self.card, self._sites, self._promises = trace, dispatchers, card, sites, promises
         self.wishes = Wishes()  # for the calls that follow
+        self.temporary_bytes: Number = 0  # known once it is finished
         self._entries: list[Entry] = []
         self._scratch: set[Memory] = set()
         self._arena: Symbol | None = None
@@ -165,6 +166,7 @@ class Program:
             for memory in (view.memory for view in entry.views if view.memory.tensor is None):
                 lives[memory] = range(lives[memory].start if memory in lives else i, i + 1)
         self._starts, total = stacked(lives)
+        self.temporary_bytes = padded(total)
         allocate, is_scratch = self.card.scratch if self.card else _bytes, self._scratch.issuperset(lives)
         if is_scratch and not isinstance(total, Symbol) and not total:
             base: Number = 0
@@ -172,7 +174,7 @@ class Program:
             self._arena = self.trace.derive("{1}({0}) if {0} else None", [total, allocate], is_late=True)
             base = self.trace.derive("{1}.data_ptr() if {0} else 0", [total, self._arena])
         else:
-            self._arena = self.trace.late(allocate, padded(total))
+            self._arena = self.trace.late(allocate, self.temporary_bytes)
             base = self.trace.derive("{}.data_ptr()", [self._arena])
         for memory, start in self._starts.items():
             memory.address = base + start

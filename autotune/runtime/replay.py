@@ -39,6 +39,16 @@ def preload(kernels: Path, device: torch.device | str | int) -> None:
             load_kernels(kernels, torch.cuda.current_device())
 
 
+def tuned_operations(dispatchers: Mapping[str, Dispatcher], device: torch.device | str | int) -> list[str]:
+    if not torch.cuda.is_available() or torch.device(device).type != "cuda":
+        return []
+    from .launcher import describe_gpu
+
+    with torch.cuda.device(device):
+        gpu = describe_gpu(torch.cuda.current_device())
+    return [name for name, dispatcher in dispatchers.items() if dispatcher.has_rows(gpu)]
+
+
 class Replayer(threading.local):
     """A bound launch owns its argument buffer, so each thread has its own."""
 
@@ -63,8 +73,10 @@ class Replayer(threading.local):
         self, device: torch.device, promises: Sequence[Promise], write: Callable[[Program, Iterator[Number]], None],
         trace: Trace, numbers: list[Number],
     ) -> tuple[()]:  # fmt: skip
-        card = self._cards(device)
-        write(Program(trace, self.dispatchers, card, self._sites, promises), iter(numbers))
-        if card and card.has_others:
-            trace.wrapper = card.on_this
+        write(program := self.new_program(trace, device, promises), iter(numbers))
+        if program.card and program.card.has_others:
+            trace.wrapper = program.card.on_this
         return ()
+
+    def new_program(self, trace: Trace, device: torch.device, promises: Sequence[Promise]) -> Program:
+        return Program(trace, self.dispatchers, self._cards(device), self._sites, promises)

@@ -14,15 +14,13 @@ def assert_same_codes(ours, theirs):
     assert (ours != theirs).float().mean() < 0.002
 
 
-def compare(kernels, device, dense, schedule, span, *, heads=3, interleaved=False, ue8m0=False):
+def compare(kernels, device, dense, schedule, span, *, heads=3, **flags):
     dense, _ = copied(dense, "cpu")
     plan, (tokens, _), page_size = prepare(REFERENCES, dense, schedule), dense.qkv.shape, dense.kv_cache.shape[1]
     q, kw = (torch.randn(tokens, width).add(0.5).to(dense.qkv.dtype) for width in (heads * 128, 128 + heads))
     planned = plan.turns, plan.places, plan.lengths, dense.cu_seqlens, dense.block_table
     inputs = q.unflatten(1, (heads, 128)), kw, torch.randn(2, 128), *planned
-    options = dict(
-        q_len=schedule.q_len, kv_len=schedule.kv_len, page_size=page_size, interleaved=interleaved, ue8m0=ue8m0
-    )
+    options = dict(q_len=schedule.q_len, kv_len=schedule.kv_len, page_size=page_size, **flags)
     wanted = by_name("layer_index", REFERENCES.layer_index(*inputs, **options))
     found = kernels.layer_index(*(tensor.to(device) for tensor in inputs), **options)
     found = by_name("layer_index", [tensor.cpu() for tensor in found])
@@ -44,6 +42,10 @@ def groups_of_an_awkward_batch(kernels, device, dtype):
 def a_decode_step_with_interleaved_pairs_and_more_heads_than_one_program_takes(kernels, device, dtype):
     inputs = inputs_for([1, 0, 1], [9, 5, 20], dtype)
     compare(kernels, device, inputs, Schedule(BOUND, 1), 1, heads=20, interleaved=True, ue8m0=True)
+
+
+def keys_and_queries_with_no_hadamard_transform(kernels, device, dtype):
+    compare(kernels, device, inputs_for(COUNTS, LENGTHS, dtype), Schedule(BOUND, 4), 2, hadamard=False)
 
 
 def more_pages_than_one_planner_copies(kernels, device, dtype):
@@ -68,6 +70,7 @@ def the_layer_writes_656_byte_rows(kernels, device, dtype):
 CASES = [
     groups_of_an_awkward_batch,
     a_decode_step_with_interleaved_pairs_and_more_heads_than_one_program_takes,
+    keys_and_queries_with_no_hadamard_transform,
     more_pages_than_one_planner_copies,
     the_layer_writes_656_byte_rows,
 ]

@@ -27,6 +27,7 @@ class Sparse(NamedTuple):
     heads: int  # of the indexer
     interleaved: bool  # the indexer's RoPE
     may_share: bool  # some layers have no indexer, and take the last selection
+    hadamard: bool = True  # the indexer's queries and keys are mixed before they are rounded
 
 
 class Config(NamedTuple):

@@ -46,5 +46,5 @@ def read_indexer(
     k = checkpoint.matrix("indexer.wk", INDEX.width, config.hidden)
     weights = checkpoint.matrix("indexer.weights_proj", sparse.heads, config.hidden)
     norm = [checkpoint.take(f"indexer.k_norm.{name}", (INDEX.width,)).float() for name in ("weight", "bias")]
-    kw, _ = Matrix(k.real()).on_top_of(weights).kept(dtype)
-    return IndexWeights(*q.kept(dtype), kw, torch.stack(norm))
+    kw, _ = checkpoint.kept_matrix(Matrix(k.real()).on_top_of(weights), dtype)
+    return IndexWeights(*checkpoint.kept_matrix(q, dtype), kw, torch.stack(norm))

@@ -16,7 +16,7 @@ from ..program import Program
 from ..replay import OpenCard, Replayer, open_card
 from ..scalars import checked_scale, checked_size
 from ..selection import NotTunedError
-from ..symbols import Number
+from ..symbols import Number, Trace
 from ..tensors import ACTIVATIONS, keep_apart, require_own_memory, require_tensor, view_of
 from ..views import ALIGNMENT
 from . import SPARSE_OPERATIONS, dense, sparse
@@ -88,6 +88,15 @@ class Kernels(Replayer):
             bound = self.bind(key, held[0].device, PROMISES, write)
         out: Tensor = bound[0](bound, weights, tensors, places, kv_factor)
         return out
+
+    def scratch_bytes(
+        self, shape: Shape, role: Sparse | None, weights: Sequence[Any], tensors: Sequence[Any], options: Options
+    ) -> int:
+        """That of one call, which is traced and not run."""
+        program, sizes = self.new_program(Trace(), tensors[0].device, PROMISES), options[: len(SIZES)]
+        numbers = [n for tensor in tensors if tensor is not None for n in (*tensor.shape, *tensor.stride())]
+        self._write(shape, role, weights, tensors, None, sizes, options.form, False, program, iter([*numbers, *sizes]))
+        return int(program.temporary_bytes)
 
     def _number(self, layer: tuple[Any, ...], weights: Sequence[Any]) -> int:
         """It is the same for all layers whose weights are laid out alike."""
@@ -163,7 +172,7 @@ class Kernels(Replayer):
         if has_indexer:
             sparse.check_pages(call)
         if (step := sparse.SparseStep(program, shape, weights, call, options)).kv_len:
-            step.run(role.interleaved)
+            step.run(role)
             return
         program.fill(call.out, 0)
         if has_indexer:

@@ -9,14 +9,17 @@ import torch
 from torch import Tensor
 
 from ..library import register
-from ..scalars import checked_scale, checked_size
-from ..tensors import ACTIVATIONS
-from .config import Sparse, read_config
-from .indexer import IndexWeights, read_indexer
+from ..scalars import checked_size
+from .config import Config, Sparse, read_config
+from .families import ModelConfig
+from .indexer import IndexWeights
 from .kernels import TENSORS, WEIGHTS, Kernels, require_tensors
+from .loading import load
+from .quantization import quantizes_attention, require_block_fp8
 from .schedule import SIZES, Shape
+from .scratch import Limits, largest_scratch
 from .state import MATRICES, finish_copies, require_fit, values_of, without_cast
-from .weights import Checkpoint, Weights, read_weights
+from .weights import Weights
 
 SCHEMA = (
     "(Tensor hidden, Tensor(a!) kv_cache, Tensor block_table, Tensor cu_seqlens, Tensor seq_lens, Tensor? kv_scale, "
@@ -61,7 +64,6 @@ class Layer(torch.nn.Module):
             self.register_buffer(name, tensor)
 
     @classmethod
-    @torch.inference_mode(False)  # or its tensors could not be updated outside that mode
     def from_state_dict(
         cls,
         config: Mapping[str, Any],
@@ -74,45 +76,80 @@ class Layer(torch.nn.Module):
         prefix: str = "",
         layer_idx: int | None = None,
         batch_invariant: bool = False,
+        hadamard: bool = True,
     ) -> Self:
         """One rank's share of an attention module, copied from its whole tensors, and on their device.
 
         `config` is config.json as a dict. `weights` has the checkpoint's names after `prefix`, such as
         `o_proj.weight`. `eps` is for the two norms, by default `rms_norm_eps`. `dtype` is that of the activations, by
         default that of the 16-bit weights. `layer_idx`, by default the number in `prefix`, says whether a sparse layer
-        is a shared one. `batch_invariant` is the default of its calls.
+        is a shared one. `batch_invariant` is the default of its calls. With `hadamard=False`, an indexer caches its
+        keys as vLLM does, without the Hadamard transform.
         """
-        read, tp, rank = read_config(config), checked_size("tp", tp), checked_size("rank", rank)
-        layer_idx = None if layer_idx is None else checked_size("layer_idx", layer_idx)
-        if read.sparse:
-            cls.kernels.require_sparse()
+        return cls._from(
+            config, weights, prefix, tp, checked_size("rank", rank), eps, dtype, layer_idx, batch_invariant, hadamard
+        )
+
+    @classmethod
+    def from_shard(
+        cls,
+        config: Mapping[str, Any],
+        weights: Mapping[str, Tensor],
+        *,
+        tp: int = 1,
+        eps: float | None = None,
+        dtype: torch.dtype | None = None,
+        prefix: str = "",
+        layer_idx: int | None = None,
+        batch_invariant: bool = False,
+        hadamard: bool = True,
+    ) -> Self:
+        """As `from_state_dict`, for tensors that are already one rank's. The layer uses the matrices where they are.
+
+        Pass a fused matrix as its two slices: `q_a_proj` and `kv_a_proj_with_mqa`, or `wk` and `weights_proj`.
+        """
+        return cls._from(config, weights, prefix, tp, None, eps, dtype, layer_idx, batch_invariant, hadamard)
+
+    @classmethod
+    @torch.inference_mode(False)  # or its tensors could not be updated outside that mode
+    def _from(
+        cls, config: Mapping[str, Any], weights: Mapping[str, Tensor], prefix: str, tp: int, rank: int | None,
+        eps: float | None, dtype: torch.dtype | None, layer_idx: int | None, batch_invariant: bool, hadamard: bool,
+    ) -> Self:  # fmt: skip
+        read = cls._read(config)
         if read.sparse and batch_invariant:
             raise ValueError(
                 "batch_invariant is for a dense layer, and config.index_topk makes it sparse. Leave it out."
             )
-        if not tp or read.heads % tp:
-            sizes = ", ".join(str(size) for size in range(1, min(read.heads, 256) + 1) if not read.heads % size)
-            raise ValueError(
-                f"tp is {tp}, which does not divide the {read.heads} num_attention_heads. Choose from: {sizes}."
-            )
-        if rank >= tp:
-            raise ValueError(f"rank is {rank}, but tp is {tp}. Give a rank from 0 to {tp - 1}.")
-        if dtype is not None and dtype not in ACTIVATIONS:
-            raise TypeError(f"dtype must be torch.bfloat16 or torch.float16, not {dtype!r}")
-        shape = Shape(
-            read.heads // tp, read.nope, read.value, read.interleaved, read.ue8m0,
-            eps=checked_scale("eps", read.eps if eps is None else eps),
-            softmax_scale=read.softmax_scale,
-            rope_factor=read.rope.factor,
-        )  # fmt: skip
-        checkpoint = Checkpoint(weights, prefix, read.quantization)
-        own = read_weights(read, checkpoint, tp, rank, dtype)
-        indexer = read_indexer(read, checkpoint, layer_idx, own.wide_kv_b.dtype)
-        checkpoint.require_all_taken("sparse" if read.sparse else "dense")
-        layer = cls(shape, own, read.sparse, indexer)
+        shape, own, indexer = load(read, weights, prefix, tp, rank, eps, dtype, layer_idx)
+        layer = cls(shape, own, read.sparse and read.sparse._replace(hadamard=bool(hadamard)), indexer)
         layer.batch_invariant = batch_invariant
         finish_copies(own.o.device)
         return layer
+
+    @classmethod
+    def _read(cls, config: Mapping[str, Any]) -> Config:
+        if (read := read_config(config)).sparse:
+            cls.kernels.require_sparse()
+        return read
+
+    @classmethod
+    def check_config(cls, config: Mapping[str, Any]) -> None:
+        """Raises what loading would, if this package cannot serve that model or how it quantises attention."""
+        read, layers = cls._read(config), ModelConfig(config).text.size("num_hidden_layers", 1)
+        if quantizes_attention(read.quantization, read.projections, layers):
+            require_block_fp8(read.quantization)
+
+    def scratch_bytes(
+        self, *, tokens: int, batch: int, max_seq_len: int, kv_dtype: torch.dtype | None = None, page_size: int = 64,
+        decode_seqlen_q: int = 1,
+    ) -> int:  # fmt: skip
+        """What the largest calls within these limits allocate, besides their output. It launches nothing."""
+        sizes = dict(tokens=tokens, batch=batch, max_seq_len=max_seq_len, page_size=page_size)
+        limits = Limits(
+            **{name: checked_size(name, n) for name, n in (sizes | {"decode_seqlen_q": decode_seqlen_q}).items()}
+        )
+        return largest_scratch(self.kernels, self.shape, self.sparse, self._weights(self.has_indexer), limits, kv_dtype)
 
     def forward(
         self,
@@ -134,6 +171,7 @@ class Layer(torch.nn.Module):
         decode_seqlen_q: int | None = None,
         max_prefill_total: int | None = None,
         out: Tensor | None = None,
+        reuse_selection: bool = False,
     ) -> Tensor:
         """Caches the packed tokens of hidden [T, D], attends, and gives this rank's term of the output [T, D].
 
@@ -147,27 +185,31 @@ class Layer(torch.nn.Module):
         `max_prefill_total` bounds the sum of the others' lengths. `out` takes the output, and may be `hidden`.
 
         A sparse layer keeps its indexer's keys in `index_cache`, which has the pages of `kv_cache`. It writes the
-        slots that each token attends to into `selection`, int32 [T, index_topk]. One with no indexer reads them there.
+        slots that each token attends to into `selection`, int32 [T, index_topk]. One with no indexer reads them there,
+        and so does any with `reuse_selection=True`.
         """
         on_device, factor = (kv_scale, None) if kv_scale is None or isinstance(kv_scale, Tensor) else (None, kv_scale)
         tensors = hidden, kv_cache, block_table, cu_seqlens, seq_lens, on_device, index_cache, selection, out
         sizes = max_seqlen_q, max_seq_len, max_total_len, chunk_size, decode_seqlen_q, max_prefill_total
         is_invariant = bool(self.batch_invariant if batch_invariant is None else batch_invariant)
+        indexes = self.has_indexer and not reuse_selection
         if not torch.compiler.is_compiling():
             try:
-                weights = _BUFFERS[self.has_indexer](self._buffers)
+                weights = _BUFFERS[indexes](self._buffers)
             except KeyError:  # one has been replaced by a parameter
-                weights = self._weights()
+                weights = self._weights(indexes)
             return self.kernels.run(self.shape, self.sparse, weights, tensors, factor, sizes, form, is_invariant)
         require_tensors(tensors)
         out = hidden.new_empty(hidden.shape) if out is None else out
         sparse = [int(number) for number in self.sparse or ()]
         inputs = hidden.detach(), *tensors[1:5], None if on_device is None else on_device.detach(), *tensors[6:8]
-        type(self).operator(*inputs, out, self._weights(), factor, *sizes, form, is_invariant, *self.shape, sparse)
+        type(self).operator(
+            *inputs, out, self._weights(indexes), factor, *sizes, form, is_invariant, *self.shape, sparse
+        )
         return out
 
-    def _weights(self) -> list[Tensor | None]:
-        return [getattr(self, name) for name in (WEIGHTS if self.has_indexer else Weights._fields)]
+    def _weights(self, indexes: bool) -> list[Tensor | None]:
+        return [getattr(self, name) for name in (WEIGHTS if indexes else Weights._fields)]
 
     @functools.cached_property
     def _config_frequencies(self) -> list[int]:

@@ -7,6 +7,7 @@ from ..formats import INDEX, MLA, MLA_SCALED
 from ..symbols import cdiv, cuts, least, most
 from ..views import View
 from .chain import Chain, stage
+from .config import Sparse
 from .schedule import CHUNK_BYTES, Options, Schedule
 from .step import Step, declare, o, prepare, q_b, qkv_a, rope_in_place
 
@@ -31,11 +32,13 @@ def check_extras(given: dict[str, Any], has_indexer: bool, options: Options) -> 
         )
     if not has_indexer and given["selection"] is None:
         raise ValueError(
-            "this layer has no indexer, so it needs selection. Pass the int32 "
+            "this layer has no indexer, or reuses a selection, so it needs selection. Pass the int32 "
             f"{[*given['hidden'].shape[:1], given['_topk']]} tensor that the last layer with an indexer has filled."
         )
     if not has_indexer and given["index_cache"] is not None:
-        raise ValueError("this layer has no indexer, so it has no use for index_cache. Leave it out.")
+        raise ValueError(
+            "this layer has no indexer, or reuses a selection, so it has no use for index_cache. Leave it out."
+        )
 
 
 def check_pages(given: Described) -> None:
@@ -49,11 +52,11 @@ def check_pages(given: Described) -> None:
 class SparseStep(Step):
     groups: Described  # of layer_index
     selection: View
-    index_interleaved: bool
+    role: Sparse
 
-    def run(self, index_interleaved: bool) -> None:
+    def run(self, role: Sparse) -> None:
         self.schedule = Schedule(self.kv_len, least(self.options.max_seqlen_q, self.tokens))
-        self.selection, self.index_interleaved = self.given.selection, index_interleaved
+        self.selection, self.role = self.given.selection, role
         (INDEXING if self.given.op is CALL else SHARED).run(self)
 
 
@@ -65,7 +68,7 @@ def index(step: SparseStep) -> None:
         kw=step.project(given.hidden, "index_kw"), norm=step.weights["index_norm"],
         turns=plan.turns, places=plan.places, lengths=plan.lengths, q_len=plan.q_len, kv_len=step.kv_len,
         cu_seqlens=given.cu_seqlens, block_table=given.block_table, page_size=given.page_size,
-        interleaved=step.index_interleaved, ue8m0=step.shape.ue8m0,
+        interleaved=step.role.interleaved, hadamard=step.role.hadamard, ue8m0=step.shape.ue8m0,
     )  # fmt: skip
     step.call("append_indexer_k", k=groups.keys, k_cache=given.index_cache, slots=groups.slots, ue8m0=step.shape.ue8m0)
 

@@ -66,9 +66,11 @@ class Matrix(NamedTuple):
     def on_top_of(self, other: "Matrix") -> "Matrix":
         """Rows of zeros complete the last block of an e4m3 one."""
         if self.scale is None or other.scale is None:
-            return Matrix(torch.cat([self.real(), other.real()]))
-        top = pad(self.weight.view(torch.uint8), (0, 0, 0, -len(self.weight) % GROUP))
-        return Matrix(torch.cat([top, other.weight.view(torch.uint8)]).view(E4M3), torch.cat([self.scale, other.scale]))
+            return Matrix(_stacked(self.real(), other.real()))
+        top = self.weight.view(torch.uint8)
+        if missing := -len(top) % GROUP:
+            top = pad(top, (0, 0, 0, missing))
+        return Matrix(_stacked(top, other.weight.view(torch.uint8)).view(E4M3), _stacked(self.scale, other.scale))
 
     def real(self) -> Tensor:
         if self.scale is None:
@@ -76,26 +78,25 @@ class Matrix(NamedTuple):
         scales = self.scale.float().repeat_interleave(GROUP, 0).repeat_interleave(GROUP, 1)
         return self.weight.float() * scales[: self.weight.shape[0], : self.weight.shape[1]]
 
-    def kept(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-        if self.scale is None:
-            return _copy(self.weight, dtype), None
-        return _copy(self.weight.view(torch.uint8), torch.uint8), _copy(self.scale, torch.float32)
 
-
-def _copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """So that the layer neither keeps the other ranks' shares alive nor changes the caller's tensors."""
-    return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
+def _stacked(top: Tensor, bottom: Tensor) -> Tensor:
+    """Two slices of an engine's fused matrix give that matrix again, and not a copy."""
+    is_alike = top.dtype == bottom.dtype and top.is_contiguous() and bottom.is_contiguous()
+    is_together = top.untyped_storage().data_ptr() == bottom.untyped_storage().data_ptr()
+    if is_alike and is_together and top.data_ptr() + top.nbytes == bottom.data_ptr():
+        return top.as_strided((len(top) + len(bottom), top.shape[1]), (top.shape[1], 1))
+    return torch.cat([top, bottom])
 
 
 class Checkpoint:
-    """The tensors under a prefix. Each is checked as it is taken."""
+    """The tensors under a prefix: whole ones, or one rank's *shard* of them. Each is checked as it is taken."""
 
-    def __init__(self, weights: Mapping[str, Tensor], prefix: str, scheme: Settings) -> None:
+    def __init__(self, weights: Mapping[str, Tensor], prefix: str, scheme: Settings, is_shard: bool = False) -> None:
         if not isinstance(weights, Mapping):
             raise TypeError(f"weights must be a dict of tensors, not {type(weights).__name__}. Pass its state_dict().")
         if not isinstance(prefix, str):
             raise TypeError(f"prefix must be a str, not {type(prefix).__name__}. Leave it out if the names have none.")
-        self.prefix, self.scheme, self.taken = prefix, scheme, list[Tensor]()
+        self.prefix, self.scheme, self.is_shard, self.taken = prefix, scheme, is_shard, list[Tensor]()
         self.left = {name.removeprefix(prefix): weights[name] for name in weights if name.startswith(prefix)}
 
     def take(self, name: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...] = FLOATS) -> Tensor:
@@ -107,9 +108,10 @@ class Checkpoint:
         if not isinstance(tensor := self.left.pop(name), Tensor):
             raise TypeError(f"{label} must be a torch.Tensor, not {type(tensor).__name__}")
         if tensor.shape != shape:
+            wanted = "one rank's share, for this tp" if self.is_shard else "the whole tensor, and not one rank's share"
             raise ValueError(
                 f"{label} must be {list(shape)} for this config, but its shape is {list(tensor.shape)}. "
-                "Pass the whole tensor, and not one rank's share, with the config.json of the same checkpoint."
+                f"Pass {wanted}, with the config.json of the same checkpoint."
             )
         require_own_memory(label, tensor, (self.taken or [tensor])[0].device)
         if tensor.dtype not in dtypes:
@@ -128,6 +130,15 @@ class Checkpoint:
             require_block_fp8(self.scheme)
         blocks = -(-rows // GROUP), -(-columns // GROUP)
         return Matrix(weight, self.take(f"{name}.weight_scale_inv", blocks, (*FLOATS, torch.float8_e8m0fnu)).float())
+
+    def kept(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        """Whole tensors are copied, so that the layer neither keeps the other ranks' shares alive nor changes them."""
+        return tensor.to(dtype, copy=not self.is_shard, memory_format=torch.contiguous_format).contiguous()
+
+    def kept_matrix(self, matrix: Matrix, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+        if matrix.scale is None:
+            return self.kept(matrix.weight, dtype), None
+        return self.kept(matrix.weight.view(torch.uint8), torch.uint8), self.kept(matrix.scale, torch.float32)
 
     def require_all_taken(self, kind: str) -> None:
         for name in self.left:
@@ -150,6 +161,7 @@ def fixed_point(frequencies: Sequence[float]) -> Tensor:
 
 def read_weights(config: Config, checkpoint: Checkpoint, tp: int, rank: int, dtype: torch.dtype | None) -> Weights:
     hidden, q_rank, heads = config.hidden, config.q_rank, config.heads // tp
+    tp = 1 if checkpoint.is_shard else tp
     q_rows, kv_rows, values = (
         heads * (config.nope + MLA.rope),
         heads * (config.nope + config.value),
@@ -158,14 +170,13 @@ def read_weights(config: Config, checkpoint: Checkpoint, tp: int, rank: int, dty
     qkv_a, q_norm = checkpoint.matrix("kv_a_proj_with_mqa", MLA.width, hidden), None
     if q_rank:
         qkv_a = checkpoint.matrix("q_a_proj", q_rank, hidden).on_top_of(qkv_a)
-        q_norm = _copy(checkpoint.take("q_a_layernorm.weight", (q_rank,)), torch.float32)
+        q_norm = checkpoint.kept(checkpoint.take("q_a_layernorm.weight", (q_rank,)), torch.float32)
     q_b = checkpoint.matrix("q_b_proj" if q_rank else "q_proj", tp * q_rows, q_rank or hidden).rows(rank, q_rows)
     kv_b = checkpoint.matrix("kv_b_proj", tp * kv_rows, MLA.latent).rows(rank, kv_rows)
     o = checkpoint.matrix("o_proj", hidden, tp * values).columns(rank, values)
-    kv_norm = _copy(checkpoint.take("kv_a_layernorm.weight", (MLA.latent,)), torch.float32)
+    kv_norm = checkpoint.kept(checkpoint.take("kv_a_layernorm.weight", (MLA.latent,)), torch.float32)
     dtype = dtype or next((one.dtype for one in checkpoint.taken if one.dtype in ACTIVATIONS), DTYPES[config.dtype])
-    absorb = None if kv_b.scale is None else _copy(kv_b.real()[-kv_rows:], dtype)
+    absorb = None if kv_b.scale is None else checkpoint.kept(kv_b.real()[-kv_rows:], dtype)
     frequencies = fixed_point(config.rope.frequencies).to(kv_norm.device)
-    return Weights(
-        *qkv_a.kept(dtype), *q_b.kept(dtype), *kv_b.kept(dtype), *o.kept(dtype), absorb, q_norm, kv_norm, frequencies
-    )
+    matrices = (part for matrix in (qkv_a, q_b, kv_b, o) for part in checkpoint.kept_matrix(matrix, dtype))
+    return Weights._make((*matrices, absorb, q_norm, kv_norm, frequencies))

@@ -36,6 +36,7 @@ OP = Op(
         kv_len=Size(1),
         page_size=Size(PAGE_SIZE),
         interleaved=Flag(),
+        hadamard=Flag(True),
         ue8m0=Flag(),
         keys=Out("dtype", f"tokens {INDEX.width}"),  # for append_indexer_k. Those of padding hold junk.
         slots=Out("int32", "tokens"),  # with -1 for padding

@@ -1,0 +1,57 @@
+"""How much memory an engine must leave for the layer's calls. It traces the largest ones, and launches nothing."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..formats import INDEX, MLA, MLA_SCALED
+from ..symbols import cdiv
+from .config import Sparse
+from .kernels import Kernels
+from .schedule import CHUNK_BYTES, Options, Shape
+from .weights import Weights
+
+
+class Limits(NamedTuple):
+    tokens: int
+    batch: int
+    max_seq_len: int
+    page_size: int
+    decode_seqlen_q: int
+
+
+def largest_scratch(
+    kernels: Kernels, shape: Shape, role: Sparse | None, weights: Sequence[Tensor | None], limits: Limits,
+    kv_dtype: torch.dtype | None,
+) -> int:  # fmt: skip
+    if zero := next((name for name, size in limits._asdict().items() if not size), None):
+        raise ValueError(f"{zero} must be at least 1, but it is 0")
+    own, has_indexer = Weights._make(weights[: len(Weights._fields)]), len(weights) > len(Weights._fields)
+    new, kv_dtype = own.wide_kv_b.new_empty, kv_dtype or own.wide_kv_b.dtype
+    hidden, page = new(limits.tokens, len(own.o)), (1, limits.page_size)
+    kv_cache = new(*page, MLA_SCALED.row if role and kv_dtype.itemsize == 1 else MLA.width, dtype=kv_dtype)
+    index_cache = new(*page, INDEX.row, dtype=torch.uint8) if has_indexer else None
+    selection = new(limits.tokens, role.topk, dtype=torch.int32) if role else None
+
+    def scratch(batch: int, options: Options) -> int:
+        indices = (batch, cdiv(limits.max_seq_len, limits.page_size)), batch + 1, batch
+        tables = (new(size, dtype=torch.int32) for size in indices)
+        tensors = hidden, kv_cache, *tables, None, index_cache, selection, None
+        return kernels.scratch_bytes(shape, role, weights, tensors, options)
+
+    return max(scratch(*call) for call in _largest_calls(shape, role, limits))
+
+
+def _largest_calls(shape: Shape, role: Sparse | None, limits: Limits) -> Iterator[tuple[int, Options]]:
+    """Each as its batch and its bounds."""
+    tokens, batch, length = limits[:3]
+    if role:
+        yield from ((sequences, Options(tokens, length)) for sequences in {1, batch})
+        return
+    chunk = CHUNK_BYTES // (2 * shape.heads * (shape.nope + shape.value))
+    total = max(chunk, tokens) + 1  # the least that takes several passes. More of them take no more memory.
+    yield batch, Options(tokens, length, total, decode_seqlen_q=limits.decode_seqlen_q)
+    padding = CHUNK_BYTES // (2 * shape.heads * (MLA.width + MLA.latent))
+    yield batch, Options(min(cdiv(tokens + padding, batch), length), length, form="absorbed")
