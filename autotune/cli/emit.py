@@ -36,7 +36,7 @@ def emit(
     from ..codegen.builder import Builder
     from ..emit.coverage import lenders_left_out, untuned_keys
     from ..emit.folder import check_destination, write_package
-    from ..emit.package import check_name, package_files, parse_arch, visible_archs
+    from ..emit.package import PLUGIN, check_name, package_files, parse_arch, visible_archs
 
     check_name(name)
     deployments, untuned = options.deployments(models, tps), {*map(parse_arch, archs or ()), *visible_archs()}
@@ -62,7 +62,8 @@ def emit(
         say("Compiling the kernels that the cache lacks. From nothing, that takes minutes on a few cores.")
     with Builder() as builder:
         listings = package_listings(parts, untuned, builder)
-        write_package(out, name, *package_files(listings, builder, say))
+        files, version = package_files(listings, builder, say)
+        write_package(out, name, files, version)
 
     kernels = sum(len(listing.orders) for listing in listings)
     built = [f"sm_{arch}" for arch in sorted({arch for listing in listings for arch in listing.catalog.fallbacks})]
@@ -71,3 +72,5 @@ def emit(
     else:
         tell(f"Wrote {out / name}: {rows} rows, {own} of them yours, and {kernels} kernels, for {', '.join(built)}.")
         tell(f"Run `pip install {shlex.quote(str(out.absolute()))}`, or put that on PYTHONPATH. Then `import {name}`.")
+        if PLUGIN in files:
+            tell("Once it is installed, vLLM takes `--attention-backend TILEFIT_MLA`.")
