@@ -5,13 +5,14 @@ op: layer_prepare
 variants:
   portable:
     template: layer/prepare.py.j2
-    knobs: {tile: [2048], warps: [4]}
+    knobs: {tile: [2048], warps: [4], mixes: [0, 1]}
     derived:
       chained: gpu.arch >= 90
-      planners: passes if passes > 0 else batch
+      planners: passes + batch if mixes else passes if passes > 0 else batch
     divisible: {qkv: 16, q_norm: 16, kv_norm: 16, heads: 16, q_rank: 8, heads_width: 8, qkv_stride: 8}
     constraints:
       aligned: aligned
+      suits_the_schedule: mixes == is_mixed
     launches:
       - entry: prepare
         grid: [planners + tokens * (2 if q_rank > 0 else 1)]
@@ -20,4 +21,5 @@ variants:
         chained: chained
 
 fallbacks:
-  - {variant: portable, config: {tile: 2048, warps: 4}}
+  - {variant: portable, config: {tile: 2048, warps: 4, mixes: 0}}
+  - {variant: portable, config: {tile: 2048, warps: 4, mixes: 1}}

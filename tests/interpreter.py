@@ -137,9 +137,10 @@ class Portable(Dispatcher):
 
     def choose(self, call, gpu, *_):
         space = space_of(self.op.name)
-        portable = (c for c in space.fallbacks if space.variants[c.variant].backend == "triton")
+        form = space.op.form(call._asdict())
+        portable = (c for c in space.fallbacks_for(form, gpu.arch) if space.variants[c.variant].backend == "triton")
         for candidate in [self.candidate] if self.candidate else portable:
-            folder = self.card.write(space, candidate, space.op.form(call._asdict()))
+            folder = self.card.write(space, candidate, form)
             if not load_plan(folder).broken_constraint(call, gpu):
                 return folder
         raise gate.Wrong(f"no kernel takes {call}")

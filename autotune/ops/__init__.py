@@ -53,7 +53,9 @@ def _built_in(name: str) -> Operation:
 
 
 def operations(names: Sequence[str] | None) -> list[Operation]:
-    """The named ones and those that they call, or all."""
-    named = list(names or operation_names())
-    called = [name for own in named for name in operation(own).signature.calls]
-    return [operation(name) for name in dict.fromkeys([*named, *called])]
+    """The named ones and those that they call or bring, or all."""
+    found = list(dict.fromkeys(names or operation_names()))
+    for own in found:
+        signature = operation(own).signature
+        found += [name for name in (*signature.calls, *signature.brings) if name not in found]
+    return [*map(operation, found)]

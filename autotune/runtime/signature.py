@@ -29,6 +29,7 @@ class Signature:
     promises: tuple[Promise, ...] = ()  # that its kernels check. Where several are broken, the first is raised.
     tuned: bool = True  # False where there is nothing to search, and the first fallback that fits is the kernel
     calls: tuple[str, ...] = ()  # operations that it runs
+    brings: tuple[str, ...] = ()  # others that a package holds wherever it holds this one
     # An Op works these out from its arguments.
     tensors: Mapping[str, str] = field(default_factory=dict)  # a plan's, each with its dtype or the key that holds it
     optional: tuple[str, ...] = ()  # tensors that may be None, which a kernel gets as a null pointer

@@ -80,10 +80,12 @@ def compare(kernels, device, inputs, schedule, interleaved=True, kv_scale=None):
     torch.testing.assert_close(found.turns.cpu(), wanted.turns, rtol=0, atol=1e-6)
     if schedule.passes:
         assert found.spans.flatten(1)[:, :-1].tolist() == wanted.spans.flatten(1)[:, :-1].tolist()
+    if schedule.passes or schedule.is_mixed:
         assert not found.heads[[0, 1, -2, -1]].any()
-    else:
-        for name in ("sources", "lengths", "places"):
+    for name in ("queries", "sources", "lengths", "places"):
+        if getattr(wanted, name) is not None:
             assert getattr(found, name).tolist() == getattr(wanted, name).tolist(), name
+    return wanted
 
 
 def each_form_of_an_awkward_batch(kernels, device, dtype):

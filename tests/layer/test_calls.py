@@ -79,13 +79,13 @@ def test_the_bounds_decide_how_many_rows_are_expanded(kernels, layer, monkeypatc
         (180, 1, 180, 1 << 17, 17),
         (16, 1, 16, 16, 1),
         (1 << 17, 32, 4096, 4096, 1),  # more than a chunk, but no more than the new tokens
-        (355, 256, 100, 64 << 7, 257),  # padding each sequence to 100 rows would take gigabytes
+        (355, 256, 100, 64 << 7, 0),  # in groups: padding each sequence to 100 rows would take gigabytes
     ],
 )
 def test_the_cheaper_form_is_chosen_within_a_bound_on_memory(tokens, batch, q_len, kv_len, passes):
     shape = Shape(128, 128, 128, True, False, 1e-6, 0.1, 1.0)
-    schedule = schedule_for(shape, Options(q_len), tokens, batch, kv_len)
-    assert schedule.passes == passes
+    schedule = schedule_for(shape, Options(q_len, kv_len), tokens, batch, kv_len)
+    assert (schedule.passes, schedule.is_mixed) == (passes, tokens < batch * q_len)
     assert all(schedule.rows(i, tokens) <= max(tokens, CHUNK_BYTES // (128 * 256 * 2)) for i in range(passes))
 
 

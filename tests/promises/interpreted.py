@@ -2,6 +2,7 @@
 
 import torch
 
+from autotune.runtime.layer import MIXED_GLUE
 from autotune.runtime.layer.kernels import Kernels
 from autotune.runtime.layer.module import Layer
 from tests.interpreter import Interpreted
@@ -11,7 +12,7 @@ from tests.promises.layer_cases import Scene
 
 FP16 = {"dtype": "fp16", "kv_dtype": "fp16"}
 INTERPRETED = (
-    "layer_prepare", "mla_decode", "gather_mla", "mla_prefill", "merge_states",
+    "layer_prepare", "mla_decode", "gather_mla", "mla_prefill", "merge_states", *MIXED_GLUE,
     "layer_index", "append_indexer_k", "paged_indexer_logits", "sparse_mla",
 )  # fmt: skip
 

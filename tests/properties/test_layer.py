@@ -54,6 +54,9 @@ def served(kernels, draw, config, server_type, is_narrow):
             "form": None if layer.sparse else draw.choice([None, None, "absorbed", "expanded"]),
             "chunk_size": draw.choice([None, 50]),
         }
+        if not layer.sparse and (decode_len := draw.choice([None, 0, 1, 2, 20])) is not None:
+            prefills = sum(length for length, count in zip(lengths, counts, strict=True) if count > decode_len)
+            options |= {"decode_seqlen_q": decode_len, "max_prefill_total": draw.choice([None, prefills])}
         outputs.append(server.step(layer, counts, draw.choice([0, 0, 2]), draw.choice([0, 3]), **options))
     return weights, server, [torch.cat(parts) for parts in zip(*outputs, strict=True)]
 

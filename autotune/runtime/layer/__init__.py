@@ -1,6 +1,7 @@
 """MLALayer: a whole attention layer out of the package's operations. Nothing in this file needs torch."""
 
-GLUE = ("layer_prepare", "layer_rows")  # only the layer calls these, and a package does not export them
+MIXED_GLUE = ("layer_absorb", "layer_expand", "decode_groups")  # layer_prepare brings them
+GLUE = ("layer_prepare", "layer_rows", *MIXED_GLUE)  # a package does not export these
 OPERATIONS = (
     "qkv_a_gemm", "fp8_block_gemm", "mla_gen_pre", "mla_decode", "mla_gen_post",
     "gather_mla", "mla_prefill", "merge_states", *GLUE,

@@ -1,12 +1,13 @@
-"""A dense layer's two forms, from hidden states to hidden states. Nothing here needs torch."""
+"""A dense layer's call, from hidden states to hidden states, and its absorbed form. Nothing here needs torch."""
 
-import math
 from collections.abc import Callable
 
 from ..formats import MLA, MLA_FP8
 from ..symbols import cdiv, most
 from ..views import View
 from .chain import Chain, stage
+from .expanded import EXPANDED
+from .mixed import MIXED
 from .rows import LayerRows
 from .schedule import schedule_for
 from .step import Step, declare, o, prepare, q_b, qkv_a, rope_in_place
@@ -26,8 +27,8 @@ class DenseStep(Step):
         rows = rows_for(key) if key else None
         switch = rows and rows.switch_row(self.kv_len)
         self.schedule = schedule_for(self.shape, self.options, self.tokens, self.batch, self.kv_len, switch)
-        if self.schedule.passes:
-            EXPANDED.run(self)
+        if self.schedule.is_mixed or self.schedule.passes:
+            (MIXED if self.schedule.is_mixed else EXPANDED).run(self)
             return
         row, q_len = None, self.schedule.q_len
         if (
@@ -106,37 +107,6 @@ def attend(step: DenseStep) -> None:
     ).out  # fmt: skip
 
 
-@stage()
-def passes(step: DenseStep) -> None:
-    """Cached rows become keys and values for each head, a pass at a time."""
-    program, count = step.program, step.schedule.passes
-    step.heads = step.plan.heads.unflatten(1, (step.shape.heads, step.shape.value))
-    if count == 1:
-        _one_pass(step, 0, step.heads, None)
-        return
-    logs, part = program.temporary("fp32", (2, *step.q.shape[:2])), program.temporary(step.q.dtype, step.heads.shape)
-    program.fill(logs, -math.inf)  # as they stay for padding
-    _one_pass(step, 0, step.heads, logs[0])
-    for number in range(1, count):
-        _one_pass(step, number, part, logs[1])
-        step.call(
-            "merge_states", out_a=step.heads, lse_a=logs[0], out_b=part, lse_b=logs[1], out=step.heads, lse=logs[0]
-        )
-
-
-def _one_pass(step: DenseStep, number: int, out: View, lse: View | None) -> None:
-    shape, offsets, starts = step.shape, step.plan.spans[number, 0], step.plan.spans[number, 1, :-1]
-    rows = step.program.temporary(step.q.dtype, (step.schedule.rows(number, step.tokens), MLA.width))
-    step.call("gather_mla", **step.cache, cu_seqlens=offsets, starts=starts, out=rows)
-    kv = step.as_heads(step.project(rows[:, : MLA.latent], "kv_b"), shape.nope + shape.value)
-    step.call(
-        "mla_prefill", q=step.q, k=(kv[..., : shape.nope], rows[:, MLA.latent :]), v=kv[..., shape.nope :],
-        cu_seqlens_q=step.given.cu_seqlens, cu_seqlens_k=offsets, max_seqlen_q=step.schedule.q_len,
-        softmax_scale=shape.softmax_scale, causal=number == 0, out=out, lse=lse,
-    )  # fmt: skip
-
-
-EXPANDED = Chain(qkv_a, prepare, q_b, rope_in_place, passes, o)
 ABSORBED = Chain(
     qkv_a, prepare, q_b, rope, gen_pre, decode, gen_post, unpad, o,
     fusions={queries: (prepare, q_b, rope, gen_pre), attend: (decode, gen_post, unpad)},

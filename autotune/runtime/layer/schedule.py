@@ -3,22 +3,35 @@
 from typing import NamedTuple
 
 from ..formats import MLA
+from ..ops.decode_groups import span_for
 from ..scalars import require_size
 from ..signature import MAX_POSITIONS
 from ..symbols import Number, cdiv, least, most
 from .rows import SwitchRow
 
 CHUNK_BYTES = 512 << 20  # of expanded keys and values, and of a sparse layer's logits or absorbed heads
+FEW_TOKENS = 8  # decodes with up to this many new tokens, as speculation gives, are padded to one size
+CHEAP_KEYS = 4  # for each new token. Expanding that many costs about as much as the launches of a form with no work.
+# The keys that a call with no bound can expand. Unused passes take time too, so their number follows the new tokens.
+ROOM_PER_TOKEN, MOST_ROOM = 128, 1 << 18
 
 
 class Schedule(NamedTuple):
-    """How the host has decided to attend. The absorbed form has no passes."""
+    """How the host has decided to attend. The absorbed form has no passes.
+
+    In a mixed call the device chooses. The passes take the sequences with more than `decode_len` new tokens, in order
+    and while their lengths add up to at most `total`. All others are absorbed.
+    """
 
     kv_len: Number  # the bound on a length. It is at least 1, and the table addresses as many positions.
     q_len: Number  # the bound on a sequence's new tokens
     total: Number = 0  # the bound on the sum of the lengths
     chunk: Number = 0  # rows of context in each pass but the first
     passes: int = 0  # a single one takes whole sequences. The first of several takes the new tokens.
+    is_mixed: bool = False
+    decode_len: Number = 0
+    span: int = 0  # rows in a group of absorbed tokens. With 0, each sequence is one group of decode_len rows.
+    is_loose: bool = False  # `total` is no promise, and may be far more than the passes get
 
     def rows(self, number: int, tokens: Number) -> Number:
         """The most keys of that pass."""
@@ -69,15 +82,58 @@ def schedule_for(
     shape: Shape, options: Options, tokens: int, batch: int, kv_len: int, switch: SwitchRow | None = None
 ) -> Schedule:
     """Rows may be padding, so no size proves that a batch is even, or that it has no context. The device finds out."""
-    q_len = least(options.max_seqlen_q, tokens)
+    q_len, decode_len, prefills = (
+        least(options.max_seqlen_q, tokens),
+        options.decode_seqlen_q,
+        options.max_prefill_total,
+    )
     total = batch * kv_len if options.max_total_len is None else least(batch * kv_len, options.max_total_len)
-    form = options.form or ("absorbed" if _should_absorb(shape, tokens, batch, q_len, total, switch) else "expanded")
-    if form == "absorbed":
-        return Schedule(kv_len, q_len)
-    chunk = options.chunk_size or max(CHUNK_BYTES // (2 * shape.heads * (shape.nope + shape.value)), 1)
-    chunk = least(least(chunk, MAX_POSITIONS), total)
-    is_whole = total <= most(chunk, tokens)  # the new tokens alone would take as much memory
-    return Schedule(kv_len, q_len, total, chunk, 1 if is_whole else 1 + int(cdiv(total, chunk)))
+    absorbed, span = Schedule(kv_len, q_len), span_for(shape.heads)
+
+    def expanded(total: Number) -> Schedule:
+        chunk = options.chunk_size or max(CHUNK_BYTES // (2 * shape.heads * (shape.nope + shape.value)), 1)
+        chunk = least(least(chunk, MAX_POSITIONS), total)
+        is_whole = total <= most(chunk, tokens)  # the new tokens alone would take as much memory
+        return Schedule(kv_len, q_len, total, chunk, 1 if is_whole else 1 + int(cdiv(total, chunk)))
+
+    if options.form:
+        return absorbed if options.form == "absorbed" else expanded(total)
+    if prefills is not None and decode_len is None:
+        decode_len = 1
+    if decode_len and (q_len <= decode_len) | (prefills == 0):
+        return Schedule(kv_len, least(q_len, decode_len))
+    if prefills is not None:
+        prefills = most(prefills, 1)
+        total = total if decode_len else least(total, prefills)
+    few, limit = max(span, FEW_TOKENS), switch.q_len if switch else _break_even(shape)
+    pads_little = (q_len <= few) | (2 * batch * q_len <= 3 * tokens)
+    if pads_little and _should_absorb(shape, tokens, batch, q_len, total, switch):
+        return absorbed
+    decode_len = limit if decode_len is None else decode_len
+    in_groups = absorbed._replace(is_mixed=True, decode_len=q_len, span=span)
+
+    if prefills is not None:
+        if total <= prefills:
+            return expanded(total)
+        if (q_len <= limit) & (prefills > 2 * tokens):  # short chunks over long contexts
+            return in_groups
+        return expanded(prefills)._replace(is_mixed=True, decode_len=decode_len, span=span if decode_len > few else 0)
+
+    is_bounded = options.max_seq_len is not None or options.max_total_len is not None
+    fewest = most(tokens - (batch - 1) * q_len, 1)  # new tokens of a sequence, unless some rows are padding
+    if total <= CHEAP_KEYS * tokens or (is_bounded and fewest >= least(decode_len + 1, q_len)):
+        return expanded(total)
+    if q_len <= decode_len:
+        return in_groups
+    room = least(total, tokens // (decode_len + 1) * kv_len)
+    if not is_bounded:
+        room = least(room, most(least(ROOM_PER_TOKEN * tokens, MOST_ROOM), tokens))
+    return expanded(room)._replace(is_mixed=True, decode_len=decode_len, span=span, is_loose=True)
+
+
+def _break_even(shape: Shape) -> int:
+    """The new tokens at which both forms take as many multiply-adds, over a long context."""
+    return MLA.latent * (shape.nope + shape.value) // (2 * MLA.latent - shape.nope - shape.value)
 
 
 def _should_absorb(shape: Shape, tokens: int, batch: int, q_len: int, total: int, switch: SwitchRow | None) -> bool:

@@ -10,7 +10,7 @@ def in_launches(program: Any, c: Described) -> None:
     """Further leading dimensions cost a launch for each of their entries."""
     lacking = (None,) * (3 - len(c._rows))
     for index in itertools.product(*map(range, c._rows[:-3])):
-        program.launch(program.describe(OP, {name: c[name][index + lacking] for name in OP.tensors}))
+        program.launch(program.describe(OP, {name: c[name][index + lacking] for name in FUNCTION.tensors}))
 
 
 def strides(of: str) -> str:
@@ -43,9 +43,11 @@ OP = Op(
         lse_a=In("fp32", ROWS, strides("lse_a")),
         out_b=In("dtype", f"{ROWS} width", strides("b"), aligned=True),
         lse_b=In("fp32", ROWS, strides("lse_b")),
+        within=In("int32", "_offsets", optional=True),  # tokens before its first entry, or from its last on, are left
         out=Out("dtype", f"{ROWS} width", strides("out"), aligned=True),
         lse=Out("fp32", ROWS, strides("lse")),
     ),
+    derived=dict(offsets=lambda c: 0 if c.within is None else c._offsets),
     forms=ACTIVATIONS,
     keys=("dtype",),
     axes=("width", "heads", "tokens"),

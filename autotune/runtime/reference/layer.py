@@ -1,4 +1,4 @@
-"""layer_prepare and layer_rows."""
+"""layer_prepare, layer_rows, layer_absorb and layer_expand."""
 
 import math
 from typing import Any
@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..formats import format_of
+from ..formats import MLA, format_of
 from ..layer.promises import LENGTHS, NEW_TOKENS, OFFSETS, PAGES, TOTAL
 from ..layer.schedule import Schedule
-from .caches import append
+from .caches import append, gather
 
 
 def turned(x: Tensor, turns: Tensor, interleaved: bool) -> Tensor:
@@ -38,8 +38,11 @@ def prepare(call: Any) -> None:
     OFFSETS.require_ascending(bounds, len(qkv))
     NEW_TOKENS.require_at_most(counts, schedule.q_len)
     LENGTHS.require_at_most(lengths, schedule.kv_len)
-    if schedule.passes:
-        TOTAL.require_at_most(lengths.sum(), schedule.total)
+    expanded = lengths * (counts > schedule.decode_len)
+    if schedule.passes and not schedule.is_loose:
+        TOTAL.require_at_most(expanded.sum(), schedule.total)
+    expanded *= expanded <= schedule.total
+    expanded *= expanded.cumsum(0) <= schedule.total
     sequence = torch.searchsorted(bounds[1:-1].contiguous(), token, right=True)
     owned, to_end = (token >= bounds[0]) & (token < bounds[-1]), bounds[sequence + 1] - token
     placed = owned & (to_end <= lengths[sequence])
@@ -60,12 +63,20 @@ def prepare(call: Any) -> None:
     append(*key, call.kv_cache, slots.where(placed, -1), call.kv_scale, call.kv_factor)
 
     if schedule.passes:
+        _plan_passes(call.spans, expanded, (expanded - counts).clamp(min=0), len(qkv), schedule)
+    if schedule.is_mixed:
+        call.heads[~placed] = 0
+        call.lengths.copy_(lengths - expanded)
+        if schedule.passes:
+            _plan_queries(call.queries, call.spans[:, 0], bounds)
+        if not schedule.span:
+            _plan_rows(call.sources, bounds, schedule.decode_len)
+    elif schedule.passes:
         call.heads[~owned] = 0
-        _plan_passes(call.spans, lengths, (lengths - counts).clamp(min=0), len(qkv), schedule)
     else:
         call.lengths.copy_(lengths)
         call.places.copy_(((sequence + 1) * schedule.q_len - to_end).where(owned, -1))
-        call.sources.fill_(-1)[call.places[owned]] = token[owned].int()
+        _plan_rows(call.sources, bounds, schedule.q_len)
 
 
 def _normed(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -83,3 +94,34 @@ def _plan_passes(spans: Tensor, lengths: Tensor, contexts: Tensor, tokens: int, 
         reach = contexts.cumsum(0) - (number - 1) * schedule.chunk
         spans[number, 0, 1:] = reach.clamp(0, schedule.rows(number, tokens))
         spans[number, 1, :-1] = (contexts - reach).clamp(min=0).minimum(contexts)
+
+
+def _plan_queries(queries: Tensor, key_offsets: Tensor, bounds: Tensor) -> None:
+    for own, has_keys in zip(queries, key_offsets.diff() > 0, strict=True):
+        own[:] = bounds.clamp(bounds[:-1][has_keys][0], bounds[1:][has_keys][-1]) if has_keys.any() else 0
+
+
+def _plan_rows(sources: Tensor, bounds: Tensor, rows: int) -> None:
+    token = bounds[1:, None] - torch.arange(rows, 0, -1, device="cpu")
+    sources.copy_(token.where(token >= bounds[:-1, None], -1).flatten())
+
+
+def absorb(x: Tensor, weight: Tensor, sources: Tensor, lengths: Tensor, is_back: bool, out: Tensor) -> None:
+    is_live = (lengths[:, None] > 0).expand_as(sources).flatten()
+    has_token = is_live & (sources.flatten() >= 0)
+    tokens = sources.flatten()[has_token]
+    if is_back:
+        out[tokens] = torch.einsum("thc,hvc->thv", x[has_token].float(), weight.float()).to(out.dtype)
+        return
+    nope, rope = x[tokens].float().split([weight.shape[1], MLA.rope], 2)
+    out[is_live] = 0
+    out[has_token] = torch.cat([torch.einsum("thp,hpc->thc", nope, weight.float()), rope], 2).to(out.dtype)
+
+
+def expand(
+    kv_cache: Tensor, block_table: Tensor, cu_seqlens: Tensor, starts: Tensor, kv_scale: Tensor | None, weight: Tensor,
+    kv_factor: float, out: Tensor, rope: Tensor,
+) -> None:  # fmt: skip
+    rows = out.new_empty(int(cu_seqlens[-1]), MLA.width)
+    gather(kv_cache, block_table, cu_seqlens, starts, kv_scale, rows, kv_factor)
+    out[: len(rows)], rope[: len(rows)] = rows[:, : MLA.latent].float() @ weight.float().T, rows[:, MLA.latent :]

@@ -84,7 +84,12 @@ def _without_keys(keys: int, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, out: Te
         result.masked_fill_(is_broken, torch.nan)
 
 
-def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, out: Tensor, lse: Tensor) -> None:
+def merge(
+    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, out: Tensor, lse: Tensor, within: Tensor | None = None
+) -> None:
+    if within is not None:
+        own = slice(int(within[0]), int(within[-1]))
+        out_a, lse_a, out_b, lse_b, out, lse = (x[:, own] for x in (out_a, lse_a, out_b, lse_b, out, lse))
     logs = torch.stack([lse_a, lse_b])
     empty = logs.isinf()
     logs.masked_fill_(empty, -torch.inf)

@@ -1,0 +1,84 @@
+"""Calls that give each sequence its own form. Each case takes a Trial and a layer, and runs wherever that does."""
+
+import copy
+
+import torch
+
+from autotune.runtime.layer.kernels import Kernels
+from autotune.runtime.layer.module import Layer
+from tests.interpreter import Interpreted
+from tests.layer.models import checkpoint, config_of
+from tests.layer.serving import FP16_ERROR, Server, error, requests_for
+from tests.promises.cases import Trial, same_bytes
+from tests.promises.interpreted import FP16, INTERPRETED
+
+CONFIG = config_of("deepseek-v3", num_attention_heads=16)  # so a group has 4 rows
+# Decodes lie before, between and after two prefills, of which one is fresh. One request is idle.
+CONTEXTS, COUNTS = (60, 13, 70, 9, 0, 30), (1, 11, 2, 0, 9, 1)
+PREFILLS = 13 + 11 + 9
+PLANS = {
+    "told": dict(decode_seqlen_q=2, max_prefill_total=PREFILLS),
+    "told, in chunks": dict(decode_seqlen_q=2, max_prefill_total=PREFILLS, chunk_size=12),
+    "told, with long decodes": dict(decode_seqlen_q=9, max_prefill_total=24),
+    "untold": dict(decode_seqlen_q=2),
+    "untold, in chunks": dict(decode_seqlen_q=2, max_seq_len=72, max_total_len=205, chunk_size=110),
+    "in groups": {},
+}
+
+
+def primed(device, kv_dtype=None, page_size=16):
+    """A server that has cached the contexts, or what would do as well."""
+    server = Server(requests_for(CONFIG, [CONTEXTS, COUNTS], device=device), kv_dtype, page_size)
+    for row, context in zip(server.table, CONTEXTS, strict=True):
+        position = torch.arange(context, device=device)
+        rows = torch.randn(context, 576, device=device).to(server.cache.dtype).view(torch.uint8)
+        server.cache.view(torch.uint8)[row[position // page_size], position % page_size] = rows
+    server.done = [*CONTEXTS]
+    return server
+
+
+def agrees_with_the_absorbed_form(trial, layer, options, reference=None, **cache):
+    server, scale = primed(trial.device, **cache), {"kv_scale": 0.5} if cache.get("kv_dtype") else {}
+    wanted = copy.deepcopy(server).serve(reference or layer, [COUNTS], form="absorbed", **scale)
+    found = server.serve(layer, [COUNTS], before=2, after=1, **options, **scale)
+    assert error(found, wanted) < FP16_ERROR
+    trial.settle()
+
+
+def a_broken_bound_voids_the_call(trial, layer, options, **_):
+    server = primed(trial.device)
+    (hidden, cache, table, offsets, lengths), before = server.arguments(COUNTS, after=3), server.cache.clone()
+    good = dict(options, cu_seqlens=offsets, seq_lens=lengths, max_seqlen_q=11)
+    changes = {
+        "11 new tokens": dict(max_seqlen_q=10), "a length of 72": dict(max_seq_len=71),
+        "cu_seqlens that fall": dict(cu_seqlens=offsets.flip(0)),
+    }  # fmt: skip
+    if total := options.get("max_prefill_total"):
+        changes[f"add up to {total}, .* max_prefill_total"] = dict(max_prefill_total=total - 1)
+    for message, change in changes.items():
+        with trial.breaking(message):
+            assert layer(hidden, cache, table, **good | change).isnan().all()
+        assert same_bytes(cache, before)
+
+
+def a_bad_page_voids_its_sequence(trial, layer, options, **_):
+    """That of a prefill, and that of the decode between the prefills."""
+    server = primed(trial.device)
+    server.table[1, 1] = server.table[2, 4] = 1 << 30
+    with trial.breaking("the page 1073741824 for a new token"):
+        parts = server.step(layer, COUNTS, **options)
+        assert all(part.isnan().all() if i in (1, 2) else part.isfinite().all() for i, part in enumerate(parts))
+
+
+def run_in_the_interpreter(case, options, cache, folder):
+    """The projections stay with the references."""
+    torch.manual_seed(0)
+    own = Interpreted(folder, ops=INTERPRETED)
+
+    class MLALayer(Layer, kernels=Kernels(own.dispatchers, {}, lambda device: own.card)): ...
+
+    class Reference(Layer, kernels=Kernels(own.dispatchers, {})): ...
+
+    weights = checkpoint(CONFIG)
+    layer, reference = (kind.from_state_dict(CONFIG, weights) for kind in (MLALayer, Reference))
+    case(Trial(own, "cpu", FP16), layer, options, reference=reference, **cache)
