@@ -1,4 +1,4 @@
-"""Each test runs on the CPU and on a GPU, and `run` executes a snippet of docs/engines.md there."""
+"""Each test runs on the CPU and on a GPU, and `run` executes a snippet of docs/engine-calls.md there."""
 
 import warnings
 

@@ -1,4 +1,4 @@
-"""The code in docs/engines.md by its heading, and tensors with an engine's strides."""
+"""The code in docs/engine-calls.md by its heading, and tensors with an engine's strides."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,7 @@ import torch
 
 from autotune.measure.gate import poison
 
-PAGE = Path(__file__).parents[2] / "docs" / "engines.md"
+PAGE = Path(__file__).parents[2] / "docs" / "engine-calls.md"
 SNIPPETS = dict(re.findall(r"^### ([^\n]+)\n(?:(?!^#).)*?^```python\n(.*?)^```", PAGE.read_text(), re.M | re.S))
 H = 16
 

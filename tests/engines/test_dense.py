@@ -1,4 +1,4 @@
-"""Dense attention as docs/engines.md calls it."""
+"""Dense attention as docs/engine-calls.md calls it."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""The projections of docs/engines.md, against the products that the engines compute."""
+"""The projections of docs/engine-calls.md, against the products that the engines compute."""
 
 import pytest
 import torch

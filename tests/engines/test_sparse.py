@@ -1,4 +1,4 @@
-"""Sparse attention as docs/engines.md calls it."""
+"""Sparse attention as docs/engine-calls.md calls it."""
 
 import pytest
 import torch

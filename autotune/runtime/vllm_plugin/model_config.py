@@ -30,7 +30,8 @@ def keys_read_otherwise(config: dict[str, Any]) -> Iterator[str]:
         yield "attention_factor"
     if not rope.get("truncate", True):
         yield "truncate"
-    if not rope.get("mscale") if rope.get("mscale_all_dim") else rope.get("mscale", 1) != 1:
+    has_both = rope.get("mscale") and rope.get("mscale_all_dim")
+    if not has_both and (rope.get("mscale_all_dim") or rope.get("mscale", 1) != 1):
         yield "mscale"
     if config.get(key := "original_max_position_embeddings") not in (None, rope.get(key)):
         yield key
