@@ -1,0 +1,1 @@
+"""What `vllm_serving.py` and `tests/vllm_plugin` share: how to start vLLM, and on which models."""
