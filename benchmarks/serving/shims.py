@@ -9,7 +9,7 @@ import types
 
 
 def _without_cute_dsl() -> None:
-    """DeepSeek-V3.2 imports the first module on every card, and uses it from sm_100 on. GLM's router uses the second."""
+    """DeepSeek-V3.2 imports the first module on every card, and uses it from sm_100 on. GLM routes by the other."""
     modules = {
         "vllm.models.deepseek_v32.nvidia.ops.fused_q_cutedsl": {
             "fused_q_cutedsl": None,

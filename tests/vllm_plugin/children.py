@@ -25,7 +25,7 @@ class ChildError(Exception):
 
 
 class Child:
-    """`child(function, ...)` runs there. `child.become(cls, ...)` makes an object there, whose methods this then has."""
+    """`child(function, ...)` runs there. `child.become(cls, ...)` makes an object there, and takes its methods."""
 
     def __init__(self, connection, log):
         self._connection, self._log = connection, log

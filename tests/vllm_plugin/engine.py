@@ -20,7 +20,7 @@ class Engine:
     def on_llm(self, method, *args, **kwargs):
         return getattr(self.llm, method)(*args, **kwargs)
 
-    def compilation(self):
+    def compiled_pieces(self):
         from vllm.compilation.counter import compilation_counter
 
-        return vars(compilation_counter)
+        return compilation_counter.num_piecewise_capturable_graphs_seen

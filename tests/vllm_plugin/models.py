@@ -24,7 +24,7 @@ def small_config(name, device, **changes):
 
 
 def engine_sizes(device):
-    """The cache holds at least four requests of the longest length. A GPU keeps vLLM's graphs and warm-up as they come."""
+    """The cache holds at least four of the longest requests. A GPU keeps vLLM's default graphs and warm-up."""
     scale = SCALES[device]
     sizes = {"max_model_len": LONGEST * scale, "max_num_batched_tokens": BUDGET * scale, "max_num_seqs": 8}
     sizes |= {"kv_cache_memory_bytes": 4 * LONGEST * scale * 4 * 1284, "gpu_memory_utilization": 0.02}

@@ -17,21 +17,27 @@ def before(owner, name, action):
     setattr(owner, name, spied)
 
 
+STEPS = []
+
+
+def note(key, more):
+    if STEPS:
+        STEPS[-1][key] += more
+
+
+before(torch.cuda.CUDAGraph, "replay", lambda _: note("graphs", 1))  # early, as a capture may keep the bound method
+
+
 class Probe:
     def watch(self):
-        self.steps, self.prompts, self.pages = [], {}, collections.defaultdict(list)
+        self.prompts, self.pages = {}, collections.defaultdict(list)
         before(self, "execute_model", self._note_step)
-        before(torch.cuda.CUDAGraph, "replay", lambda _: self._note("graphs", 1))
-        before(mla_kernels.MLALayer, "forward", lambda layer, x, *_, **__: self._note("calls", [[id(layer), len(x)]]))
+        before(mla_kernels.MLALayer, "forward", lambda layer, x, *_, **__: note("calls", [[id(layer), len(x)]]))
         if speculator := self.model_runner.speculator:
             propose = speculator.propose
             speculator.propose = lambda batch, *args, **kwargs: self._note_drafts(
                 batch, propose(batch, *args, **kwargs)
             )
-
-    def _note(self, key, more):
-        if self.steps:
-            self.steps[-1][key] += more
 
     def _note_step(self, plan, *_):
         new, old = plan.scheduled_new_reqs, plan.scheduled_cached_reqs
@@ -41,7 +47,7 @@ class Probe:
         for name, pages in zip(old.req_ids, old.new_block_ids, strict=True):
             self.pages[name] += pages[0] if pages else []
         if plan.total_num_scheduled_tokens:
-            self.steps.append({
+            STEPS.append({
                 "counts": list(plan.num_scheduled_tokens.values()),
                 "reused": [request.num_computed_tokens for request in new],
                 "preempted": len(plan.preempted_req_ids or ()),
@@ -53,12 +59,12 @@ class Probe:
         """Each request's prompt, the tokens that it has in the cache, and those that are proposed after the next."""
         cached = self.model_runner.req_states.num_computed_tokens.gpu[batch.idx_mapping].tolist()
         prompts = [self.prompts.get(name) for name in batch.req_ids]
-        self._note("drafts", [one for one in zip(prompts, cached, drafts.tolist(), strict=True) if one[0]])
+        note("drafts", [one for one in zip(prompts, cached, drafts.tolist(), strict=True) if one[0]])
         return drafts
 
     def report(self):
         """The steps since the last report, and each attention module's backend."""
-        steps, self.steps = self.steps, []
+        steps, STEPS[:] = STEPS.copy(), []
         modules = self.vllm_config.compilation_config.static_forward_context.values()
         backends = [module.get_attn_backend().get_name() for module in modules if isinstance(module, MLAAttention)]
         return {"steps": steps, "backends": backends}

@@ -23,9 +23,7 @@ def addresses(values: Any) -> Any:
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, graph: "Graph") -> None:
-        super().__init__()
-        self.graph = graph
+    """There is only one, since a capture may end and the next begin inside an operator."""
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -41,7 +39,11 @@ class Recorder(TorchDispatchMode):
                 return op._op_dk(COMPOSITE, *args, **kwargs)
         if op.is_view or torch.Tag.inplace_view in op.tags or "empty" in op.__name__:
             return op(*args, **kwargs)
-        return self.graph.record(op, args, kwargs)
+        assert Graph.capturing
+        return Graph.capturing.record(op, args, kwargs)
+
+
+RECORDER = Recorder()
 
 
 class Graph:
@@ -51,12 +53,12 @@ class Graph:
         self.launches: list[tuple[Callable[..., Any], Any, Any, Any]] = []
 
     def capture_begin(self, *args: Any, **kwargs: Any) -> None:
-        Graph.capturing, self.recorder = self, Recorder(self)
-        self.recorder.__enter__()
+        Graph.capturing = self
+        RECORDER.__enter__()
 
     def capture_end(self) -> None:
         Graph.capturing = None
-        self.recorder.__exit__(None, None, None)
+        RECORDER.__exit__(None, None, None)
 
     def record(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         Graph.capturing = None

@@ -32,6 +32,11 @@ def weak_ref_tensor(tensor: Tensor) -> Tensor:
 
 
 @serves("_C")
+def vocab_parallel_embedding(out: Tensor, tokens: Tensor, weight: Tensor, start: int, end: int, *_added: int) -> None:
+    out.copy_(weight[tokens.clamp(start, end - 1) - start] * ((tokens >= start) & (tokens < end))[:, None])
+
+
+@serves("_C")
 def rms_norm(out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
     out.copy_(torch.rms_norm(x.float(), x.shape[-1:], weight.float(), eps))
 
@@ -143,7 +148,7 @@ def experts_product(
     rows: Tensor | None, owners: Tensor, total: Tensor, is_weighted: bool, copies: int, config: dict[str, int],
     **options: Any,
 ) -> None:  # fmt: skip
-    """In place of vLLM's Triton kernel, which takes the interpreter seconds. Row r of `out` is from `a[r // copies]`."""
+    """In place of vLLM's Triton kernel, which takes the interpreter seconds. Row r is from `a[r // copies]`."""
     assert not (options.get("A_is_sorted") or options.get("C_is_sorted"))
     out, a = out.view(-1, out.shape[-1]), a.float() * (1 if a_scales is None else a_scales.repeat_interleave(128, 1))
     if rows is None:

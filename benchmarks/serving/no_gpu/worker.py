@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.distributed.device_communicators.all2all import AgRsAll2AllManager
-from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
+from vllm.distributed.device_communicators.xpu_communicator import XpuCommunicator
 from vllm.model_executor.layers.fused_moe.experts import triton_moe
 from vllm.utils import torch_utils
 from vllm.utils.mem_utils import MemorySnapshot
@@ -19,22 +18,15 @@ from .graphs import kernel
 from .runtime import returning
 
 
-class Communicator(DeviceCommunicatorBase):
-    """Experts under data parallelism use vLLM's default, which gathers every rank's tokens and scatters the sums."""
+class Communicator(XpuCommunicator):
+    """Of the two classes that vLLM lets into a graph, that one needs only torch.distributed. gloo lacks some of it."""
 
-    all_gather = kernel(DeviceCommunicatorBase.all_gather)
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        if self.use_all2all:
-            self.all2all_manager = manager = AgRsAll2AllManager(self.cpu_group)
-            vars(self).update(
-                {name: getattr(manager, name) for name in ("dispatch", "dispatch_router_logits", "combine")}
-            )
+    all_gather = kernel(XpuCommunicator.all_gather)
 
     @kernel
     def all_reduce(self, tensor: Tensor) -> Any:
-        return super().all_reduce(tensor.clone())
+        torch.distributed.all_reduce(total := tensor.clone(), group=self.cpu_group)
+        return total
 
     def reduce_scatter(self, tensor: Tensor, dim: int = -1) -> Any:
         return self.all_reduce(tensor).chunk(self.world_size, dim)[self.rank_in_group].contiguous()
