@@ -10,13 +10,13 @@ variants:
     derived:
       chained: gpu.arch >= 90
       rows: batch * tokens * heads
+      programs: min(cdiv(rows, tile_rows), 8 * gpu.sms) if skips else cdiv(rows, tile_rows)
     constraints:
       takes_every_token: offsets == 0
     launches:
       - entry: merge
-        grid: ["cdiv(rows, tile_rows)"]
+        grid: [programs]
         warps: warps
-        registers: 64 * skips  # ptxas would rather spill than take more than 48
         chained: chained
 
   portable:
@@ -24,7 +24,7 @@ variants:
     knobs: {tile_rows: [16], warps: [4], skips: [0, 1]}
     constraints:
       aligned: aligned
-      skips_where_asked: skips == (offsets > 0)
+      skips_where_asked: offsets > 0 and batch == 1 if skips else offsets == 0
     divisible: {out_a: 16, out_b: 16, out: 16, width: 8, a_batch_stride: 8, a_token_stride: 8, a_head_stride: 8,
                 b_batch_stride: 8, b_token_stride: 8, b_head_stride: 8,
                 out_batch_stride: 8, out_token_stride: 8, out_head_stride: 8}

@@ -125,7 +125,16 @@ def test_a_call_that_is_told_its_split_has_tight_sizes(rig, counts, decode_len, 
 
 def test_a_mixed_batch_makes_room_only_for_what_can_be_a_long_chunk(rig):
     found = rig.operations(MIXED, max_seq_len=6144, max_total_len=135168)
-    assert found == f"{START} {LOOSE_PASS} decode_groups {DECODES}" and max(rig.card.allocations) < 120 << 20
+    assert (
+        found == f"{START} {LOOSE_PASS} decode_groups {DECODES}"
+        and max(rig.card.allocations) < (3 * 6144 + 2048) * 8192
+    )
+    assert any("few_rows" in str(kernel) for _, kernel, *_ in rig.card.launches)  # its decodes are not padded
+
+
+def test_a_weight_that_is_not_aligned_is_served_too(rig):
+    rig.layer.kv_b = rig.layer.kv_b.new_empty(rig.layer.kv_b.numel() + 1)[1:].view_as(rig.layer.kv_b)
+    assert rig.operations(MIXED, max_seq_len=1024) == chunks(0)
 
 
 @pytest.mark.parametrize("positions", [1 << 15, 163840, 1 << 20])

@@ -26,7 +26,10 @@ class DenseStep(Step):
         key, given = self.key(), self.given
         rows = rows_for(key) if key else None
         switch = rows and rows.switch_row(self.kv_len)
-        self.schedule = schedule_for(self.shape, self.options, self.tokens, self.batch, self.kv_len, switch)
+        sizes = self.tokens, self.batch, self.kv_len, switch
+        self.schedule = schedule_for(self.shape, self.options, *sizes)
+        if self.schedule.is_mixed and not self.w_uk.rows_are_aligned:  # which a mixed call's own kernels need
+            self.schedule = schedule_for(self.shape, self.options._replace(form="expanded"), *sizes)
         if self.schedule.is_mixed or self.schedule.passes:
             (MIXED if self.schedule.is_mixed else EXPANDED).run(self)
             return

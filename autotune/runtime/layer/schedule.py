@@ -105,7 +105,7 @@ def schedule_for(
     if prefills is not None:
         prefills = most(prefills, 1)
         total = total if decode_len else least(total, prefills)
-    few, limit = max(span, FEW_TOKENS), switch.q_len if switch else _break_even(shape)
+    few, limit = max(span, FEW_TOKENS), _most_in_groups(shape, switch)
     pads_little = (q_len <= few) | (2 * batch * q_len <= 3 * tokens)
     if pads_little and _should_absorb(shape, tokens, batch, q_len, total, switch):
         return absorbed
@@ -128,12 +128,18 @@ def schedule_for(
     room = least(total, tokens // (decode_len + 1) * kv_len)
     if not is_bounded:
         room = least(room, most(least(ROOM_PER_TOKEN * tokens, MOST_ROOM), tokens))
+    elif tokens - q_len == batch - 1:  # by all signs one chunk, and a token for each other sequence
+        span = 1
     return expanded(room)._replace(is_mixed=True, decode_len=decode_len, span=span, is_loose=True)
 
 
-def _break_even(shape: Shape) -> int:
-    """The new tokens at which both forms take as many multiply-adds, over a long context."""
-    return MLA.latent * (shape.nope + shape.value) // (2 * MLA.latent - shape.nope - shape.value)
+def _most_in_groups(shape: Shape, switch: SwitchRow | None) -> int:
+    """The new tokens at which both forms take as many multiply-adds, over a long context.
+
+    A switch can only lower that: each group reads the keys for itself, and so they are slower than what it measured.
+    """
+    even = MLA.latent * (shape.nope + shape.value) // (2 * MLA.latent - shape.nope - shape.value)
+    return min(even, switch.q_len) if switch else even
 
 
 def _should_absorb(shape: Shape, tokens: int, batch: int, q_len: int, total: int, switch: SwitchRow | None) -> bool:
