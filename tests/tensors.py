@@ -16,6 +16,10 @@ def ints(device, *values):
     return torch.tensor(values, dtype=torch.int32, device=device)
 
 
+def on(device, given):
+    return {name: value.to(device) if torch.is_tensor(value) else value for name, value in given.items()}
+
+
 def zeros(*shape, dtype=torch.bfloat16, device="cpu"):
     return torch.zeros(shape, dtype=dtype, device=device)
 

@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from ..errors import UserError
 from ..measure.occupancy import require_idle
-from ..ops import OWN, Operation, operations
+from ..ops import OWN, Operation, operation, operations
 from ..ops.definition import MAX_SIZE
 from ..runtime.signature import Shape
 from ..spaces.space import adopt_declared
@@ -161,11 +161,11 @@ def parse_shape(
 def tuned_operations(names: Sequence[str] | None, *, with_shape: bool = False) -> list[Operation]:
     """The named ones, or all, less those that have nothing to search."""
     ops = operations(names)
-    for op in ops if names and with_shape else ():
+    for op in map(operation, names) if names and with_shape else ():
         if steps := op.signature.calls:
             raise UserError(
                 f"{op.name} takes no --shape, because its steps count their sizes differently. "
-                f"Name {' or '.join(steps)} instead."
+                f"Name {' or '.join(step for step in steps if operation(step).signature.tuned)} instead."
             )
     tuned = [op for op in ops if op.signature.tuned]
     if not tuned:

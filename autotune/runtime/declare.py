@@ -61,6 +61,8 @@ class Op(Signature):
     steps: Callable[[Any, Any], None] | None = None  # (a Program, a call), where that is not one launch of its plan
     scratch: Callable[[Any, Shape], int] | None = None  # (the dispatchers, a shape), where `steps` take some too
     front: "Op | None" = None  # the function, where its arguments are not those of the kernels
+    # More tensors that its public function takes, each with the operation that then gets the call.
+    overloads: Mapping[str, str] = field(default_factory=dict)
     # Where a batch-invariant call can be served in pieces: from a call to its larger half, or None from the least.
     halved: Derive = lambda call: None
 

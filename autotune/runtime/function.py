@@ -106,4 +106,6 @@ def scratch_bytes(dispatchers: Mapping[str, Dispatcher], name: str, given: Shape
         shape[key] = DTYPE_NAMES.get(value, value) if words else checked_size(key, value)
         if words and shape[key] not in words:
             raise ValueError(f"{key} must be {' or '.join(words)}, not {value!r}")
-    return op.scratch(dispatchers, shape) if op.scratch else dispatchers[name].scratch_bytes(shape, batch_invariant)
+    if op.scratch:
+        return op.scratch(dispatchers, {**shape, "batch_invariant": batch_invariant})
+    return dispatchers[name].scratch_bytes(shape, batch_invariant)

@@ -9,15 +9,11 @@ from autotune.runtime.ops.decode_groups import group_count
 from tests.layer.glue import BOUND, COUNTS, LENGTHS, REFERENCES, by_name, compare, inputs_for
 from tests.ops.examples import Example, agree
 from tests.ops.far import FAR_BYTES, unreached
-from tests.tensors import ints, unbacked, whole_numbers
+from tests.tensors import ints, on, unbacked, whole_numbers
 
 
 def mixed(total, chunk, passes, decode_len, **others):
     return Schedule(BOUND, 4, total, chunk, passes, True, decode_len, **others)
-
-
-def on(device, given):
-    return {name: value.to(device) if torch.is_tensor(value) else value for name, value in given.items()}
 
 
 def each_sequence_is_planned_for_one_form(kernels, device, dtype):

@@ -19,12 +19,14 @@ def test_in_the_interpreter(process, tmp_path, case):
 def test_every_form_compiles_without_spills(builder):
     builds = [
         builder.build(space, candidate, form, arch)
-        for space in (load_space(operation(name)) for name in (*GLUE, *SPARSE_GLUE, "merge_states"))
+        for space in (
+            load_space(operation(name)) for name in (*GLUE, *SPARSE_GLUE, "merge_states", "mla_decode_ragged")
+        )
         for form in space.op.forms
         for arch in (80, 90)
         for candidate in space.fallbacks_for(form, arch)
     ]
-    assert [build.result().spills for build in builds] == [0] * 58
+    assert [build.result().spills for build in builds] == [0] * 74
 
 
 @pytest.mark.gpu

@@ -33,6 +33,7 @@ SIZES = {
     "indexer_logits": dict(tokens=6, heads=20, kv_len=900),
     "merge_states": dict(_rows=(4, 5, 3), width=128),
     "mla_decode": dict(batch=4, q_len=2, heads=20, pages=30, page_size=64, _max_pages=24, max_seq_len=1500),
+    "mla_decode_ragged": dict(batch=4, tokens=9, heads=20, pages=30, page_size=64, _max_pages=24, max_seq_len=1500),
     "mla_gen_post": dict(tokens=19, heads=6, k=512, n=128),
     "mla_gen_pre": dict(tokens=19, heads=6, k=128, n=512),
     "mla_prefill": dict(_tokens=420, _keys=700, batch=3, heads=3, max_seqlen_q=150),

@@ -64,6 +64,24 @@ def mla_decode(trial, heads=5, long=300):
                 assert found[1].isnan().all() and same_bytes(found[::2].contiguous(), right[::2].contiguous())
 
 
+def mla_decode_ragged(trial):
+    cache, q, table = trial.normal(1, 64, 576), trial.normal(100, 1, 576), trial.ints([[0], [1 << 30], [1 << 30]])
+
+    def call(offsets, lengths):
+        return trial.kernels.mla_decode_ragged(
+            q, cache, table, *map(trial.ints, (lengths, offsets)), softmax_scale=0.05
+        )
+
+    wanted = call([0, 3, 3, 100], [9, 99, 0])  # the length of a sequence with no query is not read
+    for length in (65, 2**31 - 1):
+        with trial.breaking(f"mla_decode got a length of {length},"):
+            for found, right in zip(call([0, 3, 100, 100], [9, length, 0]), wanted, strict=True):
+                assert found[3:].isnan().all() and same_bytes(found[:3], right[:3])
+    for offsets in BAD_OFFSETS:
+        with trial.breaking("mla_decode got cu_seqlens_q that fall"):
+            assert all(found.isnan().all() for found in call(offsets, [9, 9, 9]))
+
+
 def mla_prefill(trial):
     widths = (trial.form[name] for name in ("head_dim", "head_dim", "v_head_dim"))
     q, k, v = (trial.normal(100, 2, width, key="kv_dtype") for width in widths)
@@ -201,7 +219,7 @@ def qsa_scores(trial):
 CASES = {
     case.__name__: case
     for case in (
-        mla_decode, mla_prefill, paged_indexer_logits, topk_indices, sparse_gqa, append_mla, append_indexer_k,
-        append_kv_int8, gather_mla, qsa_compress, qsa_scores,
+        mla_decode, mla_decode_ragged, mla_prefill, paged_indexer_logits, topk_indices, sparse_gqa, append_mla,
+        append_indexer_k, append_kv_int8, gather_mla, qsa_compress, qsa_scores,
     )
 }  # fmt: skip

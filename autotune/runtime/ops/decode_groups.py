@@ -31,14 +31,14 @@ def table_width(kv_len: Number, page_size: Number) -> Number:
     return cdiv(kv_len, most(page_size, 1))
 
 
-def groups_at_once(heads: Number, span: Number, width: Number) -> Number:
-    return most(PIECE_BYTES // (span * heads * 2 * (MLA.width + MLA.latent) + 4 * width), 1)
+def pieces(groups: Number, heads: Number, span: Number, width: Number) -> list[slice]:
+    return cuts(groups, most(PIECE_BYTES // (span * heads * 2 * (MLA.width + MLA.latent) + 4 * width), 1))
 
 
 def in_groups(program: Any, heads: Number, **given: Any) -> Iterator[Described]:
     """Plans all the groups, a piece at a time. `given` has the arguments but for `first` and `groups`."""
-    at_once = groups_at_once(heads, given["span"], table_width(given["kv_len"], given["page_size"]))
-    for piece in cuts(group_count(given["tokens"], given["seq_lens"].shape[0], given["span"]), at_once):
+    span, width = given["span"], table_width(given["kv_len"], given["page_size"])
+    for piece in pieces(group_count(given["tokens"], given["seq_lens"].shape[0], span), heads, span, width):
         yield program.call(OP.name, **given, first=piece.start, groups=piece.stop - piece.start)
 
 

@@ -8,7 +8,7 @@ from ..symbols import Number, cuts
 from ..views import View
 
 LENGTHS = lengths_fit("mla_decode")
-ROWS = "batch q_len heads"
+ROWS, RAGGED = "batch q_len heads", "mla_decode_ragged"
 
 
 def length_bound(kv_cache: View, block_table: View, max_seq_len: Number) -> Number:
@@ -44,6 +44,7 @@ OP = Op(
     `q` may be the pair of its 512 and 64 channels. `seq_lens` counts the S new tokens too, and may not pass
     `max_seq_len`. An e4m3 cache needs `kv_scale`. A row that sees no key gives 0 and -inf. No gradient is recorded.
     With `batch_invariant=True`, a row's bits do not depend on the other sequences, on S or on `max_seq_len`.
+    With `cu_seqlens_q`, the queries are packed, and this is `mla_decode_ragged`.
     """,
     arguments=dict(
         q=Pair(
@@ -80,4 +81,6 @@ OP = Op(
     reference="decode.decode",
     steps=in_pieces,
     halved=halved,
+    brings=(RAGGED,),
+    overloads=dict(cu_seqlens_q=RAGGED),
 )  # fmt: skip

@@ -1,4 +1,4 @@
-"""decode_groups."""
+"""decode_groups, and the moves of mla_decode_ragged."""
 
 from typing import Any
 
@@ -26,3 +26,12 @@ def plan(call: Any) -> None:
     call.lengths.copy_((call.seq_lens[sequence] - later * call.causal).clamp(min=0) * owned)
     used = -(-int(call.lengths.max()) // max(call.page_size, 1))
     call.table[:, :used] = call.block_table[sequence, :used]
+
+
+def move(wide: Tensor, narrow: Tensor, sources: Tensor, is_back: bool, wide_out: Tensor, narrow_out: Tensor) -> None:
+    has_token = sources >= 0
+    for x, out in ((wide, wide_out), (narrow, narrow_out)):
+        if is_back:
+            out[sources[has_token]] = x[has_token]
+        else:
+            out.zero_()[has_token] = x[sources[has_token]]
