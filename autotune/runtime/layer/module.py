@@ -181,8 +181,9 @@ class Layer(torch.nn.Module):
         takes `chunk_size` cached rows at a time. An e4m3 cache has `kv_scale`, by default 1. No gradient is recorded.
         With `batch_invariant=True`, the bits of a sequence's outputs and keys do not depend on the other sequences.
 
-        In a mixed batch, a sequence with at most `decode_seqlen_q` new tokens, by default 1, is a decode, and
-        `max_prefill_total` bounds the sum of the others' lengths. `out` takes the output, and may be `hidden`.
+        In a mixed batch, a sequence with at most `decode_seqlen_q` new tokens is a decode, and `max_prefill_total`
+        bounds the sum of the others' lengths. The first is 1 if only the second is passed. With neither, the layer
+        chooses. `out` takes the output, and may be `hidden`.
 
         A sparse layer keeps its indexer's keys in `index_cache`, which has the pages of `kv_cache`. It writes the
         slots that each token attends to into `selection`, int32 [T, index_topk]. One with no indexer reads them there,
