@@ -113,6 +113,8 @@ def test_a_batch_of_one_kind_pays_nothing_for_the_other(rig, counts, options, wa
         (MIXED, 1, 4096, f"{START} {PASS} {DECODES}", 13),
         ([4] * 32 + [200], 4, 200, f"{START} {PASS} {DECODES}", 13),
         ([1] * 32 + [40], 1, 4000, f"{START} decode_groups {DECODES}", 10),
+        ([1] * 32 + [8], 1, 8, f"{START} {PASS} {DECODES}", 13),
+        ([1, 200, 200], 1, 400, f"{START} {PASS} {DECODES}", 13),
         ([1] * 32, 1, 0, ABSORBED, 10),
         ([512, 300], 0, 5000, chunks(0), 8),
         ([4096], 1, 4096, chunks(0), 9),
@@ -152,4 +154,4 @@ def test_the_steps_of_a_server_need_few_traces(rig, is_told):
         lengths = [count + draw.choice([0, draw.randint(0, 8000)]) for count in chunks]
         told = dict(decode_seqlen_q=1, max_prefill_total=sum(lengths)) if is_told else {}
         rig.operations([1] * draw.randint(0, 128) + chunks, max_seq_len=max(*lengths, draw.randint(1, 9000)), **told)
-    assert len(rig.traces) <= 12
+    assert len(rig.traces) <= (12 if is_told else 20)  # with no bound on the prefills, the passes vary too

@@ -6,7 +6,7 @@ from ..formats import MLA
 from ..ops.decode_groups import span_for
 from ..scalars import require_size
 from ..signature import MAX_POSITIONS
-from ..symbols import Number, cdiv, least, most
+from ..symbols import Number, cdiv, either, least, most
 from .rows import SwitchRow
 
 CHUNK_BYTES = 512 << 20  # of expanded keys and values, and of a sparse layer's logits or absorbed heads
@@ -30,7 +30,7 @@ class Schedule(NamedTuple):
     passes: int = 0  # a single one takes whole sequences. The first of several takes the new tokens.
     is_mixed: bool = False
     decode_len: Number = 0
-    span: int = 0  # rows in a group of absorbed tokens. With 0, each sequence is one group of decode_len rows.
+    span: Number = 0  # rows in a group of absorbed tokens. With 0, each sequence is one group of decode_len rows.
     is_loose: bool = False  # `total` is no promise, and may be far more than the passes get
 
     def rows(self, number: int, tokens: Number) -> Number:
@@ -82,11 +82,8 @@ def schedule_for(
     shape: Shape, options: Options, tokens: int, batch: int, kv_len: int, switch: SwitchRow | None = None
 ) -> Schedule:
     """Rows may be padding, so no size proves that a batch is even, or that it has no context. The device finds out."""
-    q_len, decode_len, prefills = (
-        least(options.max_seqlen_q, tokens),
-        options.decode_seqlen_q,
-        options.max_prefill_total,
-    )
+    q_len, decode_len = least(options.max_seqlen_q, tokens), options.decode_seqlen_q
+    prefills = options.max_prefill_total
     total = batch * kv_len if options.max_total_len is None else least(batch * kv_len, options.max_total_len)
     absorbed, span = Schedule(kv_len, q_len), span_for(shape.heads)
 
@@ -106,7 +103,8 @@ def schedule_for(
         prefills = most(prefills, 1)
         total = total if decode_len else least(total, prefills)
     few, limit = max(span, FEW_TOKENS), _most_in_groups(shape, switch)
-    pads_little = (q_len <= few) | (2 * batch * q_len <= 3 * tokens)
+    fewest = most(tokens - (batch - 1) * q_len, 1)  # new tokens of a sequence, unless some rows are padding
+    pads_little = (q_len <= (span if decode_len else few)) | (q_len <= 2 * fewest)
     if pads_little and _should_absorb(shape, tokens, batch, q_len, total, switch):
         return absorbed
     decode_len = limit if decode_len is None else decode_len
@@ -120,7 +118,6 @@ def schedule_for(
         return expanded(prefills)._replace(is_mixed=True, decode_len=decode_len, span=span if decode_len > few else 0)
 
     is_bounded = options.max_seq_len is not None or options.max_total_len is not None
-    fewest = most(tokens - (batch - 1) * q_len, 1)  # new tokens of a sequence, unless some rows are padding
     if total <= CHEAP_KEYS * tokens or (is_bounded and fewest >= least(decode_len + 1, q_len)):
         return expanded(total)
     if q_len <= decode_len:
@@ -128,8 +125,8 @@ def schedule_for(
     room = least(total, tokens // (decode_len + 1) * kv_len)
     if not is_bounded:
         room = least(room, most(least(ROOM_PER_TOKEN * tokens, MOST_ROOM), tokens))
-    elif tokens - q_len == batch - 1:  # by all signs one chunk, and a token for each other sequence
-        span = 1
+    else:  # one chunk, with a token for each other sequence, needs no padding
+        span = either(tokens - q_len == batch - 1, 1, span)
     return expanded(room)._replace(is_mixed=True, decode_len=decode_len, span=span, is_loose=True)
 
 
