@@ -5,20 +5,13 @@ import random
 import pytest
 import torch
 
-from autotune.ops import operation
-from autotune.paths import SHIPPED_RESULTS
 from autotune.runtime.layer import OPERATIONS
 from autotune.runtime.layer.kernels import Kernels
 from autotune.runtime.layer.module import Layer
 from autotune.runtime.layer.rows import LayerRows, SwitchRow
-from autotune.tables.catalog import Listing
-from autotune.tables.format import slug
-from autotune.tables.store import Results
-from tests.covering import space_of
 from tests.layer.models import checkpoint, config_of
-from tests.plans import Recorder, dispatcher_for
+from tests.layer.recorded import Unbacked, shipped_dispatchers
 from tests.samples import H100
-from tests.tensors import unbacked
 
 pytestmark = pytest.mark.filterwarnings("ignore::autotune.runtime.selection.UntunedWarning")
 
@@ -31,17 +24,9 @@ ABSORBED = f"{START} product mla_decode product layer_rows product"
 LOOSE_PASS, DECODES = "layer_expand mla_prefill", "layer_absorb mla_decode layer_absorb product"
 
 
-class Unbacked(Recorder):
-    def scratch(self, size):
-        self.allocations.append(size)
-        return unbacked(size)
-
-
 @pytest.fixture(scope="module")
 def dispatchers(tmp_path_factory):
-    tables = {op: Results(SHIPPED_RESULTS).table(operation(op), H100) for op in OPERATIONS}
-    listings = {op: Listing(space_of(op), {slug(H100): one} if one.rows else {}, [90]) for op, one in tables.items()}
-    return {op: dispatcher_for(listing, tmp_path_factory.mktemp(f"{op}-")) for op, listing in listings.items()}
+    return shipped_dispatchers(OPERATIONS, tmp_path_factory)
 
 
 class Rig:

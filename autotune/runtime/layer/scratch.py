@@ -10,7 +10,7 @@ from ..formats import INDEX, MLA, MLA_SCALED
 from ..symbols import cdiv
 from .config import Sparse
 from .kernels import Kernels
-from .schedule import CHUNK_BYTES, Options, Shape
+from .schedule import CHUNK_BYTES, FEW_TOKENS, Options, Shape
 from .weights import Weights
 
 
@@ -53,5 +53,6 @@ def _largest_calls(shape: Shape, role: Sparse | None, limits: Limits) -> Iterato
     chunk = CHUNK_BYTES // (2 * shape.heads * (shape.nope + shape.value))
     total = max(chunk, tokens) + 1  # the least that takes several passes. More of them take no more memory.
     yield batch, Options(tokens, length, total, decode_seqlen_q=limits.decode_seqlen_q)
-    padding = CHUNK_BYTES // (2 * shape.heads * (MLA.width + MLA.latent))
+    yield batch, Options(tokens, length, decode_seqlen_q=limits.decode_seqlen_q, max_prefill_total=total)
+    padding = min(CHUNK_BYTES // (2 * shape.heads * (MLA.width + MLA.latent)), max(tokens, batch * FEW_TOKENS))
     yield batch, Options(min(cdiv(tokens + padding, batch), length), length, form="absorbed")

@@ -1,14 +1,14 @@
 """The sparse layer's step from the indexer's products to its keys and queries.
 
-paged_indexer_logits takes sequences with equally many tokens. So each sequence's new tokens are cut into groups of
-`span` rows, the last of which ends with the sequence, and each group is scored as a sequence of its own. The groups of
-sequence b start at (cu_seqlens[b] + b * (span - 1)) // span. That leaves room for all, and needs no running sum. With
-a span of 1, row t is token t. With any other, the last group is empty.
+paged_indexer_logits takes sequences with equally many tokens. So the new tokens are cut into groups of `span` rows, as
+decode_groups.py explains, and each group is scored as a sequence of its own. With a span of 1, row t is token t. With
+any other, one more group follows, and is empty.
 """
 
 from ..declare import ACTIVATIONS, Described, Flag, In, Op, Out, Size, cdiv, least, most
 from ..formats import INDEX, MLA, PAGE_SIZE
 from ..symbols import Number, either
+from .decode_groups import group_count
 from .layer_prepare import BATCH
 
 MAX_SPAN = 64  # the kernel plans a group in one step
@@ -51,7 +51,7 @@ OP = Op(
     derived=dict(
         _kw_width=lambda c: INDEX.width + c.heads,
         span=span_of,
-        groups=lambda c: (c.tokens + c.batch * (c.span - 1)) // c.span + (c.span > 1),
+        groups=lambda c: group_count(c.tokens, c.batch, c.span) + (c.span > 1),
         table_width=lambda c: cdiv(c.kv_len, c.page_size),
     ),
     floats=dict(weight_factor=lambda c: (c.heads * INDEX.width) ** -0.5),

@@ -9,13 +9,14 @@ from torch.nn.functional import layer_norm
 
 from ..formats import INDEX
 from .codes import quantized
+from .groups import first_groups
 from .layer import turned
 
 EPS = 1e-6
 
 
 def index(call: Any) -> None:
-    first_groups = _plan_groups(call)
+    firsts = _plan_groups(call)
     places = call.places.long()
     sequence, to_end = places.clamp(min=0) // call.q_len, call.q_len - places % call.q_len
     position = call.lengths[sequence] - to_end
@@ -23,7 +24,7 @@ def index(call: Any) -> None:
     sequence, to_end, position = sequence[placed], to_end[placed], position[placed]
     page = call.block_table[sequence, position // call.page_size]
     slots = (page * call.page_size + position % call.page_size).where(page >= 0, -1)
-    rows = (first_groups - call.cu_seqlens.diff() // -call.span)[sequence] * call.span - to_end
+    rows = (firsts - call.cu_seqlens.diff() // -call.span)[sequence] * call.span - to_end
     call.slots.fill_(-1)[placed] = slots.int()
     call.rows.fill_(call.groups * call.span - 1)[placed] = rows.int()
 
@@ -48,14 +49,14 @@ def _mixed(x: Tensor, turns: Tensor, call: Any) -> Tensor:
 def _plan_groups(call: Any) -> Tensor:
     """Gives each sequence's first group."""
     span, counts = call.span, call.cu_seqlens.diff().tolist()
-    first_groups: Tensor = (call.cu_seqlens[:-1] + torch.arange(call.batch, device="cpu") * (span - 1)) // span
+    firsts = first_groups(call.cu_seqlens, span)
     call.group_lengths.zero_()
     call.ends.zero_()
     call.seq_ids.copy_(torch.arange(call.groups, device="cpu")[:, None])
-    for sequence, (first, length) in enumerate(zip(first_groups.tolist(), call.lengths.tolist(), strict=True)):
+    for sequence, (first, length) in enumerate(zip(firsts.tolist(), call.lengths.tolist(), strict=True)):
         count, groups = counts[sequence], -(-counts[sequence] // span)
         own, to_end = slice(first, first + groups), torch.arange(groups * span, 0, -1, device="cpu").view(-1, span)
         call.ends[own] = (length - to_end + 1).clamp(min=0) * (to_end <= count)
         call.group_lengths[own] = call.ends[own, -1]
         call.group_table[own] = call.block_table[sequence, : call.table_width]
-    return first_groups
+    return firsts

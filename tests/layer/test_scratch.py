@@ -1,0 +1,68 @@
+"""MLALayer.scratch_bytes against what a server's calls take on an H100, by the shipped tables. No kernel runs."""
+
+import random
+
+import pytest
+import torch
+
+from autotune.runtime.layer import OPERATIONS, SPARSE_OPERATIONS
+from autotune.runtime.layer.kernels import Kernels
+from tests.layer.models import checkpoint, config_of, quantized
+from tests.layer.recorded import Unbacked, shipped_dispatchers
+from tests.tensors import unbacked
+
+pytestmark = pytest.mark.filterwarnings("ignore::autotune.runtime.selection.UntunedWarning")
+
+LIMITS = dict(tokens=8192, batch=256, max_seq_len=131072, decode_seqlen_q=4)
+
+
+@pytest.fixture(scope="module")
+def dispatchers(tmp_path_factory):
+    return shipped_dispatchers((*OPERATIONS, *SPARSE_OPERATIONS), tmp_path_factory)
+
+
+def steps(count):
+    """Decodes beside some chunks, most of which use up the step's tokens. Each with an engine's bounds."""
+    draw = random.Random(0)
+    yield [32] * 256, dict(max_seq_len=4096, decode_seqlen_q=0, max_prefill_total=256 * 4096)  # one cached prefix
+    for _ in range(count):
+        decodes = [draw.choice([1, 4])] * draw.choice([0, 1, 30, 190])
+        room, pieces = LIMITS["tokens"] - sum(decodes), draw.choice([0, 1, 1, 3, 64] if decodes else [1, 3, 64])
+        chunks = [draw.choice([room // pieces] * 2 + [draw.randint(5, room // pieces)]) for _ in range(pieces)]
+        lengths = [count + draw.choice([0, 3000, 100000 // pieces]) for count in chunks]
+        bounds = dict(max_seq_len=max(*lengths, 1, draw.choice([4096, LIMITS["max_seq_len"]]) * bool(decodes)))
+        split = dict(decode_seqlen_q=max(decodes, default=0), max_prefill_total=sum(lengths))
+        yield (
+            decodes + chunks,
+            bounds | draw.choice([split, split, {"max_total_len": sum(lengths) + 4096 * len(decodes)}]),
+        )
+
+
+@pytest.mark.parametrize(
+    ("model", "heads", "is_fp8"),
+    [("deepseek-v3", 16, False), ("deepseek-v3", 128, True), ("glm-4.7-flash", 20, False), ("glm-5", 8, True)],
+)
+def test_no_step_takes_more_and_the_largest_takes_most_of_it(kernels, dispatchers, model, heads, is_fp8):
+    config, card = config_of(model, num_attention_heads=heads, hidden_size=256), Unbacked()
+    weights = checkpoint(config, torch.bfloat16)
+    layer = kernels.MLALayer.from_state_dict(config, quantized(weights)[0] if is_fp8 else weights)
+    layer.kernels = Kernels(dispatchers, {}, lambda device: card)
+    kv_dtype = torch.uint8 if is_fp8 else torch.bfloat16
+    stated = layer.scratch_bytes(**LIMITS, kv_dtype=kv_dtype)
+    assert not card.launches and not card.allocations
+
+    cache = torch.empty(8, 64, 656 if layer.sparse else 576, dtype=kv_dtype)
+    for counts, bounds in steps(100):
+        hidden = unbacked(sum(counts) * 512).view(torch.bfloat16).view(-1, 256)
+        indices = (torch.empty(size, dtype=torch.int32) for size in ((len(counts), 2048), len(counts) + 1, len(counts)))
+        if layer.sparse:
+            selection = unbacked(sum(counts) * 4 * 2048).view(torch.int32).view(-1, 2048)
+            bounds |= dict(index_cache=torch.empty(8, 64, 132, dtype=torch.uint8), selection=selection)
+        layer(hidden, cache, *indices, max_seqlen_q=max(counts), **bounds)
+    assert 0.75 * stated < max(card.allocations) <= stated
+
+
+def test_a_limit_of_zero_is_refused(kernels):
+    layer = kernels.MLALayer.from_state_dict(config := config_of("deepseek-v3"), checkpoint(config))
+    with pytest.raises(ValueError, match="batch must be at least 1"):
+        layer.scratch_bytes(tokens=8, batch=0, max_seq_len=8)
