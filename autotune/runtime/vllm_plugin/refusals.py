@@ -45,25 +45,18 @@ def _model(engine: VllmConfig) -> Iterator[str]:
 
 
 def _features(engine: VllmConfig) -> Iterator[str]:
-    parallel, lora, draft, cache = (
-        engine.parallel_config,
-        engine.lora_config,
-        engine.speculative_config,
-        engine.cache_config,
-    )
+    parallel, lora, draft = engine.parallel_config, engine.lora_config, engine.speculative_config
     if lora and any({*name.split(".")} & {*ATTENTION_MODULES} for name in lora.target_modules or ATTENTION_MODULES):
         yield "LoRA on attention is not supported. Give --lora-target-modules without attention's."
     has_own_model = draft and draft.method != "mtp" and draft.draft_model_config not in (None, engine.model_config)
     if has_own_model and draft.draft_model_config.use_mla:
         yield f"a draft model with MLA is supported with the method mtp, and not {draft.method}."
-    if {cache.cache_dtype, str(engine.model_config.dtype).removeprefix("torch.")} == {"float16", "bfloat16"}:
-        yield "a 16-bit cache must have the model's dtype. Leave out --kv-cache-dtype."
     offload = engine.offload_config
     features = {
         "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
         "splitting a step into micro-batches": parallel.use_ubatching,
         "offloading weights": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
-        "--kv-cache-dtype-skip-layers": cache.kv_cache_dtype_skip_layers,
+        "--kv-cache-dtype-skip-layers": engine.cache_config.kv_cache_dtype_skip_layers,
         f"an indexer_kv_dtype of {engine.attention_config.indexer_kv_dtype}": (
             engine.attention_config.indexer_kv_dtype not in ("auto", "fp8")
         ),
@@ -73,10 +66,8 @@ def _features(engine: VllmConfig) -> Iterator[str]:
 
 
 def _card(engine: VllmConfig) -> Iterator[str]:
-    device, needed = (
-        engine.device_config.device,
-        "sparse_mla" if layer_config(engine).get("index_topk") else "mla_decode",
-    )
+    device = engine.device_config.device
+    needed = "sparse_mla" if layer_config(engine).get("index_topk") else "mla_decode"
     if torch.version.hip:
         yield "it needs an NVIDIA GPU."
     if os.environ.get(INSIST, "0") in ("", "0") and needed not in package.tuned_operations(device):
