@@ -20,8 +20,8 @@ from autotune.spaces.space import load_space
 from autotune.tables.catalog import Listing, package_listings
 from autotune.tables.overlay import Overlay
 from benchmarks.serving import checkpoints
-from benchmarks.serving.environment import BACKEND, environment, has_vllm, install
-from tests.vllm_plugin.children import IMPORTED_ONCE, Parent
+from benchmarks.serving.children import Parent
+from benchmarks.serving.environment import BACKEND, has_vllm, install
 from tests.vllm_plugin.engine import Engine
 from tests.vllm_plugin.judging import Judge, Served
 from tests.vllm_plugin.models import engine_sizes, small_config
@@ -53,11 +53,9 @@ def package(builder, device, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def parent(package, device, tmp_path_factory):
-    """On a GPU it imports nothing, since CUDA does not survive a fork."""
     folder = tmp_path_factory.mktemp("vllm")
     install(package, folder / "site")
-    variables = environment(folder / "site", folder / "cache", device)
-    parent = Parent(variables, folder, IMPORTED_ONCE if device == "cpu" else ())
+    parent = Parent(folder / "site", folder, device)
     yield parent
     parent.stop()
 

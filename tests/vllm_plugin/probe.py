@@ -65,9 +65,16 @@ class Probe:
     def report(self):
         """The steps since the last report, and each attention module's backend."""
         steps, STEPS[:] = STEPS.copy(), []
+        return {"steps": steps, "backends": [module.get_attn_backend().get_name() for module in self._attentions()]}
+
+    def _attentions(self):
         modules = self.vllm_config.compilation_config.static_forward_context.values()
-        backends = [module.get_attn_backend().get_name() for module in modules if isinstance(module, MLAAttention)]
-        return {"steps": steps, "backends": backends}
+        return [module for module in modules if isinstance(module, MLAAttention)]
+
+    @torch.inference_mode()
+    def set_cache_scale(self, scale):
+        for module in self._attentions():
+            module._k_scale.fill_(scale)
 
     def cached_pages(self, prompt):
         """Each cache's pages of the last request with that prompt."""

@@ -9,8 +9,8 @@ import urllib.request
 
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from benchmarks.serving.children import PATIENCE, ChildError
 from benchmarks.serving.engine import LARGEST, settings_for
-from tests.vllm_plugin.children import PATIENCE, ChildError
 from tests.vllm_plugin.engine import PROBE
 from tests.vllm_plugin.models import VOCABULARY, engine_sizes
 
