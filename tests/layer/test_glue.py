@@ -7,8 +7,9 @@ from autotune.ops import operation
 from autotune.runtime.layer import GLUE, SPARSE_GLUE
 from autotune.spaces.space import load_space
 from tests.layer import index_glue, mixed_glue
-from tests.layer.glue import CASES, glue_of
+from tests.layer.glue import CASES, REFERENCES, glue_of
 from tests.layer.interpreted import run_case
+from tests.tensors import on
 
 
 @pytest.mark.parametrize("case", [*CASES, *index_glue.CASES, *mixed_glue.CASES])
@@ -34,3 +35,13 @@ def test_every_form_compiles_without_spills(builder):
 @pytest.mark.parametrize("case", [*CASES, *mixed_glue.CASES])
 def test_on_a_gpu(kernels, case, dtype):
     case(glue_of(kernels), "cuda", dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kv_dtype", [None, torch.float8_e4m3fn])
+def test_expanding_is_exact_while_it_fills_the_card(kernels, dtype, kv_dtype):
+    given = mixed_glue.expand_call(dtype, kv_dtype, 64, [5000, 0, 3000], 4096) | {"rows": 8000}
+    given["kv_scale"] = kv_dtype and 0.5
+    wanted, moved = torch.cat(REFERENCES.layer_expand(**given), 1).cuda(), on("cuda", given)
+    assert all(torch.equal(torch.cat(glue_of(kernels).layer_expand(**moved), 1), wanted) for _ in range(20))
