@@ -1,6 +1,8 @@
 """Calls that give each sequence its own form. Each case takes a Trial and a layer, and runs wherever that does."""
 
 import copy
+import operator
+import random
 
 import torch
 
@@ -26,14 +28,14 @@ PLANS = {
 }
 
 
-def primed(device, kv_dtype=None, page_size=16):
+def primed(device, kv_dtype=None, page_size=16, contexts=CONTEXTS, counts=COUNTS):
     """A server that has cached the contexts, or what would do as well."""
-    server = Server(requests_for(CONFIG, [CONTEXTS, COUNTS], device=device), kv_dtype, page_size)
-    for row, context in zip(server.table, CONTEXTS, strict=True):
+    server = Server(requests_for(CONFIG, [contexts, counts], device=device), kv_dtype, page_size)
+    for row, context in zip(server.table, contexts, strict=True):
         position = torch.arange(context, device=device)
         rows = torch.randn(context, 576, device=device).to(server.cache.dtype).view(torch.uint8)
         server.cache.view(torch.uint8)[row[position // page_size], position % page_size] = rows
-    server.done = [*CONTEXTS]
+    server.done = [*contexts]
     return server
 
 
@@ -70,10 +72,27 @@ def a_bad_page_voids_its_sequence(trial, layer, options, **_):
         assert all(part.isnan().all() if i in (1, 2) else part.isfinite().all() for i, part in enumerate(parts))
 
 
-def run_in_the_interpreter(case, options, cache, folder):
+def one_layer_follows_sizes_and_hints_that_change(trial, layer, seed, reference):
+    """So most calls meet code that was traced for others. The interpreter's temporaries start as NaN."""
+    draw = random.Random(seed)
+    for _ in range(25):
+        counts = [draw.choice([0, 1, 1, 2, 11]) for _ in range(draw.randint(1, 4))] + [draw.randint(1, 12)]
+        contexts = [draw.choice([0, draw.randint(1, 70)]) for _ in counts]
+        lengths, decode_len = [*map(operator.add, contexts, counts)], draw.choice([0, 1, 2, 9])
+        prefills = sum(length for length, count in zip(lengths, counts, strict=True) if count > decode_len)
+        options = dict(decode_seqlen_q=decode_len, max_prefill_total=draw.choice([None, prefills + draw.randint(0, 9)]))
+        options |= dict(max_seqlen_q=max(counts) + draw.choice([0, 20]), chunk_size=draw.choice([60, 999]))
+        server = primed(trial.device, contexts=contexts, counts=counts)
+        wanted = copy.deepcopy(server).serve(reference, [counts], form="absorbed")
+        found = server.serve(layer, [counts], before=draw.choice([0, 2]), after=draw.choice([0, 1]), **options)
+        assert error(found, wanted) < FP16_ERROR, (contexts, counts, options)
+    trial.settle()
+
+
+def run_in_the_interpreter(case, options, cache, folder, ops=INTERPRETED):
     """The projections stay with the references."""
     torch.manual_seed(0)
-    own = Interpreted(folder, ops=INTERPRETED)
+    own = Interpreted(folder, ops=ops)
 
     class MLALayer(Layer, kernels=Kernels(own.dispatchers, {}, lambda device: own.card)): ...
 

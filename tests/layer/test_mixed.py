@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import autotune
+from autotune.runtime.layer import MIXED_GLUE
 from tests.layer import mixed_cases as cases
 from tests.layer.mixed_cases import CONFIG, COUNTS, PLANS, primed
 from tests.layer.models import checkpoint, config_of, quantized
@@ -57,6 +58,11 @@ def test_in_a_package(kernels, layer, plan, device):
 @pytest.mark.parametrize(("plan", "cache"), list(zip(PLANS, itertools.cycle(CACHES))))
 def test_in_the_interpreter(process, tmp_path, plan, cache):
     process.call(120, cases.run_in_the_interpreter, cases.agrees_with_the_absorbed_form, PLANS[plan], cache, tmp_path)
+
+
+def test_changing_calls_in_the_interpreter(process, tmp_path):
+    case, ops = cases.one_layer_follows_sizes_and_hints_that_change, ("layer_prepare", "merge_states", *MIXED_GLUE)
+    process.call(240, cases.run_in_the_interpreter, case, 0, {}, tmp_path, ops)
 
 
 @pytest.mark.parametrize("case", [cases.a_broken_bound_voids_the_call, cases.a_bad_page_voids_its_sequence])

@@ -47,6 +47,15 @@ def test_a_row_with_no_key_is_zero_even_if_every_split_is_empty(kernels, heads, 
     kernels.check(kernels.counting(lengths, heads=heads, q_len=3, bound=131072))
 
 
+@pytest.mark.parametrize(("heads", "q_len"), [(16, 1), (20, 3), (128, 1)])
+def test_long_runs_with_no_key_may_have_queries_of_nan(kernels, heads, q_len):
+    """As the groups of a mixed layer call do, beside a prefill."""
+    idle = [0] * (1000 if kernels.device == "cuda" else 2)
+    case = kernels.counting([*idle, 700, 1, *idle, 65, *idle], heads=heads, q_len=q_len)
+    case.inputs["q"][case.inputs["seq_lens"] == 0] = torch.nan
+    kernels.check(case)
+
+
 def test_a_length_may_be_negative_or_equal_to_the_bound(kernels, heads):
     case = kernels.counting([0, 100, 192, 192], heads=heads, q_len=2, bound=192)
     kernels.check(case.changed(seq_lens=case.inputs["seq_lens"].new_tensor([-5, 100, 192, 192])))

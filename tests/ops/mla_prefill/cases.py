@@ -173,6 +173,25 @@ def the_gate_is_passed(trial):
     gate.verify(PROBLEM, trial.function, sizes | trial.form, trial.device, gaps=True)
 
 
+@case
+def offsets_cut_to_a_few_rows_or_to_none_leave_the_others(trial):
+    """As the passes of a mixed layer call have them. Over a warp of sequences at each end have no rows."""
+    queries, keys = [1] * 40 + [3, 2, 70] + [1] * 40, [0] * 40 + [5, 0, 9] + [0] * 40
+    q, k, v = (tensor.fill_(NAN) for tensor in trial.zeros(sum(queries), 200))
+    q[40:43], q[45:115], k[:14], v[:14] = 0, 0, 0, 3
+    for first, end in [(40, 115), (0, 0)]:
+        out = torch.full(q.shape[:2] + v.shape[2:], 7, dtype=DTYPES[trial.form["dtype"]], device=trial.device)
+        given = {"out": out, "lse": torch.full(q.shape[:2], 7.0, device=trial.device), "max_seqlen_q": 70}
+
+        found = trial.attend(q, k, v, offsets(queries).clamp(first, end), offsets(keys), causal=False, **given)
+
+        wanted = torch.full((2, len(q), 1), 7.0)
+        if end:
+            wanted[0, 40:115], wanted[1, 40:43], wanted[1, 45:115] = 3, math.log(5), math.log(9)
+            wanted[0, 43:45], wanted[1, 43:45] = 0, -INF
+        require(found, *wanted)
+
+
 def odd_addresses_and_strides_are_honoured(trial):
     """Only the last fallback takes them."""
     q, k, v = (torch.randint(-2, 3, (20, 3, like.shape[2] + 1)).float() for like in trial.zeros(0, 0))
