@@ -11,7 +11,7 @@ from benchmarks.serving.environment import BACKEND
 # The RMS error that each cause may give logits whose spread is 1. Each is about twice what it gives stock vLLM.
 ERRORS = {"bf16": 0.018, "fp8 cache": 0.06, "fp8 weights": 0.11, "selection": 0.13}
 OVER_STOCK = 1.1
-GPU_TOKENS = 64  # in an answer at least, as the errors of fewer would differ by a tenth through chance
+GPU_TOKENS = 128  # in an answer at least. With 64, two equally good engines differ by up to 7% through chance.
 
 
 def require_ours(report):

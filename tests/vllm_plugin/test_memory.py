@@ -1,4 +1,7 @@
-"""Start-up as vLLM does it by default, with its profile and warm-up, and giving the memory back."""
+"""Start-up as vLLM does it by default, with its profile and warm-up, and giving the memory back.
+
+vLLM reads the whole card's free memory in both, so on a GPU nothing else may run beside these tests.
+"""
 
 import pytest
 
@@ -10,7 +13,7 @@ PROFILED = {"kv_cache_memory_bytes": None, "kernel_config": {"enable_jit_warmup"
 
 @pytest.mark.parametrize("name", [pytest.param(DENSE, marks=pytest.mark.slow), SPARSE])
 def test_the_runs_that_size_the_cache_leave_a_sound_engine(launch, model, device, name):
-    """They capture graphs on a small cache, which is then replaced. On a GPU no other process may be allocating."""
+    """They capture graphs on a small cache, which is then replaced."""
     engine = launch.engine(model(name), **PROFILED, gpu_memory_utilization=0.02 if device == "cpu" else 0.3)
 
     steps = Served(Judge(model(name), device), device, engine).check(prompts_of(device, 5, 150), 3)
