@@ -6,7 +6,7 @@
 Weights are random. `whole` is DeepSeek-V2-Lite with its experts, and takes 31 GB of disk. The others are one rank of
 eight of DeepSeek-V3 or V3.2, whose MLPs are tiny: a real model gains their milliseconds, and not their ratios.
 
-A variant's two engines start side by side and then take turns on the GPU, which needs about 60 GB. Their caches' sizes
+A variant's two engines start side by side and then take turns on the GPU, which must have 80 GB. Their caches' sizes
 are then given, so the memory left for one is an estimate from torch's allocator. With --alone, and for `whole`, they
 run one after the other, and vLLM sizes each cache itself. The engine's core is in the caller's process, with no HTTP.
 
