@@ -3,8 +3,8 @@
 import pytest
 
 from benchmarks.serving.checkpoints import yarn
+from benchmarks.serving.children import ChildError
 from benchmarks.serving.environment import BACKEND
-from tests.vllm_plugin.children import ChildError
 from tests.vllm_plugin.choosing import add_a_second_package, chosen_backend, pretend_version, traces_of_the_plugin
 from tests.vllm_plugin.judging import Judge
 from tests.vllm_plugin.models import DENSE, SPARSE, prompts_of
