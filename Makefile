@@ -9,7 +9,7 @@ ENGINES := .venv/engines/.installed
 endif
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: run test lint install
+.PHONY: run test lint install engines
 
 run: $(ENVIRONMENT)
 	$(PYTHON) examples/quickstart.py
@@ -22,7 +22,9 @@ lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 
-install: $(ENVIRONMENT) $(ENGINES)
+install: $(ENVIRONMENT)
+
+engines: $(ENGINES)
 
 .venv/.installed: pyproject.toml constraints.txt
 	test -x .venv/bin/pip || python3 -m venv .venv

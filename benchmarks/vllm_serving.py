@@ -11,7 +11,7 @@ are then given, so the memory left for one is an estimate from torch's allocator
 run one after the other, and vLLM sizes each cache itself. The engine's core is in the caller's process, with no HTTP.
 
 OUT gets each engine's log, results.json after every measurement, and report.txt. The status is 1 if any is missing.
-vLLM must be on PYTHONPATH, or where `make install` puts it. Nothing is downloaded.
+vLLM must be on PYTHONPATH, or where `make engines` puts it. Nothing is downloaded.
 """
 
 import argparse
@@ -168,7 +168,7 @@ def options_of(arguments: list[str] | None) -> argparse.Namespace:
     if not (options.package / "pyproject.toml").exists():
         parser.error(f"{options.package} is not a package. Write one with `tilefit emit --out {options.package}`.")
     if not has_vllm():
-        parser.error("vLLM is not installed. Run `make install`, or put it on PYTHONPATH.")
+        parser.error("vLLM is not installed. Run `make engines`, or put it on PYTHONPATH.")
     if not (options.trial or torch.cuda.is_available()):
         parser.error("torch finds no CUDA GPU. --trial runs without one.")
     return options

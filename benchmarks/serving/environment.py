@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[2]
-ENGINES = Path(sys.prefix, "engines")  # where `make install` puts vLLM
+ENGINES = Path(sys.prefix, "engines")  # where `make engines` puts vLLM
 BACKEND = "TILEFIT_MLA"
 HOOK = "tilefit_serving"
 

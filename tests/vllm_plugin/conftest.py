@@ -32,7 +32,7 @@ HABIT = 4  # about half of the tokens then follow their predecessor
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     if not has_vllm():
-        pytest.skip("needs vLLM, which `make install` puts into .venv/engines")
+        pytest.skip("needs vLLM, which `make engines` puts into .venv/engines")
     if request.param == "cpu" and not (sys.platform == "linux" and shutil.which("cc")):
         pytest.skip("needs Linux and a C compiler, to load vLLM's extensions with no CUDA driver")
     return request.param
