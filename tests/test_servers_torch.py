@@ -56,7 +56,7 @@ def test_pip_leaves_a_servers_torch_and_all_that_it_pins(tmp_path, build):
             zipfile.ZipFile(wheel).extractall(site)
     projects = {
         "tilefit": (CHECKOUT / "pyproject.toml").read_text(),
-        "mla-kernels": render("pyproject.toml", name="mla_kernels", version="1").decode(),
+        "mla-kernels": render("pyproject.toml", name="mla_kernels", version="1", has_layer=True).decode(),
     }
     ours = [write_wheel(tmp_path, name, "1", requirements_of(text)) for name, text in projects.items()]
 
