@@ -1,5 +1,6 @@
 """The engines that the plug-in does not serve. Each reason is one line, with the fix where there is one."""
 
+import functools
 import os
 from collections.abc import Iterator
 
@@ -24,10 +25,16 @@ def refusal(engine: VllmConfig) -> str | None:
     return next(reasons, None)
 
 
+@functools.cache
+def _installed() -> list[str]:
+    """The packages that offer the backend. Each layer asks, and vLLM would read every distribution's metadata again."""
+    offers = (one for one in plugins_to_load(DEFAULT_PLUGINS_GROUP) if one.module.endswith(".runtime.vllm_plugin"))
+    return sorted({one.name for one in offers})
+
+
 def _packages(_: VllmConfig) -> Iterator[str]:
-    names = {one.name for one in plugins_to_load(DEFAULT_PLUGINS_GROUP) if one.module.endswith(".runtime.vllm_plugin")}
-    if len(names) > 1:
-        yield f"the packages {' and '.join(sorted(names))} all offer it. Name one in VLLM_PLUGINS."
+    if len(names := _installed()) > 1:
+        yield f"the packages {' and '.join(names)} all offer it. Name one in VLLM_PLUGINS."
 
 
 def _model(engine: VllmConfig) -> Iterator[str]:
