@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
+from ..formats import PAGE_SIZE
 from ..library import register
 from ..scalars import checked_size
 from .config import Config, Sparse, read_config
@@ -141,14 +142,11 @@ class Layer(torch.nn.Module):
             require_block_fp8(read.quantization)
 
     def scratch_bytes(
-        self, *, tokens: int, batch: int, max_seq_len: int, kv_dtype: torch.dtype | None = None, page_size: int = 64,
-        decode_seqlen_q: int = 1,
+        self, *, tokens: int, batch: int, max_seq_len: int, kv_dtype: torch.dtype | None = None,
+        page_size: int = PAGE_SIZE, decode_seqlen_q: int = 1,
     ) -> int:  # fmt: skip
         """What the largest calls within these limits allocate, besides their output. It launches nothing."""
-        sizes = dict(tokens=tokens, batch=batch, max_seq_len=max_seq_len, page_size=page_size)
-        limits = Limits(
-            **{name: checked_size(name, n) for name, n in (sizes | {"decode_seqlen_q": decode_seqlen_q}).items()}
-        )
+        limits = Limits(tokens, batch, max_seq_len, page_size, decode_seqlen_q).checked()
         return largest_scratch(self.kernels, self.shape, self.sparse, self._weights(self.has_indexer), limits, kv_dtype)
 
     def forward(

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ..formats import MLA
-from ..ops.decode_groups import span_for
+from ..ops.decode_groups import absorbed_bytes, span_for
 from ..scalars import require_size
 from ..signature import MAX_POSITIONS
 from ..symbols import Number, cdiv, either, least, most
@@ -52,6 +52,11 @@ class Shape(NamedTuple):
     softmax_scale: float
     rope_factor: float
 
+    @property
+    def chunk_size(self) -> int:
+        """The cached rows that are expanded at once by default."""
+        return max(CHUNK_BYTES // (2 * self.heads * (self.nope + self.value)), 1)
+
 
 class Options(NamedTuple):
     max_seqlen_q: Number
@@ -88,8 +93,7 @@ def schedule_for(
     absorbed, span = Schedule(kv_len, q_len), span_for(shape.heads)
 
     def expanded(total: Number) -> Schedule:
-        chunk = options.chunk_size or max(CHUNK_BYTES // (2 * shape.heads * (shape.nope + shape.value)), 1)
-        chunk = least(least(chunk, MAX_POSITIONS), total)
+        chunk = least(least(options.chunk_size or shape.chunk_size, MAX_POSITIONS), total)
         is_whole = total <= most(chunk, tokens)  # the new tokens alone would take as much memory
         return Schedule(kv_len, q_len, total, chunk, 1 if is_whole else 1 + int(cdiv(total, chunk)))
 
@@ -146,7 +150,7 @@ def _should_absorb(shape: Shape, tokens: int, batch: int, q_len: int, total: int
     """
     if q_len == 1:
         return True
-    if (batch * q_len - tokens) * shape.heads * 2 * (MLA.width + MLA.latent) > CHUNK_BYTES:
+    if (batch * q_len - tokens) * absorbed_bytes(shape.heads) > CHUNK_BYTES:
         return False
     allowed = _work_ratio(shape, switch.q_len, 1, switch.q_len, switch.kv_len) if switch else 1
     return bool(_work_ratio(shape, tokens, batch, q_len, total) <= allowed)

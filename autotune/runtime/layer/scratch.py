@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from ..formats import INDEX, MLA, MLA_SCALED
+from ..ops.decode_groups import absorbed_bytes
+from ..scalars import checked_size, require_between
 from ..symbols import cdiv
 from .config import Sparse
 from .kernels import Kernels
@@ -21,13 +23,17 @@ class Limits(NamedTuple):
     page_size: int
     decode_seqlen_q: int
 
+    def checked(self) -> "Limits":
+        limits = Limits(*map(checked_size, self._fields, self))
+        for name, size in limits._asdict().items():
+            require_between(name, size, 1, None)
+        return limits
+
 
 def largest_scratch(
     kernels: Kernels, shape: Shape, role: Sparse | None, weights: Sequence[Tensor | None], limits: Limits,
     kv_dtype: torch.dtype | None,
 ) -> int:  # fmt: skip
-    if zero := next((name for name, size in limits._asdict().items() if not size), None):
-        raise ValueError(f"{zero} must be at least 1, but it is 0")
     own, has_indexer = Weights._make(weights[: len(Weights._fields)]), len(weights) > len(Weights._fields)
     new, kv_dtype = own.wide_kv_b.new_empty, kv_dtype or own.wide_kv_b.dtype
     hidden, page = new(limits.tokens, len(own.o)), (1, limits.page_size)
@@ -50,9 +56,8 @@ def _largest_calls(shape: Shape, role: Sparse | None, limits: Limits) -> Iterato
     if role:
         yield from ((sequences, Options(tokens, length)) for sequences in {1, batch})
         return
-    chunk = CHUNK_BYTES // (2 * shape.heads * (shape.nope + shape.value))
-    total = max(chunk, tokens) + 1  # the least that takes several passes. More of them take no more memory.
+    total = max(shape.chunk_size, tokens) + 1  # the least that takes several passes. More take no more memory.
     yield batch, Options(tokens, length, total, decode_seqlen_q=limits.decode_seqlen_q)
     yield batch, Options(tokens, length, decode_seqlen_q=limits.decode_seqlen_q, max_prefill_total=total)
-    padding = min(CHUNK_BYTES // (2 * shape.heads * (MLA.width + MLA.latent)), max(tokens, batch * FEW_TOKENS))
+    padding = min(CHUNK_BYTES // absorbed_bytes(shape.heads), max(tokens, batch * FEW_TOKENS))
     yield batch, Options(min(cdiv(tokens + padding, batch), length), length, form="absorbed")

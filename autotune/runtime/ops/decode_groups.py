@@ -31,8 +31,13 @@ def table_width(kv_len: Number, page_size: Number) -> Number:
     return cdiv(kv_len, most(page_size, 1))
 
 
+def absorbed_bytes(heads: Number) -> Number:
+    """Of one token's queries and results in the latent space."""
+    return heads * 2 * (MLA.width + MLA.latent)
+
+
 def pieces(groups: Number, heads: Number, span: Number, width: Number) -> list[slice]:
-    return cuts(groups, most(PIECE_BYTES // (span * heads * 2 * (MLA.width + MLA.latent) + 4 * width), 1))
+    return cuts(groups, most(PIECE_BYTES // (span * absorbed_bytes(heads) + 4 * width), 1))
 
 
 def in_groups(program: Any, heads: Number, **given: Any) -> Iterator[Described]:
