@@ -57,7 +57,7 @@ class Server:
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
         variables = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": None}  # the first, for the probe
-        child = launch.child(**variables, VLLM_WORKER_MULTIPROC_METHOD="fork" if launch.device == "cpu" else None)
+        child = launch.child(**variables)
         own = {"host": "127.0.0.1", "port": self.port, "tokenizer": str(tokenizer), "skip_tokenizer_init": False}
         own |= {"worker_extension_cls": PROBE, "tokenizer_mode": "hf", "return_tokens_as_token_ids": True}
         flags = flags_of(settings_for(launch.device, engine_sizes(launch.device) | own | settings))

@@ -35,5 +35,14 @@ def register() -> None:
         from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
         register_backend(AttentionBackendEnum.__members__.get(NAME, NAME), path)
+        AttentionBackendEnum[NAME].__reduce_ex__ = lambda protocol: (_registered, ())
     except Exception as error:  # a server that does not want this backend must start all the same
         init_logger("vllm.tilefit").info("%s is for vLLM %s, and %s refuses it: %r", NAME, TESTED, __version__, error)
+
+
+def _registered() -> Any:
+    """The name, as a pickle holds it. A process that vLLM spawns reads its config before it loads any plug-in."""
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    register()
+    return AttentionBackendEnum[NAME]
