@@ -138,6 +138,8 @@ variants:
       tiles: sharers * cdiv(m, tile_m * weight_sharers) * cdiv(n, tile_n * token_sharers)
       blocks: min(tiles, gpu.sms // sharers * sharers)
       area_of_an_sm: cdiv(tiles, blocks) * tile_m * tile_n
+      # TMA is slow to fill in the rows past a tensor's end, so the codes have whole tiles. Their spare rows hold junk.
+      code_rows: cdiv(m, tile_m * weight_sharers) * tile_m * weight_sharers
     constraints:
       hopper: gpu.arch == 90
       aligned: aligned
@@ -153,7 +155,9 @@ variants:
       few_idle_sms: 4 * area_of_an_sm * gpu.sms <= 5 * m * n or (tiles <= gpu.sms and tile_n * tile_m < 8192)
       large_tiles_where_there_are_waves: tiles <= gpu.sms or tile_m * tile_n >= min(16384, area_of_an_sm // 3)
       band_matters: band == 1024 or m > 1024
-    scratch: *scratch
+    scratch:
+      <<: *scratch
+      codes: {when: quantizes_first, dtype: fp8, shape: [code_rows, k]}
     tensor_maps:
       x_map: &x_map
         of: x
@@ -161,7 +165,7 @@ variants:
         strides: [m * x_stride, x_stride]
         box: [1, tile_m // token_sharers, 128]
         swizzle: 128
-      codes_map: {<<: *x_map, of: codes, strides: [m * k, k]}
+      codes_map: {<<: *x_map, of: codes, shape: [1, code_rows, k], strides: [code_rows * k, k]}
       weight_map:
         of: weight
         shape: [1, n, k]
