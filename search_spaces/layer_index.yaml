@@ -5,7 +5,7 @@ op: layer_index
 variants:
   portable:
     template: layer/index.py.j2
-    knobs: {tile: [16], entries: [1024], warps: [4]}
+    knobs: {tile: [8], entries: [1024], warps: [1]}
     derived:
       chained: gpu.arch >= 90
       pieces: cdiv(table_width, entries)
@@ -19,4 +19,4 @@ variants:
         chained: chained
 
 fallbacks:
-  - {variant: portable, config: {tile: 16, entries: 1024, warps: 4}}
+  - {variant: portable, config: {tile: 8, entries: 1024, warps: 1}}

@@ -43,6 +43,7 @@ class Program:
     ) -> None:  # fmt: skip
         self.trace, self.dispatchers, self.card, self._sites, self._promises = trace, dispatchers, card, sites, promises
         self.wishes = Wishes()  # for the calls that follow
+        self.room: Symbol | None = None  # bytes of the caller's, for the temporaries
         self.temporary_bytes: Number = 0  # known once it is finished
         self._entries: list[Entry] = []
         self._scratch: set[Memory] = set()
@@ -139,7 +140,8 @@ class Program:
         self.host(Tensor.fill_, target, value)
 
     def select_rows(self, target: View, source: View, rows: View) -> None:
-        self.host(torch.index_select, source, 0, rows, out=target)
+        """A row of -1 gets the first."""
+        self.host(_select_rows, target, source, rows)
 
     def finish(self, results: Sequence[View | None]) -> None:
         self._place_temporaries()
@@ -174,7 +176,8 @@ class Program:
             self._arena = self.trace.derive("{1}({0}) if {0} else None", [total, allocate], is_late=True)
             base = self.trace.derive("{1}.data_ptr() if {0} else 0", [total, self._arena])
         else:
-            self._arena = self.trace.late(allocate, self.temporary_bytes)
+            source = (_room_or_new, self.room, allocate) if self.room is not None else (allocate,)
+            self._arena = self.trace.late(*source, self.temporary_bytes)
             base = self.trace.derive("{}.data_ptr()", [self._arena])
         for memory, start in self._starts.items():
             memory.address = base + start
@@ -200,10 +203,18 @@ def _bytes(count: int) -> Tensor:
     return torch.empty(count, dtype=torch.uint8, device="cpu")
 
 
+def _room_or_new(room: Tensor, allocate: Callable[[int], Tensor], count: int) -> Tensor:
+    return room if count <= room.numel() else allocate(count)
+
+
 def _copy(target: Tensor, source: Tensor) -> None:
     """e4m3 goes as bytes, which the caller may keep it as."""
     kind = torch.uint8 if target.itemsize == 1 else target.dtype
     target.detach().view(kind).copy_(source.detach().view(kind))
+
+
+def _select_rows(target: Tensor, source: Tensor, rows: Tensor) -> None:
+    torch.index_select(source, 0, rows.clamp(min=0), out=target)
 
 
 def _scalars(c: Described) -> dict[str, Any]:

@@ -55,9 +55,8 @@ def view_of(
 
 def window(tensor: Tensor, dtype: torch.dtype | None, shape: Sequence[int], strides: Sequence[int], at: int) -> Tensor:
     """The tensor of a View. With a `dtype`, `tensor` is bytes."""
-    if dtype:
-        return tensor.view(dtype).as_strided(shape, strides, at)
-    return tensor.detach().as_strided(shape, strides, tensor.storage_offset() + at)
+    typed = tensor.view(dtype) if dtype else tensor.detach()
+    return typed.as_strided(shape, strides, typed.storage_offset() + at)
 
 
 def keep_apart(trace: Trace, views: Mapping[str, View], may_be: Mapping[str, Sequence[str]]) -> None:

@@ -9,8 +9,6 @@ from tests.layer.serving import E4M3_ERROR, FP16_ERROR, Server, error, requests_
 from tests.packages import untuned_package
 from tests.tensors import DEVICES
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* fallback")
-
 STEPS = [(70, 3, 9), (1, 30, 0), (2, 1, 2), (1, 1, 1)]
 
 

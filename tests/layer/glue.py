@@ -82,7 +82,7 @@ def compare(kernels, device, inputs, schedule, interleaved=True, kv_scale=None):
         assert found.spans.flatten(1)[:, :-1].tolist() == wanted.spans.flatten(1)[:, :-1].tolist()
     if schedule.passes or schedule.is_mixed:
         assert not found.heads[[0, 1, -2, -1]].any()
-    for name in ("queries", "sources", "lengths", "places"):
+    for name in ("queries", "sources", "lengths", "decode_lengths", "places"):
         if getattr(wanted, name) is not None:
             assert getattr(found, name).tolist() == getattr(wanted, name).tolist(), name
     return wanted

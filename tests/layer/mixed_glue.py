@@ -25,14 +25,16 @@ def each_sequence_is_planned_for_one_form(kernels, device, dtype):
         (mixed(28, 28, 1, 2, span=3, is_loose=True), [0, 0, 1, 0, 1, 20, 0]),  # the second finds no room
         (mixed(8, 4, 3, 1, span=3, is_loose=True), [9, 0, 1, 0, 0, 20, 0]),  # one that could never fit takes none
     ]:
-        assert compare(kernels, device, inputs_for(COUNTS, LENGTHS, dtype), schedule).lengths.tolist() == absorbed
+        assert (
+            compare(kernels, device, inputs_for(COUNTS, LENGTHS, dtype), schedule).decode_lengths.tolist() == absorbed
+        )
 
 
 def room_is_counted_across_the_steps_of_a_plan(kernels, device, dtype):
     counts = [{3: 2, 5: 1, 128: 2, 131: 2}.get(sequence, 0) for sequence in range(132)]
     inputs = inputs_for(counts, [6] * 132, dtype, q_rank=0, width=2)
     plan = compare(kernels, device, inputs, Schedule(6, 2, 17, 3, 7, True, 1, span=2, is_loose=True))
-    assert plan.lengths.nonzero().flatten().tolist() == [5, 131]
+    assert plan.decode_lengths.nonzero().flatten().tolist() == [5, 131]
     assert plan.queries[:, [0, -1]].tolist() == [[2, 7], [2, 4], [2, 7], [5, 7], *[[0, 0]] * 3]
 
 

@@ -5,9 +5,10 @@ import torch
 
 from autotune.ops import operation
 from autotune.runtime.layer import GLUE, SPARSE_GLUE
+from autotune.runtime.layer.schedule import Schedule
 from autotune.spaces.space import load_space
 from tests.layer import index_glue, mixed_glue
-from tests.layer.glue import CASES, REFERENCES, glue_of
+from tests.layer.glue import CASES, REFERENCES, compare, glue_of, inputs_for
 from tests.layer.interpreted import run_case
 from tests.tensors import on
 
@@ -27,7 +28,7 @@ def test_every_form_compiles_without_spills(builder):
         for arch in (80, 90)
         for candidate in space.fallbacks_for(form, arch)
     ]
-    assert [build.result().spills for build in builds] == [0] * 74
+    assert [build.result().spills for build in builds] == [0] * 90
 
 
 @pytest.mark.gpu
@@ -45,3 +46,11 @@ def test_expanding_is_exact_while_it_fills_the_card(kernels, dtype, kv_dtype):
     given["kv_scale"] = kv_dtype and 0.5
     wanted, moved = torch.cat(REFERENCES.layer_expand(**given), 1).cuda(), on("cuda", given)
     assert all(torch.equal(torch.cat(glue_of(kernels).layer_expand(**moved), 1), wanted) for _ in range(20))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kv_dtype", [None, torch.float8_e4m3fn])
+@pytest.mark.parametrize("mixed", [{}, {"is_mixed": True, "decode_len": 1}])
+def test_many_tokens_are_prepared_by_one_warp_each(kernels, kv_dtype, mixed):
+    inputs = inputs_for([700, 1, 400], [700, 9, 650], torch.bfloat16, q_rank=1536, kv_dtype=kv_dtype, width=240)
+    compare(glue_of(kernels), "cuda", inputs, Schedule(700, 700, 1400, 1400, 1, **mixed))

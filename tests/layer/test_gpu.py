@@ -10,7 +10,7 @@ import autotune
 from tests.layer.models import checkpoint, config_of, quantized
 from tests.layer.serving import E4M3_ERROR, FORMS, FP16_ERROR, Server, error, requests_for
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.* fallback")]
+pytestmark = pytest.mark.gpu
 
 # Lengths straddle tiles and pages. The second step has a decode, an idle request and a prefill over a context.
 STEPS = [(300, 129, 1, 64), (1, 0, 200, 65), (2, 1, 2, 2), (1, 1, 1, 1)]

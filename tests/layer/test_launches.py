@@ -13,8 +13,6 @@ from tests.layer.models import checkpoint, config_of
 from tests.layer.recorded import Unbacked, shipped_dispatchers
 from tests.samples import H100
 
-pytestmark = pytest.mark.filterwarnings("ignore::autotune.runtime.selection.UntunedWarning")
-
 CONFIG = config_of("deepseek-v3", num_attention_heads=16)
 KEY = dict(n=704, k=192, heads=16, nope=128, value=128, weights="bf16", dtype="bf16", kv_dtype="bf16")
 SWITCHES = {H100: [LayerRows(KEY, switches=[SwitchRow(2048, 256), SwitchRow(32768, 384)])]}

@@ -17,8 +17,6 @@ from tests.promises.cases import Trial
 from tests.promises.interpreted import FP16
 from tests.tensors import DEVICES, E4M3
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* fallback")
-
 CACHES = [{}, {"kv_dtype": E4M3, "page_size": 5}, {"page_size": 1}]
 
 

@@ -11,8 +11,6 @@ from tests.layer.models import checkpoint, config_of, quantized
 from tests.layer.recorded import Unbacked, shipped_dispatchers
 from tests.tensors import unbacked
 
-pytestmark = pytest.mark.filterwarnings("ignore::autotune.runtime.selection.UntunedWarning")
-
 LIMITS = dict(tokens=8192, batch=256, max_seq_len=131072, decode_seqlen_q=4)
 
 
@@ -25,6 +23,7 @@ def steps(count):
     """Decodes beside some chunks, most of which use up the step's tokens. Each with an engine's bounds."""
     draw = random.Random(0)
     yield [32] * 256, dict(max_seq_len=4096, decode_seqlen_q=0, max_prefill_total=256 * 4096)  # one cached prefix
+    yield [1] * 224 + [249] * 32, dict(max_seq_len=131072, max_prefill_total=32 * 2048, max_prefill_len=2048)
     for _ in range(count):
         decodes = [draw.choice([1, 4])] * draw.choice([0, 1, 30, 190])
         room, pieces = LIMITS["tokens"] - sum(decodes), draw.choice([0, 1, 1, 3, 64] if decodes else [1, 3, 64])
@@ -32,6 +31,7 @@ def steps(count):
         lengths = [count + draw.choice([0, 3000, 100000 // pieces]) for count in chunks]
         bounds = dict(max_seq_len=max(*lengths, 1, draw.choice([4096, LIMITS["max_seq_len"]]) * bool(decodes)))
         split = dict(decode_seqlen_q=max(decodes, default=0), max_prefill_total=sum(lengths))
+        split["max_prefill_len"] = max(lengths, default=0)
         yield (
             decodes + chunks,
             bounds | draw.choice([split, split, {"max_total_len": sum(lengths) + 4096 * len(decodes)}]),

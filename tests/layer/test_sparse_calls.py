@@ -136,7 +136,7 @@ def test_one_traced_operator_serves_prefill_and_decode(load, layer, names):
         ({"kv_cache": torch.zeros(5, 16, 576).byte()}, ValueError, "kv_cache is 576 wide.* 656 wide"),
         ({"kv_cache": torch.zeros(5, 16, 576).bfloat16()}, TypeError, "kv_cache must be torch.float16"),
         ({"kv_scale": 1.0}, ValueError, "kv_scale is for a dense layer"),
-        ({"form": "expanded"}, ValueError, "always attends absorbed"),
+        ({"form": "expanded"}, ValueError, "expands only what is short"),
         ({"index_cache": None}, ValueError, r"needs index_cache for its keys. Pass a uint8 \[5, 16, 132\]"),
         ({"index_cache": []}, TypeError, "index_cache must be a torch.Tensor"),
         ({"index_cache": torch.zeros(5, 16 * 132)}, TypeError, "index_cache must be torch.float8_e4m3fn or"),

@@ -12,7 +12,7 @@ from tests.layer.serving import E4M3_ERROR, FP16_ERROR, Server, error, requests_
 from tests.layer.sparse_serving import SparseServer, shared_layer, shared_share, sparse_config
 from tests.layer.test_gpu import kernels as kernels
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.* fallback")]
+pytestmark = pytest.mark.gpu
 
 TOP_K = 128
 # Groups of 64, 32, 2 and 1 rows, with lengths that straddle pages.

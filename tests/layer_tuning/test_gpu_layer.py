@@ -19,7 +19,7 @@ from tests.layer.models import checkpoint, config_of, quantized
 from tests.layer.serving import E4M3_ERROR, FP16_ERROR, Server, error, requests_for
 from tests.packages import untuned_package
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.* fallback")]
+pytestmark = pytest.mark.gpu
 
 PROMPTS, DECODES, ROWS = (700, 63, 0, 129), [(1, 1, 1, 1), (1, 0, 1, 1), (0, 0, 0, 0), (0, 1, 1, 0)], 7
 # The second has a shard that starts inside a block of scales, and the third has no q_a_proj.

@@ -24,8 +24,6 @@ from tests.ops.examples import (
 )
 from tests.tensors import DEVICES, zeros
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* is not tuned for")
-
 
 def test_every_public_function_has_examples_with_all_its_tensors(kernels):
     assert set(PUBLIC) == set(SIZES) and all(name in kernels.__all__ for name in PUBLIC)

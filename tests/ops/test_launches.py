@@ -20,8 +20,6 @@ from tests.ops.mla_gen import sample as absorb
 from tests.ops.qkv_a_gemm import sample as gemm
 from tests.ops.qsa import sample as qsa
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(is not tuned|runs a fallback)")
-
 PACKAGE = "package"
 DELAY = 2_000_000  # cycles; far more than the host needs for a call
 

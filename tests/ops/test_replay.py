@@ -25,8 +25,6 @@ from tests.plans import Recorder, dispatcher_for
 from tests.samples import H100, OP, write_space
 from tests.tensors import unbacked, zeros
 
-pytestmark = pytest.mark.filterwarnings("ignore::autotune.runtime.selection.UntunedWarning")
-
 CALLS = 50
 LENGTHS = ("q_len", "kv_len", "max_seq_len", "max_seqlen_q", "_keys", "_max_pages", "_capacity", "_blocks")
 SLOT, SLOTS = 1 << 37, 24  # each tensor of a call has that many bytes to itself

@@ -6,8 +6,6 @@ import torch
 from tests.ops.examples import agree, both_examples, junk_of, larger, on_every_operation
 from tests.tensors import DEVICES
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* is not tuned for")
-
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])

@@ -19,7 +19,7 @@ from tests.patching.models import (
     transformers,
 )
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.* fallback")]
+pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(scope="module", params=FAMILIES)

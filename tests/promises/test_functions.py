@@ -56,7 +56,6 @@ def test_in_the_interpreter(process, tmp_path, name):
 
 
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore:.* fallback")
 @pytest.mark.parametrize("name", CASES)
 def test_in_a_package_on_a_gpu(kernels, name):
     CASES[name](Trial(kernels, "cuda", form_of(name)))
@@ -80,7 +79,6 @@ def test_in_each_variant_on_a_gpu(builder, name, variant):
 
 
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore:.* fallback")
 def test_the_next_call_raises_once_and_launches_nothing(kernels):
     rows, cache = torch.ones(1, 576, dtype=torch.float16, device="cuda"), torch.zeros(1, 4, 576).half().cuda()
     slots = torch.zeros(1, dtype=torch.int32, device="cuda")

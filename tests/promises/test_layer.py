@@ -31,7 +31,6 @@ def kernels(builder):
     return untuned_package(builder, (*names.OPERATIONS, *names.SPARSE_OPERATIONS, *names.FUSED))
 
 
-@pytest.mark.filterwarnings("ignore:.* fallback")
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("scene", SCENES)
 def test_in_a_package(kernels, scene, device):
@@ -49,7 +48,6 @@ def test_in_the_interpreter(process, tmp_path, turn, scene):
 
 
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore:.* fallback")
 @pytest.mark.parametrize("steps", [["queries"], ["attend"], ["queries", "attend"]], ids="+".join)
 @pytest.mark.parametrize("kv_dtype", [None, torch.float8_e4m3fn])
 def test_with_fused_kernels(builder, kernels, steps, kv_dtype):

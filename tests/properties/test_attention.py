@@ -2,13 +2,10 @@
 
 import itertools
 
-import pytest
 import torch
 
 from autotune.runtime.reference.codes import E4M3, packed_rows, unpacked_rows
 from tests.properties.drawing import DEVICE, JUNK_PAGE, assert_attends, attend, causal_counts, listed_counts
-
-pytestmark = pytest.mark.filterwarnings("ignore:.* (fallback|table of)")
 
 SCALE, LONGEST = 0.07, 3000 if DEVICE == "cuda" else 200
 

@@ -1,6 +1,5 @@
 """The layer against float32, over random steps with junk in padding. It runs on a GPU where there is one."""
 
-import pytest
 import torch
 from torch.nn.functional import rms_norm
 
@@ -8,8 +7,6 @@ from tests.layer.models import checkpoint, config_of
 from tests.layer.serving import E4M3_ERROR, FP16_ERROR, Server, error, requests_for
 from tests.layer.sparse_serving import SparseServer
 from tests.properties.drawing import DEVICE, attend, causal_counts
-
-pytestmark = pytest.mark.filterwarnings("ignore:.* (fallback|table of)")
 
 PLAIN_ROPE = {"rope_theta": 1e4, "rope_scaling": None}
 # On a GPU these are sizes that have fused rows.

@@ -52,7 +52,6 @@ def calls(draw):
     return call._replace(**strided, aligned=aligned, static_weight=draw(st.booleans()))
 
 
-@pytest.mark.filterwarnings("ignore::autotune.runtime.selection.UntunedWarning")
 @settings(deadline=None, max_examples=600)
 @given(index=st.integers(0, 5), call=calls(), gpu=st.sampled_from(CARDS))
 def test_the_chosen_kernel_is_valid_for_the_call(packages, index, call, gpu):
@@ -82,7 +81,6 @@ def test_the_chosen_kernel_is_valid_for_the_call(packages, index, call, gpu):
     assert sum(taken) <= dispatcher.scratch_bytes(shape(call.m, call.n, call.k, call.dtype))
 
 
-@pytest.mark.filterwarnings("ignore::autotune.runtime.selection.UntunedWarning")
 @settings(deadline=None, max_examples=200)
 @given(index=st.integers(0, 5), call=calls(), gpu=st.sampled_from(CARDS))
 def test_show_names_the_kernel_that_the_package_runs(packages, index, call, gpu):

@@ -20,7 +20,7 @@ from autotune.tables.store import Results
 from tests.runtime.test_launcher import encoder
 from tests.samples import LAUNCH, OP, row, write_results, write_space
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:qkv_a_gemm at")]
+pytestmark = pytest.mark.gpu
 
 # With its shared memory a block takes an SM to itself, so 8 SMs cannot hold a cluster of 16.
 SIZE_OF_CLUSTER = """

@@ -58,7 +58,6 @@ def fill(package, index=0, grid=(1,), threads=32, **geometry):
     return card(index).launch(next(package[1].glob("sm_90/*/*/fill.cubin")), grid, threads=threads, **geometry)
 
 
-@pytest.mark.filterwarnings("ignore::autotune.runtime.selection.UntunedWarning")
 @pytest.mark.parametrize(("before", "after"), [([], PRIMARY[:1]), ([PRIMARY[0], GREEN], [PRIMARY[0], GREEN])])
 def test_a_thread_keeps_its_context_and_gets_one_only_if_it_has_none(driver, package, before, after):
     driver.stack = [*before]
@@ -80,7 +79,6 @@ def test_a_driver_before_cuda_13_is_refused_before_anything_is_loaded(driver, pa
     assert not driver.loads
 
 
-@pytest.mark.filterwarnings("ignore::autotune.runtime.selection.UntunedWarning")
 @pytest.mark.parametrize(
     "first",
     [lambda package: bind(package)(), lambda package: replay.preload(package[1], "cuda")],
@@ -112,7 +110,6 @@ def test_a_fallback_serves_just_the_streams_that_have_no_room_for_a_cluster(driv
     assert (len(caught), driver.failures, driver.stack) == (1, [], PRIMARY[:1])
 
 
-@pytest.mark.filterwarnings("ignore::autotune.runtime.selection.UntunedWarning")
 def test_the_default_stream_follows_a_green_context_that_comes_and_goes(driver, package):
     run = bind(package)
     for driver.stack in ([PRIMARY[0]], [PRIMARY[0], GREEN], [PRIMARY[0], GREEN], [PRIMARY[0]]):

@@ -18,7 +18,7 @@ from ..scalars import checked_scale, checked_size
 from ..selection import NotTunedError
 from ..symbols import Number, Trace
 from ..tensors import ACTIVATIONS, keep_apart, require_own_memory, require_tensor, view_of
-from ..views import ALIGNMENT
+from ..views import ALIGNMENT, View
 from . import SPARSE_OPERATIONS, dense, sparse
 from .config import Sparse
 from .indexer import IndexWeights
@@ -28,7 +28,10 @@ from .schedule import SIZES, Options, Shape
 from .step import wide_kv_b
 from .weights import Weights
 
-TENSORS = "hidden", "kv_cache", "block_table", "cu_seqlens", "seq_lens", "kv_scale", "index_cache", "selection", "out"
+TENSORS = (
+    "hidden", "kv_cache", "block_table", "cu_seqlens", "seq_lens", "kv_scale", "index_cache", "selection", "out",
+    "scratch",
+)  # fmt: skip
 WEIGHTS = Weights._fields + IndexWeights._fields
 _address, _numel, _is_contiguous, _dtype = (
     Tensor.data_ptr,
@@ -137,11 +140,14 @@ class Kernels(Replayer):
                 wide_indices, given[name] = given[name], program.temporary("int32", given[name].shape)
                 program.host(_narrow, given[name], wide_indices)
                 del held[name]  # it is read before anything is written
+        outputs = {name: may_be for name, may_be in (("out", ["hidden"]), ("scratch", [])) if given[name]}
+        if scratch := given.pop("scratch"):
+            program.room = _checked_scratch(scratch, tensors[-1]).memory.tensor
         if not given["out"]:
             given["out"] = program.result(given["dtype"], (*given["hidden"].shape[:1], given["_hidden"]))
         (self._write_sparse if role else self._write_dense)(program, shape, role, views, given, options)
-        if tensors[-1] is not None:
-            keep_apart(program.trace, held, {"out": ["hidden"]})
+        if outputs:
+            keep_apart(program.trace, held, outputs)
         program.finish([given["out"]])
 
     def _write_dense(
@@ -177,6 +183,17 @@ class Kernels(Replayer):
         program.fill(call.out, 0)
         if has_indexer:
             program.fill(call.selection, -1)
+
+
+def _checked_scratch(view: View, tensor: Tensor) -> View:
+    if tensor.dtype != torch.uint8:
+        raise TypeError(f"scratch must be torch.uint8, not {tensor.dtype}")
+    if len(view.shape) != 1 or view.strides[0] != 1 or view.shape[0] % ALIGNMENT or not view.starts_on(ALIGNMENT):
+        raise ValueError(
+            f"scratch must be one contiguous row, whose address and size are multiples of {ALIGNMENT}. "
+            "Pass torch.empty(layer.scratch_bytes(...), dtype=torch.uint8)."
+        )
+    return view
 
 
 def _narrow(target: Tensor, source: Tensor) -> None:

@@ -24,10 +24,11 @@ from .weights import Weights
 
 SCHEMA = (
     "(Tensor hidden, Tensor(a!) kv_cache, Tensor block_table, Tensor cu_seqlens, Tensor seq_lens, Tensor? kv_scale, "
-    "Tensor(b!)? index_cache, Tensor(c!)? selection, Tensor(d!) out, Tensor?[] weights, float? kv_factor, "
-    "SymInt max_seqlen_q, SymInt? max_seq_len, SymInt? max_total_len, SymInt? chunk_size, SymInt? decode_seqlen_q, "
-    "SymInt? max_prefill_total, str? form, bool batch_invariant, SymInt heads, SymInt nope, SymInt value, "
-    "bool interleaved, bool ue8m0, float eps, float softmax_scale, float rope_factor, SymInt[] sparse)"
+    "Tensor(b!)? index_cache, Tensor(c!)? selection, Tensor(d!) out, Tensor(e!)? scratch, Tensor?[] weights, "
+    "float? kv_factor, SymInt max_seqlen_q, SymInt? max_seq_len, SymInt? max_total_len, SymInt? chunk_size, "
+    "SymInt? decode_seqlen_q, SymInt? max_prefill_total, SymInt? max_prefill_len, str? form, bool batch_invariant, "
+    "SymInt heads, SymInt nope, SymInt value, bool interleaved, bool ue8m0, float eps, float softmax_scale, "
+    "float rope_factor, SymInt[] sparse)"
 )
 _BUFFERS = itemgetter(*Weights._fields), itemgetter(*WEIGHTS)  # without an indexer, and with one
 
@@ -145,7 +146,7 @@ class Layer(torch.nn.Module):
         self, *, tokens: int, batch: int, max_seq_len: int, kv_dtype: torch.dtype | None = None,
         page_size: int = PAGE_SIZE, decode_seqlen_q: int = 1,
     ) -> int:  # fmt: skip
-        """What the largest calls within these limits allocate, besides their output. It launches nothing."""
+        """The `scratch` that the largest calls within these limits need. It launches nothing."""
         limits = Limits(tokens, batch, max_seq_len, page_size, decode_seqlen_q).checked()
         return largest_scratch(self.kernels, self.shape, self.sparse, self._weights(self.has_indexer), limits, kv_dtype)
 
@@ -168,7 +169,9 @@ class Layer(torch.nn.Module):
         batch_invariant: bool | None = None,
         decode_seqlen_q: int | None = None,
         max_prefill_total: int | None = None,
+        max_prefill_len: int | None = None,
         out: Tensor | None = None,
+        scratch: Tensor | None = None,
         reuse_selection: bool = False,
     ) -> Tensor:
         """Caches the packed tokens of hidden [T, D], attends, and gives this rank's term of the output [T, D].
@@ -181,15 +184,25 @@ class Layer(torch.nn.Module):
 
         In a mixed batch, a sequence with at most `decode_seqlen_q` new tokens is a decode, and `max_prefill_total`
         bounds the sum of the others' lengths. The first is 1 if only the second is passed. With neither, the layer
-        chooses. `out` takes the output, and may be `hidden`.
+        chooses. `out` takes the output, and may be `hidden`. A call that fits into the uint8 `scratch` works there, and
+        allocates nothing else.
 
         A sparse layer keeps its indexer's keys in `index_cache`, which has the pages of `kv_cache`. It writes the
         slots that each token attends to into `selection`, int32 [T, index_topk]. One with no indexer reads them there,
-        and so does any with `reuse_selection=True`.
+        and so does any with `reuse_selection=True`. It is faster where `max_prefill_len`, or another bound, shows that
+        no prefill is longer than index_topk.
         """
         on_device, factor = (kv_scale, None) if kv_scale is None or isinstance(kv_scale, Tensor) else (None, kv_scale)
-        tensors = hidden, kv_cache, block_table, cu_seqlens, seq_lens, on_device, index_cache, selection, out
-        sizes = max_seqlen_q, max_seq_len, max_total_len, chunk_size, decode_seqlen_q, max_prefill_total
+        tensors = hidden, kv_cache, block_table, cu_seqlens, seq_lens, on_device, index_cache, selection, out, scratch
+        sizes = (
+            max_seqlen_q,
+            max_seq_len,
+            max_total_len,
+            chunk_size,
+            decode_seqlen_q,
+            max_prefill_total,
+            max_prefill_len,
+        )
         is_invariant = bool(self.batch_invariant if batch_invariant is None else batch_invariant)
         indexes = self.has_indexer and not reuse_selection
         if not torch.compiler.is_compiling():
@@ -203,7 +216,7 @@ class Layer(torch.nn.Module):
         sparse = [int(number) for number in self.sparse or ()]
         inputs = hidden.detach(), *tensors[1:5], None if on_device is None else on_device.detach(), *tensors[6:8]
         type(self).operator(
-            *inputs, out, self._weights(indexes), factor, *sizes, form, is_invariant, *self.shape, sparse
+            *inputs, out, scratch, self._weights(indexes), factor, *sizes, form, is_invariant, *self.shape, sparse
         )
         return out
 

@@ -8,7 +8,7 @@ NEW_TOKENS = Promise(
     "MLALayer got a sequence with {0} new tokens, which is more than max_seqlen_q, or than decode_seqlen_q where "
     "max_prefill_total is 0. Pass {0} or more.",
 )
-LENGTHS = lengths_fit("MLALayer")
+LENGTHS = lengths_fit("MLALayer", "max_seq_len, than block_table addresses or, in a prefill, than max_prefill_len")
 TOTAL = Promise(
     "total_too_long",
     "MLALayer got seq_lens that add up to {0}, which is more than max_total_len or, for those of the prefills, "

@@ -1,5 +1,6 @@
 """Chooses how one call attends, from nothing but sizes and the caller's bounds."""
 
+import functools
 from typing import NamedTuple
 
 from ..formats import MLA
@@ -14,6 +15,8 @@ FEW_TOKENS = 8  # decodes with up to this many new tokens, as speculation gives,
 CHEAP_KEYS = 4  # for each new token. Expanding that many costs about as much as the launches of a form with no work.
 # The keys that a call with no bound can expand. Unused passes take time too, so their number follows the new tokens.
 ROOM_PER_TOKEN, MOST_ROOM = 128, 1 << 18
+# A sparse layer expands short prefills from this many new tokens on, and up to this many keys for each.
+FEWEST_UNLISTED, KEYS_PER_UNLISTED = 128, 16
 
 
 class Schedule(NamedTuple):
@@ -32,6 +35,7 @@ class Schedule(NamedTuple):
     decode_len: Number = 0
     span: Number = 0  # rows in a group of absorbed tokens. With 0, each sequence is one group of decode_len rows.
     is_loose: bool = False  # `total` is no promise, and may be far more than the passes get
+    prefill_len: Number = MAX_POSITIONS  # in a mixed call, the bound on a length with over decode_len new tokens
 
     def rows(self, number: int, tokens: Number) -> Number:
         """The most keys of that pass."""
@@ -65,6 +69,7 @@ class Options(NamedTuple):
     chunk_size: Number | None = None
     decode_seqlen_q: Number | None = None
     max_prefill_total: Number | None = None
+    max_prefill_len: Number | None = None
     form: str | None = None
     batch_invariant: bool = False
 
@@ -89,7 +94,7 @@ def schedule_for(
     """Rows may be padding, so no size proves that a batch is even, or that it has no context. The device finds out."""
     q_len, decode_len = least(options.max_seqlen_q, tokens), options.decode_seqlen_q
     prefills = options.max_prefill_total
-    total = batch * kv_len if options.max_total_len is None else least(batch * kv_len, options.max_total_len)
+    total = _tightest(batch * kv_len, options.max_total_len)
     absorbed, span = Schedule(kv_len, q_len), span_for(shape.heads)
 
     def expanded(total: Number) -> Schedule:
@@ -132,6 +137,25 @@ def schedule_for(
     else:  # one chunk, with a token for each other sequence, needs no padding
         span = either(tokens - q_len == batch - 1, 1, span)
     return expanded(room)._replace(is_mixed=True, decode_len=decode_len, span=span, is_loose=True)
+
+
+def sparse_schedule(shape: Shape, options: Options, tokens: int, batch: int, kv_len: int, topk: int) -> Schedule:
+    """A sequence of at most `topk` tokens picks all its keys. So it needs no list, and its prefill can be expanded."""
+    listed = Schedule(kv_len, q_len := least(options.max_seqlen_q, tokens))
+    if options.form or q_len < FEWEST_UNLISTED:
+        return listed
+    is_split = options.max_prefill_total is not None or options.max_prefill_len is not None
+    decode_len = int(is_split) if options.decode_seqlen_q is None else options.decode_seqlen_q
+    stated = _tightest(MAX_POSITIONS, options.max_prefill_len)
+    total = _tightest(batch * least(kv_len, stated), options.max_prefill_total)
+    room = least(options.chunk_size or shape.chunk_size, KEYS_PER_UNLISTED * most(tokens - batch * decode_len, q_len))
+    if (_tightest(kv_len, stated, total) > topk) | (decode_len > FEW_TOKENS) | (total > room) | (total == 0):
+        return listed
+    return Schedule(kv_len, q_len, total, total, passes=1, is_mixed=True, decode_len=decode_len, prefill_len=stated)
+
+
+def _tightest(*bounds: Number | None) -> Number:
+    return functools.reduce(least, (bound for bound in bounds if bound is not None))
 
 
 def _most_in_groups(shape: Shape, switch: SwitchRow | None) -> int:

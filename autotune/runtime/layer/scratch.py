@@ -12,7 +12,7 @@ from ..scalars import checked_size, require_between
 from ..symbols import cdiv
 from .config import Sparse
 from .kernels import Kernels
-from .schedule import CHUNK_BYTES, FEW_TOKENS, Options, Shape
+from .schedule import CHUNK_BYTES, FEW_TOKENS, KEYS_PER_UNLISTED, Options, Shape
 from .weights import Weights
 
 
@@ -44,7 +44,7 @@ def largest_scratch(
     def scratch(batch: int, options: Options) -> int:
         indices = (batch, cdiv(limits.max_seq_len, limits.page_size)), batch + 1, batch
         tables = (new(size, dtype=torch.int32) for size in indices)
-        tensors = hidden, kv_cache, *tables, None, index_cache, selection, None
+        tensors = hidden, kv_cache, *tables, None, index_cache, selection, None, None
         return kernels.scratch_bytes(shape, role, weights, tensors, options)
 
     return max(scratch(*call) for call in _largest_calls(shape, role, limits))
@@ -55,6 +55,9 @@ def _largest_calls(shape: Shape, role: Sparse | None, limits: Limits) -> Iterato
     tokens, batch, length = limits[:3]
     if role:
         yield from ((sequences, Options(tokens, length)) for sequences in {1, batch})
+        room = min(shape.chunk_size, KEYS_PER_UNLISTED * tokens)
+        short = Options(tokens, length, decode_seqlen_q=limits.decode_seqlen_q, max_prefill_len=role.topk)
+        yield batch, short._replace(max_prefill_total=room)
         return
     total = max(shape.chunk_size, tokens) + 1  # the least that takes several passes. More take no more memory.
     yield batch, Options(tokens, length, total, decode_seqlen_q=limits.decode_seqlen_q)

@@ -8,7 +8,9 @@ from ..symbols import cdiv, cuts, least, most
 from ..views import View
 from .chain import Chain, stage
 from .config import Sparse
-from .schedule import CHUNK_BYTES, Options, Schedule
+from .expanded import passes
+from .mixed import absorbed, even_rows
+from .schedule import CHUNK_BYTES, Options, sparse_schedule
 from .step import Step, declare, o, prepare, q_b, qkv_a, rope_in_place
 
 LIST_STEP = 128  # a list is cut to whole tiles of sparse_mla
@@ -24,7 +26,7 @@ def check_extras(given: dict[str, Any], has_indexer: bool, options: Options) -> 
     if options.batch_invariant:
         raise ValueError("batch_invariant is for a dense layer, and this one is sparse. Leave it out.")
     if options.form == "expanded":
-        raise ValueError("form is 'expanded', but a sparse layer always attends absorbed. Leave form out.")
+        raise ValueError("form is 'expanded', but a sparse layer expands only what is short. Leave form out.")
     if has_indexer and given["index_cache"] is None:
         raise ValueError(
             "this layer has an indexer, so it needs index_cache for its keys. Pass a uint8 "
@@ -55,9 +57,14 @@ class SparseStep(Step):
     role: Sparse
 
     def run(self, role: Sparse) -> None:
-        self.schedule = Schedule(self.kv_len, least(self.options.max_seqlen_q, self.tokens))
+        options, indexer = self.options, (index, select) if self.given.op is CALL else ()
+        picks_all = indexer or options.max_prefill_len is not None  # a selection that is passed may hold anything
+        if not (picks_all and self.w_uk.rows_are_aligned):  # as a mixed call's own kernels need them
+            options = options._replace(form="absorbed")
+        self.schedule = sparse_schedule(self.shape, options, self.tokens, self.batch, self.kv_len, role.topk)
         self.selection, self.role = self.given.selection, role
-        (INDEXING if self.given.op is CALL else SHARED).run(self)
+        attention = (passes, decodes) if self.schedule.is_mixed else (attend,)
+        Chain(qkv_a, prepare, q_b, *indexer, rope_in_place, *attention, o).run(self)
 
 
 @stage()
@@ -74,18 +81,25 @@ def index(step: SparseStep) -> None:
 
 
 def _as_heads(lists: View) -> View:
-    """layer_rows copies any bits as 16-bit channels, in a quarter of the host's time that torch takes."""
     (rows, topk), width = lists.shape, 2 * LIST_STEP
     return View(
         lists.memory, (rows, topk // LIST_STEP, width), (2 * lists.strides[0], width, 1), 2 * lists.offset, "fp16"
     )
 
 
+def _move_lists(step: Step, target: View, source: View, rows: View) -> None:
+    """layer_rows copies any bits as 16-bit channels, in a quarter of the host's time that torch takes."""
+    card, is_aligned = step.program.card, source.rows_are_aligned and target.rows_are_aligned
+    if card and card.runs("layer_rows") and source.shape[1] % LIST_STEP == 0 and is_aligned:
+        step.call("layer_rows", x=_as_heads(source), sources=rows, out=_as_heads(target))
+    else:
+        step.program.select_rows(target, source, rows)
+
+
 @stage()
 def select(step: SparseStep) -> None:
     """Scores some groups of rows at a time, so that the logits stay within CHUNK_BYTES."""
     groups, given, span, topk = step.groups, step.given, step.groups.span, step.given._topk
-    card = step.program.card
     picks = step.selection if span == 1 else step.program.temporary("int32", (groups.groups * span, topk))
     at_once = most((step.options.chunk_size or CHUNK_BYTES // (4 * step.kv_len)) // span, 1)
     logits = step.program.temporary("fp32", (least(at_once, groups.groups) * span, step.kv_len))
@@ -101,10 +115,8 @@ def select(step: SparseStep) -> None:
             block_table=groups.group_table, page_size=given.page_size, seq_ids=groups.seq_ids[part].merged(0, 2),
             out=rows,
         )  # fmt: skip
-    if span > 1 and card and card.runs("layer_rows") and topk % LIST_STEP == 0 and step.selection.rows_are_aligned:
-        step.call("layer_rows", x=_as_heads(picks), sources=groups.rows, out=_as_heads(step.selection))
-    elif span > 1:
-        step.program.select_rows(step.selection, picks, groups.rows)
+    if span > 1:
+        _move_lists(step, step.selection, picks, groups.rows)
     # The rest of a list is padding, which takes time.
     step.selection = step.selection[:, : least(cdiv(step.kv_len, LIST_STEP) * LIST_STEP, topk)]
 
@@ -123,5 +135,17 @@ def attend(step: SparseStep) -> None:
         step.call("mla_gen_post", attn=attended.out, w_uv=step.w_uv, out=step.heads[part])
 
 
-INDEXING = Chain(qkv_a, prepare, q_b, index, select, rope_in_place, attend, o)
-SHARED = Chain(qkv_a, prepare, q_b, rope_in_place, attend, o)
+@stage()
+def decodes(step: SparseStep) -> None:
+    """Those of a mixed call. The row of a prefill, or of no token, attends too, and is then dropped."""
+    if not step.schedule.decode_len:
+        return
+    lists = step.program.temporary("int32", (*step.plan.sources.shape, step.selection.shape[1]))
+    _move_lists(step, lists, step.selection, step.plan.sources)
+
+    def listed(query: View) -> View:
+        cached = dict(kv=step.given.kv_cache, indices=lists, softmax_scale=step.shape.softmax_scale)
+        attended: View = step.call("sparse_mla", q=query.merged(0, 2), **cached).out
+        return attended
+
+    absorbed(step, even_rows(step), step.plan.decode_lengths, listed)

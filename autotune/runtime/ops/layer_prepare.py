@@ -5,6 +5,7 @@ from ..formats import FORMATS, PAGE_SIZE
 from ..layer import MIXED_GLUE
 from ..layer.promises import PROMISES
 from ..scalars import checked_eps
+from ..signature import MAX_POSITIONS
 
 BATCH = dict(
     block_table=In("int32", "batch _max_pages", "table_stride"),
@@ -14,8 +15,8 @@ BATCH = dict(
 FLOATS = dict(eps=Real(checked=checked_eps), rope_factor=Real())
 
 
-def is_absorbed(c: Described) -> bool:
-    return not (c.passes or c.is_mixed)
+def absorbs(c: Described) -> bool:
+    return bool(c.is_mixed or not c.passes)
 
 
 def is_even(c: Described) -> bool:
@@ -36,19 +37,21 @@ OP = Op(
         interleaved=Flag(True),
         heads_width=Size(0),  # of one token's result of attention
         **{name: Size(0) for name in ("kv_len", "q_len", "total", "chunk", "passes", "decode_len", "span")},
+        prefill_len=Size(MAX_POSITIONS),
         is_mixed=Flag(),  # these two and the sizes above are a Schedule
         is_loose=Flag(),
         turns=Out("fp32", "tokens _rope"),  # each token's cosines, then its sines
         # For the expanded form: gather_mla's cu_seqlens and starts, and room for attention with padding's rows zeroed.
         spans=Out("int32", "passes 2 batch+1", when=lambda c: c.passes),
-        heads=Out("dtype", "tokens heads_width", when=lambda c: not is_absorbed(c)),
+        heads=Out("dtype", "tokens heads_width", when=lambda c: c.passes or c.is_mixed),
         # For a mixed call: cu_seqlens for each pass, cut to the rows from its first sequence to its last.
         queries=Out("int32", "passes batch+1", when=lambda c: c.is_mixed and c.passes),
         # For the absorbed form, whose even layout has q_len rows for each sequence, or decode_len in a mixed call.
         sources=Out("int32", "_even_rows", when=is_even),  # the token in each row, or -1
-        # 0 with no new token or for a sequence that is expanded, and kv_len + 1 after a broken promise
-        lengths=Out("int32", "batch", when=lambda c: c.is_mixed or not c.passes),
-        places=Out("int32", "tokens", when=is_absorbed),  # each token's row, or -1
+        # 0 with no new token, and kv_len + 1 after a broken promise
+        lengths=Out("int32", "batch", when=absorbs),
+        decode_lengths=Out("int32", "batch", when=lambda c: c.is_mixed),  # the same, with 0 for one that is expanded
+        places=Out("int32", "tokens", when=absorbs),  # each token's row among q_len for each sequence, or -1
     ),
     derived=dict(
         q_rank=lambda c: 0 if c.q_norm is None else c._q_rank,

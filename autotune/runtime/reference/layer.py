@@ -39,6 +39,7 @@ def prepare(call: Any) -> None:
     NEW_TOKENS.require_at_most(counts, schedule.q_len)
     LENGTHS.require_at_most(lengths, schedule.kv_len)
     expanded = lengths * (counts > schedule.decode_len)
+    LENGTHS.require_at_most(expanded, schedule.prefill_len)
     if schedule.passes and not schedule.is_loose:
         TOTAL.require_at_most(expanded.sum(), schedule.total)
     expanded *= expanded <= schedule.total
@@ -64,9 +65,12 @@ def prepare(call: Any) -> None:
 
     if schedule.passes:
         _plan_passes(call.spans, expanded, (expanded - counts).clamp(min=0), len(qkv), schedule)
+    if schedule.is_mixed or not schedule.passes:
+        call.lengths.copy_(lengths)
+        call.places.copy_(((sequence + 1) * schedule.q_len - to_end).where(owned, -1))
     if schedule.is_mixed:
         call.heads[~placed] = 0
-        call.lengths.copy_(lengths - expanded)
+        call.decode_lengths.copy_(lengths - expanded)
         if schedule.passes:
             _plan_queries(call.queries, call.spans[:, 0], bounds)
         if not schedule.span:
@@ -74,8 +78,6 @@ def prepare(call: Any) -> None:
     elif schedule.passes:
         call.heads[~owned] = 0
     else:
-        call.lengths.copy_(lengths)
-        call.places.copy_(((sequence + 1) * schedule.q_len - to_end).where(owned, -1))
         _plan_rows(call.sources, bounds, schedule.q_len)
 
 

@@ -86,6 +86,7 @@ def _bounds(batch: CommonAttentionMetadata, counts: Any, is_decode: Any) -> dict
         max_total_len=rounded_up(lengths.sum()),
         decode_seqlen_q=int(counts[is_decode].max(initial=0)),
         max_prefill_total=rounded_up(lengths[~is_decode].sum()),
+        max_prefill_len=1 << int(lengths[~is_decode].max() - 1).bit_length(),  # it only meets index_topk
     )
 
 
@@ -93,7 +94,6 @@ class Impl(MLAAttentionImpl):
     """vLLM needs one for each layer. It is never called, as the plug-in replaces the module around it."""
 
     supports_pcp = False
-    supports_dense_mha_prefill = False
 
     def __init__(
         self, num_heads: int, head_size: int, scale: float, topk_indices_buffer: Tensor | None = None, **_: Any

@@ -1,5 +1,6 @@
 """One attention module of vLLM, run as an MLALayer on vLLM's own weights and caches."""
 
+import functools
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention.attention import set_default_quant_scales, should_load_quant_weights
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.attention.backend import max_decode_query_len
+from vllm.v1.worker.workspace import current_workspace_manager
 
 from . import NAME, package
 from .backend import PAGE_SIZE, Step
@@ -83,8 +85,8 @@ class Serving:
         **_: Any,
     ) -> None:
         """It has the arguments of MLAAttention.forward_impl. Rows past the batch are padding, and get zeros."""
-        if step is None:
-            self._reserve(hidden.device)
+        [scratch] = current_workspace_manager().get_simultaneous(self._scratch_layout)
+        if step is None:  # the run by which vLLM sizes its cache, which now counts the scratch
             output.zero_()
             return
         if self.layer.sparse:
@@ -92,7 +94,7 @@ class Serving:
         else:
             extras = {"kv_scale": self.attention._k_scale} if kv_cache.itemsize == 1 else {}
         tables = step.block_table, step.query_start_loc, step.seq_lens
-        self.layer.forward(hidden, kv_cache, *tables, **step.bounds, **extras, out=output)
+        self.layer.forward(hidden, kv_cache, *tables, **step.bounds, **extras, out=output, scratch=scratch)
 
     def _sparse_arguments(self, tokens: int) -> dict[str, Any]:
         """vLLM's shared buffer holds the selection. A draft layer is given the model's, and told when to reuse it."""
@@ -113,8 +115,9 @@ class Serving:
             )
         self._has_checked_pages = True
 
-    def _reserve(self, device: torch.device) -> None:
-        """vLLM sizes its cache by the peak of a run with no batch, so that run takes the largest scratch."""
+    @functools.cached_property
+    def _scratch_layout(self) -> tuple[tuple[int], torch.dtype]:
+        """For the largest call. Allocations of each call's own size would pile up in torch's cache."""
         engine, is_fp8 = self.engine, self.attention.kv_cache_dtype.startswith("fp8")
         limits = dict(
             tokens=engine.scheduler_config.max_num_batched_tokens,
@@ -127,4 +130,4 @@ class Serving:
         key = *limits.values(), *((name, one.shape, one.dtype) for name, one in self.layer.named_buffers())
         if key not in _scratch_bytes:
             _scratch_bytes[key] = self.layer.scratch_bytes(**limits)
-        torch.empty(_scratch_bytes[key], dtype=torch.uint8, device=device)
+        return (_scratch_bytes[key],), torch.uint8

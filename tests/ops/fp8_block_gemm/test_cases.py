@@ -59,7 +59,6 @@ def test_on_a_gpu(gpu_functions, variant, case):
 
 
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore:.* is not tuned for")
 def test_the_package_serves_misaligned_tensors_and_more_tiles_than_a_grid_axis_holds(kernels):
     for trial in (Trial(kernels.fp8_block_gemm, "cuda", form) for form in FORMS):
         odd_sizes_addresses_and_strides_are_honoured(trial)

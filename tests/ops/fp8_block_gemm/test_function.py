@@ -6,8 +6,6 @@ import torch
 from tests.ops.fp8_block_gemm.cases import E4M3
 from tests.tensors import DEVICES
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* is not tuned for")
-
 
 def arguments(device="cpu", m=3, n=144, k=272, dtype=torch.bfloat16):
     tensors = {"x": torch.randn(m, k).to(dtype), "weight": torch.randn(n, k).to(E4M3)}

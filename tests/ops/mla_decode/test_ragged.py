@@ -8,8 +8,6 @@ from tests.ops.mla_decode.ragged import CASES, assert_right, outputs, ragged, un
 from tests.packages import untuned_package
 from tests.tensors import DEVICES, ints, on
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* is not tuned for")
-
 
 @pytest.fixture(autouse=True)
 def seeded():

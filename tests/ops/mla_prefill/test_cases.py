@@ -73,7 +73,6 @@ def test_on_a_gpu(gpu_functions, variant, case):
 
 
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore:.* is not tuned for")
 def test_the_package_serves_misaligned_tensors_in_every_form(kernels):
     for form in FORMS:
         odd_addresses_and_strides_are_honoured(Trial(kernels.mla_prefill, "cuda", form))

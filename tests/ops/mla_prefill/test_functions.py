@@ -8,8 +8,6 @@ from tests.ops.mla_prefill.cases import offsets
 from tests.plans import call_of
 from tests.tensors import DEVICES, E4M3, zeros
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* is not tuned for")
-
 
 def arguments(device="cpu", queries=(5, 2), keys=(9, 4), dtype=torch.bfloat16):
     q, k, v = (torch.randn(sum(rows), 3, width) for rows, width in ((queries, 192), (keys, 192), (keys, 128)))

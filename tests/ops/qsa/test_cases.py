@@ -11,7 +11,6 @@ from tests.ops.qsa.sample import CANDIDATES, small_shape
 from tests.tensors import DEVICES
 
 
-@pytest.mark.filterwarnings("ignore:.*is not tuned")
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("case", CASES)
 def test_the_package(kernels, case, device):

@@ -11,7 +11,7 @@ from tests.ops.qsa.sample import CANDIDATES, FOR_DECODE, SPACE, small_shape
 from tests.ops.qsa.state import State
 from tests.tensors import ints
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.*is not tuned")]
+pytestmark = pytest.mark.gpu
 
 MIB = 1 << 20
 

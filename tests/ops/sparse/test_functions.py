@@ -9,8 +9,6 @@ from tests.tensors import DEVICES, E4M3, ints
 
 LENGTH, KEPT, SCALE = 300, 128, 0.1
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* is not tuned for")
-
 
 def sequence(device, tokens):
     """A layer's tensors for one sequence, of which the last `tokens` are new, and its empty caches."""

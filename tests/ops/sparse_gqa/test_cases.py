@@ -91,7 +91,6 @@ def test_positions_beyond_32_bits_of_elements(gpu_functions, variant, roomy):
 
 
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore:.* is not tuned for")
 def test_the_package_serves_misaligned_tensors_in_every_form(kernels):
     for form in FORMS:
         MISALIGNED(Trial(kernels.sparse_gqa, "cuda", form))

@@ -7,8 +7,6 @@ from autotune.runtime.selection import NotTunedError
 from tests.plans import call_of
 from tests.tensors import DEVICES, ints, zeros
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* is not tuned for")
-
 
 def step(kernels, qkv, caches, indices, seq_lens, scales):
     """`qkv` is packed, with six query heads and two of K and V each."""
