@@ -53,4 +53,4 @@ def test_expanding_is_exact_while_it_fills_the_card(kernels, dtype, kv_dtype):
 @pytest.mark.parametrize("mixed", [{}, {"is_mixed": True, "decode_len": 1}])
 def test_many_tokens_are_prepared_by_one_warp_each(kernels, kv_dtype, mixed):
     inputs = inputs_for([700, 1, 400], [700, 9, 650], torch.bfloat16, q_rank=1536, kv_dtype=kv_dtype, width=240)
-    compare(glue_of(kernels), "cuda", inputs, Schedule(700, 700, 1400, 1400, 1, **mixed))
+    compare(glue_of(kernels), "cuda", inputs, Schedule(700, 700, 1400, 1400, 1, **mixed), kv_scale=kv_dtype and 0.5)
