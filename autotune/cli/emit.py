@@ -53,7 +53,7 @@ def emit(
             f"{overlay.own.folder} has no rows{' for that model' if models else ''}, and none are shipped. "
             "Run `tilefit tune` first, or pass --arch for a package of untuned kernels."
         )
-    for warning in (*untuned_keys(parts, deployments), *lenders_left_out(overlay, slugs, parts, deployments)):
+    for warning in lenders_left_out(overlay, slugs, parts, deployments):
         say(f"warning: {warning}")
     options.warn_of_strays(overlay.own, "emitted")
     check_destination(out, name)
@@ -62,6 +62,8 @@ def emit(
         say("Compiling the kernels that the cache lacks. From nothing, that takes minutes on a few cores.")
     with Builder() as builder:
         listings = package_listings(parts, untuned, builder)
+        for warning in untuned_keys(listings, deployments):
+            say(f"warning: {warning}")
         files, version = package_files(listings, builder, say)
         write_package(out, name, files, version)
 

@@ -4,9 +4,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from ..errors import UserError
+from ..ops import Scope
 from ..runtime.selection import Gpu
 from ..runtime.signature import describe
 from ..spaces.space import Space
+from ..tables.catalog import Listing
+from ..tables.coverage import NO_ROWS, coverage
 from ..tables.narrowing import narrowed
 from ..tables.overlay import Layers, Overlay
 from ..workloads.models import Deployment
@@ -20,16 +23,17 @@ def _chips(parts: Parts) -> list[Gpu]:
     return list({card.chip: card for card in reversed(cards)}.values())
 
 
-def untuned_keys(parts: Parts, deployments: Sequence[Deployment]) -> Iterator[str]:
-    """Another chip's rows would not serve, so each is looked at apart."""
-    for (space, layers), gpu in itertools.product(parts, _chips(parts)):
-        op = space.op
-        tuned = {describe(op.key(r.shape)): op.key(r.shape) for *_, t in layers.for_chip(gpu).each() for r in t.rows}
-        keys = [heir for key in tuned.values() for heir in (key, *op.heirs(key))]
-        wanted = {describe(op.key(fixed)): op.key(fixed) for one in deployments for fixed in op.keys_for(one)}
-        for text, key in wanted.items() if space.fallbacks else ():
-            if not any(serving in keys for serving in op.signature.serving_keys(key)):
-                yield f"{op.name} has no rows for {text} on {gpu.name}, so fallbacks will serve it."
+def untuned_keys(listings: Sequence[Listing], deployments: Sequence[Deployment]) -> Iterator[str]:
+    """Another chip's rows would not serve, so each is looked at apart. The layer needs no row, and has no fallbacks."""
+    wanted, chips = [(one, Scope()) for one in deployments], _chips([(one.space, one.layers) for one in listings])
+    for listing, gpu in itertools.product((one for one in listings if one.space.fallbacks), chips):
+        op = listing.space.op
+        gaps = ((describe(op.key(one.key)), why) for one in coverage(listing, wanted, gpu) for why in one.fallbacks)
+        for key, why in dict.fromkeys(gaps):
+            if why == NO_ROWS:
+                yield f"{op.name} has no rows for {key} on {gpu.name}, so fallbacks will serve it."
+            else:
+                yield f"no row of {op.name} serves some calls at {key} on {gpu.name}: {why}."
 
 
 def lenders_left_out(

@@ -96,8 +96,9 @@ def test_a_bad_option_is_refused(show, arguments, message):
     assert_refused(show(*arguments), message)
 
 
-def test_show_loads_none_of_the_slow_libraries(tmp_path):
-    command = [sys.executable, "-X", "importtime", "-m", "autotune", "show", "--shape", "m=1,n=8,k=8", "--results"]
+@pytest.mark.parametrize("asked", ["--shape=m=1,n=8,k=8", "--model=deepseek-v3"])
+def test_show_loads_none_of_the_slow_libraries(tmp_path, asked):
+    command = [sys.executable, "-X", "importtime", "-m", "autotune", "show", asked, "--results"]
     run = subprocess.run([*command, write_results(tmp_path, [row(8)])], cwd=PACKAGE.parent, capture_output=True)
     imported = {line.split()[-1] for line in run.stderr.decode().splitlines()}
     assert run.returncode == 0 and "typer" in imported
