@@ -3,9 +3,9 @@ format: 1
 op: paged_indexer_logits
 
 variants:
-  stream:
+  stream: &stream
     template: indexer/stream.cu.j2
-    knobs:
+    knobs: &knobs
       tile_heads: [32, 64]
       tile_tokens: [1, 2, 4]
       overlap: [0, 1]
@@ -18,13 +18,13 @@ variants:
       jobs: &jobs max(batch * cdiv(q_len, tile_tokens), 1)
       splits: max(min(waves * resident * gpu.sms // jobs, cdiv(kv_len, 64 * least_steps)), 1)
       per_page: cdiv(4611686018427387904, max(page_size, 1))  # 2^62 over a divisor, so that the kernel only multiplies
-    constraints:
+    constraints: &constraints
       hopper: gpu.arch == 90
       aligned: aligned
       heads_fit_the_tile: heads <= tile_heads
       fits_registers: registers <= 255 and tile_heads * tile_tokens <= 256
       sizes_fit_30_bits: max(kv_len, jobs * splits) < 1000000000
-    heuristics:
+    heuristics: &heuristics
       tile_suits_heads: (tile_heads == 32) == (heads <= 32)
       tile_suits_tokens: tile_tokens // 2 < min(q_len, 4) <= tile_tokens
       overlap_needs_tokens: tile_tokens > 1 or not overlap
@@ -35,6 +35,16 @@ variants:
         grid: [jobs * splits]
         chained: true
         args: {table: block_table, lengths: seq_lens, cache: k_cache}
+
+  # For pages that start on any word, as those of a size that 4 does not divide do.
+  gather:
+    <<: *stream
+    knobs: {<<: *knobs, stages: [1, 2], evict_first: [0, 1]}
+    constraints:
+      <<: *constraints
+      aligned: q_aligned
+      fits_static_shared_memory: 128 * tile_heads * tile_tokens + 64 * (144 * stages + 8) <= 49152
+    heuristics: {<<: *heuristics, stream_does_not_fit: not aligned}
 
   portable: &portable
     template: indexer/portable.py.j2

@@ -8,14 +8,15 @@ from autotune.spaces.space import load_space
 
 DEALT_PAIRS = {("balanced", 0), ("paired", 1)}  # these two knobs meet in the schedule, so they are sampled together
 # Keys that have no default. These are projections of DeepSeek-V3, a size off the grid for tiles of 24 tokens, and a
-# weight that is narrow enough to split.
+# weight that is narrow enough to split. The indexer has a variant that only pages of an odd size are offered.
 KEYS = {
     "fp8_block_gemm": [
         {"n": 2112, "k": 7168},
         {"n": 7168, "k": 16384},
         {"m": 24, "n": 2112, "k": 7168},
         {"n": 576, "k": 7168},
-    ]
+    ],
+    "paged_indexer_logits": [{}, {"page_size": 1}],
 }
 
 

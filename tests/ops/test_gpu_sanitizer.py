@@ -17,6 +17,12 @@ def test_no_kernel_strays_or_races(gpu_kernels, tool, op):
     require_clean(tool, "tests.ops.small", [(op, str(folder), form) for folder, form in kernels])
 
 
+def test_no_kernel_strays_from_pages_of_a_few_keys(gpu_kernels, tool):
+    op = "paged_indexer_logits"
+    jobs = [(op, str(folder), {"page_size": size}) for folder, _ in gpu_kernels(op, "gather") for size in (1, 3)]
+    require_clean(tool, "tests.ops.small", jobs)
+
+
 def test_no_kernel_of_qwens_scores_strays_or_races(builder, tool):
     form = SPACE.op.forms[0]
     builds = [builder.build(SPACE, c, form, describe_gpu(0).arch) for c in (*SPACE.fallbacks, *FOR_DECODE)]

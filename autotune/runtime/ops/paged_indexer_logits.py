@@ -29,6 +29,7 @@ OP = Op(
     ),
     derived=dict(
         page_size=lambda c: c._page_size,
+        q_aligned=lambda c: bool(c.q.rows_are_aligned),
         _tokens=lambda c: c.batch * c.q_len,
         _columns=lambda c: c._max_pages * c.page_size if c.max_seq_len is None else c.max_seq_len,
         kv_len=lambda c: least(c._columns, c._max_pages * c.page_size) if c._pages else 0,

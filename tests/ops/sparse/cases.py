@@ -3,6 +3,7 @@
 Each takes one operation's function, a device, and the form that the function was built for.
 """
 
+import contextlib
 import itertools
 
 import torch
@@ -25,13 +26,19 @@ def case(op):
     return register
 
 
+@contextlib.contextmanager
+def unless_it_needs(constraint):
+    try:
+        yield
+    except gate.Wrong as wrong:
+        if f"constraint {constraint}" not in str(wrong):
+            raise
+
+
 def passes_the_gate(op, function, device, shape):
     """A kernel for 32 heads declines the sizes with more, and every case has some with fewer."""
-    try:
+    with unless_it_needs("heads_fit_the_tile"):
         gate.verify(problem(op), function, shape, device, gaps=True)
-    except gate.Wrong as wrong:
-        if "constraint heads_fit_the_tile" not in str(wrong):
-            raise
 
 
 @case("topk_indices")
@@ -197,6 +204,32 @@ def paged_keys_pass_the_gate(score, device, form):
     for values in sizes:
         shape = dict(zip(("heads", "q_len", "batch", "kv_len", "page_size"), values, strict=True))
         passes_the_gate("paged_indexer_logits", score, device, shape)
+
+
+@case("paged_indexer_logits")
+def pages_may_start_on_any_word(score, device, form):
+    """Some variants decline them. test_compile.py holds that `gather` does not."""
+    (q, weights), (k, scales) = counting_queries(device, 1, 2), counted_keys(device, 240)
+    for page_size, offset in [(1, 0), (2, 4), (3, 8), (5, 12), (8, 4)]:
+        count = 240 // page_size
+        pages = torch.cat([part.view(torch.uint8).view(count, -1) for part in (k, scales)], 1).flip(0)
+        cache = pages.new_empty(offset + pages.numel())[offset:].view_as(pages).copy_(pages)
+        with unless_it_needs("aligned"):
+            out = score(q, cache, weights, ints(device, list(range(count))[::-1]), ints(device, 240)).tolist()
+            assert [out[0][:239], out[1]] == [counted_logits(0, 239), counted_logits(0, 240)]
+
+
+@case("paged_indexer_logits")
+def pages_of_a_few_keys_pass_the_gate(score, device, form):
+    """The long ones give a block several steps."""
+    sizes = [(11, 3, 4, 150)] + ([(32, 1, 70, 20000), (64, 2, 1, 163840)] if device == "cuda" else [])
+    for values, page_size in itertools.product(sizes, (1, 2, 3, 5)):
+        shape = dict(zip(("heads", "q_len", "batch", "kv_len"), values, strict=True), page_size=page_size)
+        with unless_it_needs("aligned"):
+            passes_the_gate("paged_indexer_logits", score, device, shape)
+
+
+UNALIGNED_CASES = pages_may_start_on_any_word, pages_of_a_few_keys_pass_the_gate
 
 
 def counted_cache(device, form):

@@ -5,12 +5,16 @@ import pytest
 from autotune.measure import gate
 from autotune.ops.problem import problem
 from tests.covering import covering
-from tests.ops.sparse.cases import CASES
+from tests.ops.sparse.cases import CASES, UNALIGNED_CASES
 from tests.ops.sparse.interpreted import run_case
 from tests.ops.sparse.sample import SPACES, VARIANTS
 from tests.samples import A100
 
 ON_VARIANTS = [(op, name, case) for op, name in VARIANTS for own, case in CASES if own == op]
+
+
+def interpreted_as(case):
+    return "unaligned" if case in UNALIGNED_CASES else "portable"
 
 
 @pytest.mark.parametrize(("op", "case"), CASES)
@@ -19,7 +23,7 @@ def test_the_reference(kernels, op, case):
         case(getattr(kernels, op), "cpu", form)
 
 
-@pytest.mark.parametrize(("op", "name", "case"), [one for one in ON_VARIANTS if one[1] == "portable"])
+@pytest.mark.parametrize(("op", "name", "case"), [one for one in ON_VARIANTS if one[1] == interpreted_as(one[2])])
 def test_in_the_interpreter(process, tmp_path, op, name, case):
     for candidate, form in covering(op, name, A100):
         if candidate in SPACES[op].fallbacks:

@@ -3,12 +3,15 @@
 import re
 
 import pytest
+import torch
 
 from autotune.ops import Scope
 from autotune.runtime.plans import load_plan
 from tests.covering import covering, space_of
 from tests.ops.sparse.sample import OPS, SPACES, VARIANTS
+from tests.plans import call_of
 from tests.samples import A100, H100, L4
+from tests.tensors import E4M3, ints
 
 MIB = 1 << 20
 OUTPUT_BYTES = {
@@ -52,6 +55,27 @@ def test_every_shape_of_the_grid_has_a_candidate_and_a_fast_fallback(op, gpu):
     for shape in (shape for form in space.op.forms for shape in usual_shapes(op, form)):
         assert space.feasible(shape, gpu)
         assert space.first_fitting(space.fallbacks, shape, gpu).variant == "portable"
+
+
+@pytest.mark.parametrize("page_size", [1, 2, 3, 5, 12, 64])
+def test_gather_is_searched_only_where_stream_does_not_fit(page_size):
+    space = SPACES["paged_indexer_logits"]
+    for shape in usual_shapes(space.op.name, {"page_size": page_size})[::5]:
+        offered = {c.variant for c in space.feasible(shape, H100)}
+        assert offered & {"gather", "stream"} == {"gather" if page_size % 4 else "stream"}
+
+
+def test_gather_has_no_spills_and_takes_any_pages_but_only_aligned_queries(builder):
+    op, q, table = "paged_indexer_logits", torch.empty(132, dtype=E4M3), ints("cpu", [0, 1])
+    rest = dict(weights=torch.empty(1, 1, 1), block_table=table, seq_lens=ints("cpu", 2))
+    for candidate, form in covering(op, "gather", H100):
+        kernel = builder.build(SPACES[op], candidate, form, H100.arch).result()
+        assert kernel.spills == 0
+        for page_size, q_offset, broken in [(1, 0, None), (2, 0, None), (3, 0, None), (5, 0, None), (8, 4, "aligned")]:
+            cache = torch.empty(4 + 2 * page_size * 132, dtype=torch.uint8)[4:].view(2, -1)
+            call = call_of(op, q=q[q_offset:][:128].view(1, 1, 1, 128), k_cache=cache, **rest)
+            found = load_plan(kernel.folder).broken_constraint(call, H100)
+            assert (found and found.partition(":")[0]) == broken
 
 
 @pytest.mark.parametrize("op", [*OPS, "mla_decode"])
