@@ -53,6 +53,13 @@ def more_pages_than_one_planner_copies(kernels, device, dtype):
     compare(kernels, device, inputs, Schedule(1040, 5), 4)
 
 
+def a_table_so_wide_that_the_planners_take_turns(kernels, device, dtype):
+    """The long sequence needs a third turn on a card of up to 132 SMs."""
+    inputs = inputs_for([1, 1], [3, 750_000], dtype, page_size=1, width=64)
+    table = torch.arange(3_000_000).int().view(2, -1) % 127
+    compare(kernels, device, inputs._replace(block_table=table), Schedule(750_000, 1), 1)
+
+
 def the_layer_writes_656_byte_rows(kernels, device, dtype):
     inputs, schedule = inputs_for([2, 1], [7, 1], dtype), Schedule(BOUND, 2)
     pools = [torch.full((len(inputs.kv_cache), 4, 672), 3, dtype=torch.uint8, device=on) for on in (device, "cpu")]
@@ -72,5 +79,6 @@ CASES = [
     a_decode_step_with_interleaved_pairs_and_more_heads_than_one_program_takes,
     keys_and_queries_with_no_hadamard_transform,
     more_pages_than_one_planner_copies,
+    a_table_so_wide_that_the_planners_take_turns,
     the_layer_writes_656_byte_rows,
 ]

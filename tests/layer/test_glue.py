@@ -28,7 +28,7 @@ def test_every_form_compiles_without_spills(builder):
         for arch in (80, 90)
         for candidate in space.fallbacks_for(form, arch)
     ]
-    assert [build.result().spills for build in builds] == [0] * 90
+    assert [build.result().spills for build in builds] == [0] * 94
 
 
 @pytest.mark.gpu
