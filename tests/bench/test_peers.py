@@ -10,6 +10,11 @@ from autotune.bench.peers import Peer, peers_for
 from autotune.ops.problem import problem, timing_inputs
 
 PEERS = {peer.name: peer for op in ("mla_decode", "qkv_a_gemm") for peer in peers_for(op)}
+E4M3 = torch.float8_e4m3fn
+
+
+def peer_of(op, name):
+    return next(peer for peer in peers_for(op) if peer.name == name)
 
 
 def test_an_operation_that_no_peer_has_gets_none():
@@ -94,23 +99,86 @@ def test_flash_mla_gets_an_e4m3_query_and_the_caches_scale(monkeypatch, kv_scale
 
 
 DECODE = {"heads": 16, "q_len": 2, "batch": 3, "kv_len": 512, "page_size": 64, "dtype": "bf16", "kv_dtype": "bf16"}
+E4M3_DECODE = DECODE | {"heads": 8, "kv_dtype": "fp8"}
+SPARSE = {"heads": 8, "tokens": 3, "k": 2048, "dtype": "bf16", "kv_dtype": "fp8"}
+
+
+@pytest.fixture
+def hoppers_flashinfer(monkeypatch):
+    """Its kernels give the first 512 channels of their query, times the scale that they were told."""
+
+    def wrapper(scratch, backend, fp8q_backend):
+        def plan(*_, causal, q_data_type, kv_data_type, **__):
+            assert (fp8q_backend, causal, q_data_type, kv_data_type) == ("specialized", True, E4M3, E4M3)
+
+        def run(latent, rope, keys, rope_keys, ckv_scale, kpe_scale):
+            assert (latent.dtype, keys.dtype, type(ckv_scale), kpe_scale) == (E4M3, E4M3, float, ckv_scale)
+            return latent.float() * ckv_scale
+
+        return SimpleNamespace(plan=plan, run=run)
+
+    def sparse(q, kv, indices, lengths, scratch, sm_scale, backend):
+        assert (kv.dtype, indices.shape, lengths.shape, backend) == (torch.uint8, (3, 1, 2048), (3,), "specialized")
+        return q[..., :512] * sm_scale
+
+    kernels = SimpleNamespace(BatchMLAPagedAttentionWrapper=wrapper, sparse_mla_decode_sm90=sparse)
+    monkeypatch.setitem(sys.modules, "flashinfer", SimpleNamespace(mla=kernels))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+
+
+@pytest.mark.parametrize("q_len", [1, 6])
+def test_flashinfer_gets_an_e4m3_query_and_a_scale_on_the_host(hoppers_flashinfer, q_len):
+    given = timing_inputs(problem("mla_decode"), E4M3_DECODE | {"q_len": q_len}, "cpu", 0)
+
+    out = PEERS["FlashInfer e4m3"].prepare(**given)()
+
+    assert torch.equal(out, given["q"][..., :512].to(E4M3).float() * given["kv_scale"])
+
+
+def test_flashinfers_sparse_kernel_gets_each_token_as_a_sequence(hoppers_flashinfer):
+    given = timing_inputs(problem("sparse_mla"), SPARSE, "cpu", 0)
+
+    out = peer_of("sparse_mla", "FlashInfer").prepare(**given)()
+
+    assert torch.equal(out, given["q"][..., :512] * given["softmax_scale"])
+
+
+@pytest.mark.parametrize(
+    ("op", "name", "shape", "changes"),
+    [
+        ("mla_decode", "FlashInfer e4m3", E4M3_DECODE, dict(q_len=7, batch=129, kv_len=1, page_size=32)),
+        ("sparse_mla", "FlashInfer", SPARSE, dict(tokens=65, k=1024)),
+    ],
+)
+def test_flashinfers_kernels_for_hopper_decline_all_else(hoppers_flashinfer, monkeypatch, op, name, shape, changes):
+    def prepared(**change):
+        return peer_of(op, name).prepare(**timing_inputs(problem(op), shape | change, "cpu", 0))
+
+    for key, value in (changes | {"heads": 16, "dtype": "fp16", "kv_dtype": "bf16"}).items():
+        assert prepared(**{key: value}) is None, key
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (10, 0))
+    assert prepared() is None
+
+
 GPU_CASES = [
     *(
         ("qkv_a_gemm", peer.name, {"m": 8, "n": 2112, "k": 7168, "dtype": "bf16"}, 0.01)
         for peer in peers_for("qkv_a_gemm")
     ),
-    *(("mla_decode", peer.name, DECODE, 0.01) for peer in peers_for("mla_decode")),
+    *(("mla_decode", peer.name, DECODE, 0.01) for peer in peers_for("mla_decode") if "e4m3" not in peer.name),
     ("mla_decode", "FlashMLA", DECODE | {"kv_dtype": "fp8"}, 0.1),  # its query and its weights have 4 bits
+    ("mla_decode", "FlashInfer e4m3", E4M3_DECODE, 0.1),
+    ("sparse_mla", "FlashInfer", SPARSE, 0.01),
 ]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("op", "name", "shape", "most_error"), GPU_CASES)
 def test_an_installed_peer_computes_what_we_do(op, name, shape, most_error):
-    if reason := PEERS[name].missing():
+    if reason := (peer := peer_of(op, name)).missing():
         pytest.skip(f"{name}: {reason}")
     inputs = timing_inputs(problem(op), shape, "cuda", 0)
 
-    out, answer = PEERS[name].prepare(**inputs)(), problem(op).expected(inputs)["out"].value
+    out, answer = peer.prepare(**inputs)(), problem(op).expected(inputs)["out"].value
 
     assert (out.float() - answer).norm() < most_error * answer.norm()

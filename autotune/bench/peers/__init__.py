@@ -33,6 +33,7 @@ _PEERS = {
         ("FlashMLA", "sgl-flash-mla", "flash_mla", "flash_mla"),
         ("FlashAttention-3", "sglang-kernel", "sgl_kernel.flash_attn", "flash_attention"),
         ("FlashInfer", "flashinfer-python", "flashinfer", "flashinfer"),
+        ("FlashInfer e4m3", "flashinfer-python", "flashinfer", "flashinfer_e4m3"),
     ),
     "mla_prefill": (
         ("FlashAttention-3", "sglang-kernel", "sgl_kernel.flash_attn", "flash_attention"),
@@ -43,6 +44,7 @@ _PEERS = {
     "sparse_mla": (
         ("FlashMLA", "sgl-flash-mla", "flash_mla", "flash_mla"),
         ("FlashAttention-3", "sglang-kernel", "sgl_kernel.flash_attn", "flash_attention"),
+        ("FlashInfer", "flashinfer-python", "flashinfer", "flashinfer"),
     ),
     "indexer_logits": (("DeepGEMM", "sgl-deep-gemm", "deep_gemm", "deep_gemm"),),
     "paged_indexer_logits": (("DeepGEMM", "sgl-deep-gemm", "deep_gemm", "deep_gemm"),),

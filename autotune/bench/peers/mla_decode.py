@@ -14,6 +14,9 @@ from . import PeerCall
 
 FLASH_MLA_PAGE = 64
 FLASHINFER_SCRATCH_BYTES = 128 << 20
+# What FlashInfer's kernels for Hopper alone take, and the most new tokens, sequences and keys of its dense one.
+FLASHINFER_HEADS, FLASHINFER_PAGE = 8, 64
+E4M3_Q_LEN, E4M3_BATCH, E4M3_KEYS = 6, 128, 262144
 
 _plans: weakref.WeakValueDictionary[Hashable, "Plan"] = weakref.WeakValueDictionary()
 
@@ -112,27 +115,49 @@ def flash_attention(library: Any, step: DecodeInputs) -> PeerCall | None:
 
 
 @functools.cache
-def _flashinfer_scratch(device: torch.device) -> Tensor:
+def flashinfer_scratch(device: torch.device) -> Tensor:
     """All plans share it, as their calls run one after another."""
     return torch.empty(FLASHINFER_SCRATCH_BYTES, dtype=torch.uint8, device=device)
 
 
-@_adapter
-def flashinfer(library: Any, step: DecodeInputs) -> PeerCall | None:
-    """Its plan holds the page table too."""
-    if step.kv_scale is not None:
-        return None
-    (batch, q_len, heads, _), table = step.q.shape, step.table
+def is_hopper(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) == (9, 0)
+
+
+def _flashinfer_plan(library: Any, step: DecodeInputs, dtype: torch.dtype, causal: bool, **options: str) -> Plan:
+    """It holds the page table too. `dtype` is that of both the query and the cache."""
+    (_, q_len, heads, _), table = step.q.shape, step.table
 
     def wrapper() -> Any:
-        made = library.mla.BatchMLAPagedAttentionWrapper(_flashinfer_scratch(table.device), backend="fa3")
+        made = library.mla.BatchMLAPagedAttentionWrapper(flashinfer_scratch(table.device), backend="fa3", **options)
         made.plan(
             step.offsets(q_len), step.offsets(table.shape[1]), table.flatten(), step.lengths, num_heads=heads,
-            head_dim_ckv=MLA.latent, head_dim_kpe=MLA.rope, page_size=step.cache.shape[1], causal=step.causal,
-            sm_scale=step.scale, q_data_type=step.q.dtype, kv_data_type=step.cache.dtype,
+            head_dim_ckv=MLA.latent, head_dim_kpe=MLA.rope, page_size=step.cache.shape[1], causal=causal,
+            sm_scale=step.scale, q_data_type=dtype, kv_data_type=dtype,
         )  # fmt: skip
         return made
 
-    plan = step.plan(wrapper, "FlashInfer", table.cpu().numpy().tobytes())
+    return step.plan(wrapper, "FlashInfer", table.cpu().numpy().tobytes())
+
+
+@_adapter
+def flashinfer(library: Any, step: DecodeInputs) -> PeerCall | None:
+    if step.kv_scale is not None:
+        return None
+    plan = _flashinfer_plan(library, step, step.q.dtype, step.causal)
     parts = *step.q.flatten(0, 1).split(MLA.latent, -1), *step.cache.split(MLA.latent, -1)
-    return lambda: plan.value.run(*parts).view(batch, q_len, heads, MLA.latent)
+    return lambda: plan.value.run(*parts).unflatten(0, step.q.shape[:2])
+
+
+@_adapter
+def flashinfer_e4m3(library: Any, step: DecodeInputs) -> PeerCall | None:
+    """The query is rounded to e4m3 outside the time. In a graph, each call also launches two fills of its scales."""
+    (batch, q_len, heads, _), lengths, e4m3 = step.q.shape, step.lengths.tolist(), torch.float8_e4m3fn
+    is_its_form = (heads, step.cache.shape[1], step.q.dtype) == (FLASHINFER_HEADS, FLASHINFER_PAGE, torch.bfloat16)
+    fits = q_len <= min(E4M3_Q_LEN, *lengths) and batch <= E4M3_BATCH and max(lengths) <= E4M3_KEYS
+    if step.kv_scale is None or not (is_its_form and fits and (step.causal or q_len == 1) and is_hopper(step.q.device)):
+        return None
+    plan = _flashinfer_plan(library, step, e4m3, True, fp8q_backend="specialized")  # so it raises, and never falls back
+    parts = *step.q.to(e4m3).flatten(0, 1).split(MLA.latent, -1), *step.cache.view(e4m3).split(MLA.latent, -1)
+    scale = float(step.kv_scale)  # a capture cannot read a tensor
+    return lambda: plan.value.run(*parts, ckv_scale=scale, kpe_scale=scale).unflatten(0, (batch, q_len))

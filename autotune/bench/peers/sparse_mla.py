@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime.formats import MLA, format_of
+from ...runtime.formats import MLA, MLA_SCALED, format_of
 from . import PeerCall
 from . import mla_decode as dense
 
 HEAD_TILE, MOST_HEADS = 64, 128
+FLASHINFER_K, FLASHINFER_TOKENS = 2048, 64
 
 
 def flash_mla(library: Any, q: Tensor, kv: Tensor, indices: Tensor, softmax_scale: float, **_: Any) -> PeerCall | None:
@@ -38,3 +39,15 @@ def flash_attention(
         return None
     lengths = torch.full_like(indices[:, 0], indices.shape[1])
     return dense.flash_attention(library, q[:, None], kv.view(-1, 1, MLA.width), indices, lengths, softmax_scale)
+
+
+def flashinfer(library: Any, q: Tensor, kv: Tensor, indices: Tensor, softmax_scale: float, **_: Any) -> PeerCall | None:
+    """Each token is a sequence. With the backend named, it raises where it would run its torch reference."""
+    (tokens, heads, _width), k = q.shape, indices.shape[1]
+    is_its_form = (heads, k, q.dtype) == (dense.FLASHINFER_HEADS, FLASHINFER_K, torch.bfloat16)
+    is_its_cache = kv.shape[1:] == (dense.FLASHINFER_PAGE, MLA_SCALED.row)
+    if not (is_its_form and is_its_cache and tokens <= FLASHINFER_TOKENS and dense.is_hopper(q.device)):
+        return None
+    lengths, scratch = indices.new_full((tokens,), k), dense.flashinfer_scratch(q.device)
+    arguments = q[:, None], kv.view(torch.uint8), indices[:, None], lengths, scratch
+    return lambda: library.mla.sparse_mla_decode_sm90(*arguments, sm_scale=softmax_scale, backend="specialized")[:, 0]
