@@ -24,10 +24,13 @@ variants:
       shortlists_fit_64_mib: shortlist_words <= 16777216
       sizes_fit_30_bits: max(kv_len, sharers) < 1000000000
     heuristics:
+      # A width above 131072 says nothing about the lengths.
       registers_hold_the_row: >-
         held // 2 < max(kv_len, 2048) <= held or rounds > 1 and items == 32 and threads > 256 and 4 * sharers > gpu.sms
+        or kv_len > 131072 and segments == 1
       sharing_fills_idle_sms: >-
-        blocks == 1 or sharers <= 2 * resident * gpu.sms or items == 32 and threads > 256 and rounds == 1
+        blocks == 1 or sharers <= 2 * resident * gpu.sms
+        or items == 32 and threads > 256 and (rounds == 1 or kv_len > 131072)
       shortlists_are_short: segments == 1 or blocks == 16 and 16 * segments * k < kv_len and sharers <= 2 * gpu.sms
     scratch:
       shortlists: {dtype: fp32, shape: [shortlist_words]}

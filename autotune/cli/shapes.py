@@ -51,7 +51,7 @@ class Settings(NamedTuple):
 
 def _nearest(ops: Sequence[Operation], given: Given) -> Operation:
     """The one that has most of these names. A name that only one operation has settles a tie."""
-    shared = {op.name: given.keys() & set(op.signature.names) for op in ops}
+    shared = {op.name: given.keys() & set(op.entries) for op in ops}
     owners = Counter(name for names in shared.values() for name in names)
     return max(ops, key=lambda op: (len(shared[op.name]), any(owners[name] == 1 for name in shared[op.name])))
 
@@ -61,7 +61,7 @@ def _fitting(ops: Sequence[Operation], given: Given, settings: Settings, needs_a
 
     Among all operations, only those of the first `Use` that fits.
     """
-    fitting = [op for op in ops if given.keys() <= set(op.signature.names)]
+    fitting = [op for op in ops if given.keys() <= set(op.entries)]
     if len(ops) == len(tuned_operations(None)):
         if (cache := given.get("kv_dtype", settings.kv_dtype)) and kv_dtype_name(str(cache)) == "int8":
             fitting = [op for op in fitting if op.use is Use.QWEN] or fitting

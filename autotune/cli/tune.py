@@ -13,10 +13,11 @@ from typer import Exit, Option
 from ..errors import UserError
 from ..files import require_writable
 from ..ops import Operation, Scope
+from ..ops.typical_lengths import checked_lengths
 from ..paths import SHIPPED_RESULTS
 from ..runtime.signature import Shape, describe
 from ..search.ranges import are_too_many, attention_rows, layer_rows
-from ..search.schedule import planned_shapes
+from ..search.schedule import planned_shapes, timed_on
 from ..spaces.space import load_space
 from ..tables.format import as_json
 from ..tables.row_kernels import load_spaces
@@ -48,6 +49,9 @@ def tune(
     q_lens: options.QLen = None,
     max_batch: Annotated[int | None, Option(min=1, help="Search only the sizes that batches up to this need.")] = None,
     max_len: Annotated[int | None, Option(min=1, help="Search only the bounds that contexts up to this need.")] = None,
+    lengths: Annotated[
+        str | None, Option(metavar="N,N,N", help="Up to three typical context lengths, to score any-length rows on.")
+    ] = None,
     shapes: Annotated[
         list[str] | None, Option("--shape", help="Sizes, such as n=3072,k=1536. Without m, the usual ones. Repeatable.")
     ] = None,
@@ -70,6 +74,7 @@ def tune(
     deadline = time.monotonic() + (math.inf if time_limit is None else time_limit)
     if not (models or shapes or workloads):
         raise UserError("nothing to tune. Name a model, as in --model deepseek-v3 --tp 8, a --shape or a --workload.")
+    lengths = None if lengths is None else checked_lengths(lengths, f"--lengths {lengths!r}", ",")
     devices = {} if gpus is None else options.read_devices(gpus)
     if redo and len(devices) > 1:
         raise UserError("with --redo, each worker would decide every row again. Give --gpus one GPU.")
@@ -88,12 +93,14 @@ def tune(
                 s for work, scope, ranges in plans for s in (*_planned(op, work, scope), *ranges.get(op.name, ()))
             ]
         if wanted:
-            jobs.append((load_space(op, spaces or ()), op.distinct(wanted)))
+            jobs.append((load_space(op, spaces or ()), timed_on(op, op.distinct(wanted), lengths)))
         else:
             _say_why_skipped(op, [one for work in works if op in work.ops for one in work.deployments], bool(ops))
     if not jobs:
         subject = "model" if models else "workload"
         raise UserError(f"nothing to tune for that {subject}. Name no operation, to tune those that it can use.")
+    if lengths and not any(space.op.takes_any_length(shape) for space, planned in jobs for shape in planned):
+        say("warning: --lengths changes nothing, because none of these rows is for any length.")
     if layers:
         count = sum(len(planned) for _, planned in jobs)
         say(f"The layer's {len(layers)} shapes are tuned as ranges of its operations: {count} rows in all.")
@@ -162,14 +169,25 @@ def _print_summary(summary: "Summary", results: Results, json: bool) -> None:
         say(f"The time limit has passed. {RESUME}")
     if skipped and not summary.rows:
         raise UserError(f"{skipped[0]}, and no other shape was tuned. Free the GPU's memory, and run this again.")
+    regrets = {
+        name: {"calls": len(left), "median": statistics.median(left), "worst": max(left)}
+        for name, left in summary.regrets.items()
+        if left
+    }
     if json:
         rows = [{"gpu": card, "op": name, **as_json(row)} for (card, name, _), row in summary.rows.items()]
-        return print_json({"finished": finished, "rows": rows, "skipped": skipped, "seconds": summary.seconds})
+        figures = {"seconds": summary.seconds, "regrets": regrets}
+        return print_json({"finished": finished, "rows": rows, "skipped": skipped, **figures})
     if not summary.rows:
         return tell("No row was finished.")
     gains = [row.baseline_us / row.time_us for row in summary.rows.values() if row.backend != "vendor"]
     gain = f", {statistics.geometric_mean(gains):.2f}x faster than the baseline (geometric mean)" if gains else ""
     tell(f"{len(gains)} shapes go to generated kernels{gain}, and {len(summary.rows) - len(gains)} to the vendor's.")
+    for name, left in regrets.items():
+        tell(
+            f"{name} is {left['median']:.1%} behind its best rival at the median of {left['calls']} calls between its "
+            f"rows, and {left['worst']:.1%} at worst."
+        )
     for reason in skipped:
         tell(f"Skipped: {reason}.")
     return tell(f"The tables are in {results.folder}. `tilefit emit --out DIR` writes the package.")

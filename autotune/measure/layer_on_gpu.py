@@ -16,6 +16,7 @@ from ..ops.layer_step import OPERATION
 from ..ops.layer_step.steps import deployment_of
 from ..ops.mla_decode.lengths import TURNS, timed_lengths
 from ..ops.problem import Function
+from ..ops.typical_lengths import LENGTHS
 from ..paths import cache_folder
 from ..runtime.dispatch import Dispatcher
 from ..runtime.launcher import describe_gpu
@@ -121,7 +122,8 @@ def _stage(reader: Path, *entries: tuple[str, Any]) -> tuple[Stage, float]:
     """With its floor."""
     shape = dict(entries)
     call = LayerCall(describe(OPERATION.key(shape)), deployment_of(shape), **OPERATION.sizes(shape))
-    stage = Stage(call, Layer, list(dict.fromkeys(tuple(timed_lengths(shape, turn)) for turn in range(TURNS))))
+    turns = [tuple(timed_lengths(shape, turn)) for turn in range(TURNS)]
+    stage = Stage(call, Layer, turns if LENGTHS in shape else list(dict.fromkeys(turns)))
     sources = [{"source": torch.zeros(OPERATION.traffic(shape), dtype=torch.uint8, device=DEVICE)} for _ in stage.sets]
     [reads] = timer.interleave(
         [timer.Replay(floor.reader(reader), sources, CALLS // len(sources) + 1)], on_gpu.TRIAL_TURNS

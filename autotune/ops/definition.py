@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ..errors import UserError, choices
 from ..runtime.signature import Shape, Signature, describe
 from ..workloads.models import Deployment
+from .typical_lengths import LENGTHS, checked_lengths
 
 MAX_SIZE = 2**31 - 1
 
@@ -79,7 +80,6 @@ class Operation:
     flops: Callable[[Shape], int] = lambda shape: 0  # of the mean timed call
     traffic: Callable[[Shape], int] = lambda shape: 0  # the bytes of its large tensors, each moved once
     baseline: str = "fallback"  # its name in reports
-    edge_step: int | None = None  # with one axis: how finely to measure the edges between rows
     # (every key and some sizes, scope) -> the sizes to tune. What a deployment or a user fixes replaces theirs.
     # It keeps the top of each axis that is not fixed, whatever the scope, because larger calls clamp to it.
     grid: Callable[[Shape, Scope], list[Shape]] = lambda fixed, scope: [{}]
@@ -91,6 +91,7 @@ class Operation:
     also_serves: Callable[[Shape], list[Shape]] = lambda shape: []
     has_library: bool = True  # False where no library does the job: the first fallback that fits is then the baseline
     use: Use = Use.DECODE
+    any_length_from: int | None = None  # the least kv_len that says nothing about the lengths. Shapes may have LENGTHS.
     flaw: Callable[[Shape], str | None] = lambda shape: None  # why a user's sizes do not go together, and the fix
     file: OwnFile | None = None  # of a user's, like the next
     tuning: Mapping[str, Any] = field(default_factory=dict, compare=False)
@@ -106,6 +107,17 @@ class Operation:
     @property
     def defaults(self) -> Mapping[str, int]:
         return self.signature.defaults
+
+    @property
+    def entries(self) -> tuple[str, ...]:
+        """All that a shape may have."""
+        return (*self.signature.names, *([LENGTHS] if self.any_length_from else []))
+
+    def is_whole(self, shape: Shape) -> bool:
+        return shape.keys() >= set(self.signature.names)
+
+    def takes_any_length(self, shape: Shape) -> bool:
+        return self.any_length_from is not None and shape["kv_len"] >= self.any_length_from
 
     def key(self, shape: Shape) -> Shape:
         return {name: shape[name] for name in self.signature.keys}
@@ -137,14 +149,18 @@ class Operation:
     def distinct(self, shapes: Sequence[Shape]) -> list[Shape]:
         """In order, and the first of those that would be one row."""
         rows = {self.order(shape): shape for shape in reversed(shapes)}
-        return [{name: rows[place][name] for name in self.signature.names} for place in sorted(rows)]
+        return [self._tidy(rows[place]) for place in sorted(rows)]
 
     def checked_shape(self, given: Mapping[str, int | str], place: str, *, needs_axes: bool = True) -> Shape:
         """A user's shape, with the defaults filled in."""
         names, compiled = self.signature.names, self.signature.compiled
+        timed: Shape = {}
+        if self.any_length_from and LENGTHS in given:
+            timed = {LENGTHS: checked_lengths(str(given[LENGTHS]), f"{place}: {LENGTHS}")}
+            given = {name: value for name, value in given.items() if name != LENGTHS}
         for name, value in given.items():
             if name not in names:
-                raise UserError(f"{place}: {self.name} has no size named {name!r}. {choices(name, names)}")
+                raise UserError(f"{place}: {self.name} has no size named {name!r}. {choices(name, self.entries)}")
             if name in compiled:
                 allowed = {form[name] for form in self.forms}
                 if value not in allowed:
@@ -163,4 +179,7 @@ class Operation:
             raise UserError(f"{place}: the shape lacks {' and '.join(missing)}. Give {', '.join(names)}.")
         if flaw := self.flaw(shape):
             raise UserError(f"{place}: {flaw}")
-        return {name: shape[name] for name in names if name in shape}
+        return self._tidy({**shape, **timed})
+
+    def _tidy(self, shape: Shape) -> Shape:
+        return {name: shape[name] for name in self.entries if name in shape}

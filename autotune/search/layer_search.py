@@ -43,7 +43,8 @@ class LayerTuner(Tuner):
             names = (study_name(self._layer.space(shape, step), shape, *self._host) for step in STEPS)
             name = f"{slug(self._host.gpu)}.{self._op.name}.{digest(*names, *self._layer.usual_kernels(shape))}"
             # The rows of one batch share the searches of their products, so one worker has them at a time.
-            yield Search(shape, name, claim=f"{slug(self._host.gpu)}.{describe({**shape, 'kv_len': 0})}")
+            shared = {**self._op.key(shape), **self._op.sizes(shape), "kv_len": 0}
+            yield Search(shape, name, claim=f"{slug(self._host.gpu)}.{describe(shared)}")
 
     def _find_row(self, search: Search, is_early: bool) -> tuple[Result, bool]:
         shape, trials = search.shape, self._budget.trials
@@ -63,7 +64,7 @@ class LayerTuner(Tuner):
             if step in step_shapes(shape) and step in without_replaced(dict.fromkeys([*best, step])):
                 rivals = [without_replaced({**best, step: kernel}) for kernel in self._on_trial(shape, step)]
                 best = self._fastest(shape, best, rivals, LEAST_MARGIN)
-        lent = (self._kernels(row) for row in self._known if row.shape == shape)
+        lent = (self._kernels(row) for row in self._known if self._op.order(row.shape) == self._op.order(shape))
         best = self._fastest(shape, best, [one for one in lent if one and _is_searched(one)], LEAST_MARGIN)
         # As for an operation, a longer search starts with no favourite.
         held = self._kernels(stored) if stored and trial_count(stored.study) >= self._budget.trials else None

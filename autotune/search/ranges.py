@@ -121,7 +121,7 @@ def layer_rows(calls: Sequence[LayerCall], scope: Scope) -> dict[str, list[Shape
 
 def are_too_many(op: Operation, shapes: Sequence[Shape]) -> bool:
     """Whether these should go through `attention_rows`."""
-    is_whole = all(len(shape) == len(op.signature.names) for shape in shapes)
+    is_whole = all(map(op.is_whole, shapes))
     return op.name in ("mla_decode", "mla_prefill") and is_whole and len(set(map(describe, shapes))) > MOST_EXACT
 
 

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 from ..ops import Operation, Scope
+from ..ops.typical_lengths import LENGTHS
 from ..runtime.signature import Shape, describe
 
 
@@ -14,12 +15,17 @@ def planned_shapes(op: Operation, wanted: Sequence[Shape], scope: Scope) -> list
     """
     axes, shapes, stems = op.signature.axes, list[Shape](), dict[str, Shape]()
     for given in wanted:
-        whole = [given] if len(given) == len(op.signature.names) else op.usual_shapes(given, scope)
+        whole = [given] if op.is_whole(given) else op.usual_shapes(given, scope)
         shapes += whole
         for shape, axis in itertools.product(whole, given.keys() & (axes[1:] or axes)):
             stem = {name: value for name, value in shape.items() if name not in axes[axes.index(axis) :]}
             stems[describe(stem)] = stem
     return op.distinct([*shapes, *(op.usual_shapes(stem, scope)[-1] for stem in stems.values())])
+
+
+def timed_on(op: Operation, shapes: Sequence[Shape], lengths: str | None) -> list[Shape]:
+    """Gives a user's typical lengths to the rows for any length."""
+    return [{**shape, LENGTHS: lengths} if lengths and op.takes_any_length(shape) else shape for shape in shapes]
 
 
 def tops_first(op: Operation, shapes: Sequence[Shape], axes: Sequence[str]) -> list[Shape]:

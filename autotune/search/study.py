@@ -36,7 +36,7 @@ _APPARATUS = (
     *(PACKAGE / name for name in ("runtime/launcher.py", "runtime/site.py", "runtime/tensor_map.py")),
     *(PACKAGE / name for name in ("measure/gate.py", "measure/timer.py", "measure/on_gpu.py")),
 )
-_STATE = re.compile(r"([\w.-]{1,240})\.trials(\d{1,9})", re.ASCII)
+_STATE = re.compile(r"([\w.+-]{1,240})\.trials(\d{1,9})", re.ASCII)
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)
 

@@ -7,13 +7,13 @@ import itertools
 from dataclasses import replace
 
 from ...runtime.formats import MLA
-from ...runtime.layer.signature import SIGNATURE
+from ...runtime.layer.signature import SIGNATURE, Call
 from ...runtime.ops.mla_prefill import VALUE_WIDTHS
 from ...runtime.signature import Shape, describe
 from ...workloads.models import Deployment
 from .. import mla_decode
 from ..definition import Operation, Scope, Use, up_to
-from ..mla_decode.lengths import flops, mean_keys
+from ..mla_decode.lengths import UNBOUNDED, flops, mean_keys
 
 BATCHES = (1, 8, 32)  # larger ones gain little from fusion, and get no row
 MOST_TOKENS = 256  # of a step in the usual grid
@@ -89,7 +89,7 @@ def traffic(shape: Shape) -> int:
 
 
 OPERATION = Operation(
-    signature=SIGNATURE,
+    signature=replace(SIGNATURE, dense_call=lambda **shape: Call._make(shape[name] for name in Call._fields)),
     keys_for=keys_for,
     further_keys=further_keys,
     flops=lambda shape: int(2 * shape["batch"] * shape["q_len"] * weight_count(shape) + flops(shape)),
@@ -98,5 +98,6 @@ OPERATION = Operation(
     grid=grid,
     family=describe,
     use=Use.LAYER,
+    any_length_from=UNBOUNDED,
     flaw=flaw,
 )

@@ -9,6 +9,7 @@ from ...runtime.layer.signature import FUSES, STEPS
 from ...runtime.ops._absorb import K_MAJOR, N_MAJOR
 from ...runtime.signature import Shape
 from ...workloads.models import Deployment, Model
+from ..typical_lengths import LENGTHS
 
 RUNS = (*OPERATIONS, *FUSED)  # every operation of a dense layer
 SWITCH, ABSORB_UP_TO = "switch", "absorb_up_to"  # the variant and the one knob of a row that is not a decode step
@@ -39,12 +40,13 @@ def step_shapes(shape: Shape) -> dict[str, Shape]:
     product = {"dtype": dtype, "x_dtype": dtype} if shape["weights"] == "fp8" else {"dtype": dtype}
     cache, tokens = {"dtype": dtype, "kv_dtype": shape["kv_dtype"]}, {"heads": shape["heads"], "tokens": batch * q_len}
     sequences = {"batch": batch, "kv_len": shape["kv_len"], "page_size": PAGE_SIZE}
+    timed = {LENGTHS: shape[LENGTHS]} if LENGTHS in shape else {}
     projections = {step: sizes[step] for step in ("qkv_a", "q_b", "o")}
     separate: dict[str, Shape] = {
         **{step: {"m": batch * q_len, "n": n, "k": k, **product} for step, (n, k) in projections.items()},
         "gen_pre": {**tokens, "k": shape["nope"], "n": MLA.latent, "layout": N_MAJOR, "dtype": dtype},
         "gen_post": {**tokens, "k": MLA.latent, "n": shape["value"], "layout": K_MAJOR, "dtype": dtype},
-        "decode": {"heads": shape["heads"], "q_len": q_len, **sequences, **cache},
+        "decode": {"heads": shape["heads"], "q_len": q_len, **sequences, **cache, **timed},
     }
     queries = {**tokens, "batch": batch, "k": sizes["q_b"][1], "nope": shape["nope"], "weights": shape["weights"]}
     fused = {"queries": {**queries, **cache}, "attend": {**tokens, "value": shape["value"], **sequences, **cache}}

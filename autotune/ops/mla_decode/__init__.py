@@ -88,4 +88,5 @@ OPERATION = Operation(
     family=lambda form: form["kv_dtype"] == "fp8",
     also_serves=also_serves,
     has_library=False,
+    any_length_from=UNBOUNDED,
 )

@@ -1,12 +1,15 @@
 """The sequence lengths that a shape is timed with."""
 
+import statistics
+
 from ...runtime.formats import MLA
 from ...runtime.signature import Shape
+from ..typical_lengths import LENGTHS, MIXED, typical_lengths
 
 UNBOUNDED = 131072  # engines pass a bound like this whatever the lengths are, so it says nothing about them
 TURNS = 3
 SHORT, MEDIUM, LONG, BESIDE_LONG = 2048, 8192, 32768, 512
-TIMED_US = 300
+TIMED_US, MOST_TYPICAL_US = 300, 500  # of one call. The second is 1.5 GB of keys.
 
 # Roughly an H100. They only size the inputs, so a shape is the same problem on every card.
 BYTES_PER_US, FLOPS_PER_US = 3e6, 6e8
@@ -19,21 +22,35 @@ def key_us(shape: Shape) -> float:
 
 
 def timed_lengths(shape: Shape, turn: int) -> list[int]:
-    """Every sequence is at a real bound. With no real bound, the turns are short, ragged, and one long among short."""
+    """Those that the shape names. Without any, every sequence is at a real bound, and no real bound means MIXED."""
     batch, bound = shape["batch"], shape["kv_len"]
-    if bound < UNBOUNDED:
+    if bound < UNBOUNDED and LENGTHS not in shape:
         return [bound] * batch
-    least = min(max(128, 2 * shape["q_len"]), bound)
+    least = max(128, 2 * shape["q_len"])
+    if typical := typical_lengths(shape.get(LENGTHS, MIXED)):
+        most_keys = shape.get("most_keys") or int(MOST_TYPICAL_US / key_us(shape))
+        mean = (typical[0], statistics.median(typical), typical[-1])[turn % TURNS]
+        lengths = _uneven(min(mean, most_keys // batch), batch)
+    else:
+        lengths = _mixed(shape, turn, min(least, bound))
+    return [min(max(length, least), bound) for length in lengths]
+
+
+def _uneven(mean: float, batch: int) -> list[int]:
+    """The first is the mean itself."""
+    return [int(mean * (0.25 + 1.5 * ((0.5 + 0.618 * i) % 1))) for i in range(batch)]
+
+
+def _mixed(shape: Shape, turn: int, least: int) -> list[int]:
+    """The turns are short, uneven, and one long among short."""
+    batch = shape["batch"]
     total = max(int(TIMED_US / key_us(shape)), least * batch)
     if turn % TURNS == 0:
-        lengths = [min(SHORT, total // batch // 4)] * batch
-    elif turn % TURNS == 1:
-        mean = min(MEDIUM, total // batch // 2)
-        lengths = [int(mean * (0.25 + 1.5 * ((0.5 + 0.618 * i) % 1))) for i in range(batch)]
-    else:
-        others = [max(least, min(BESIDE_LONG, total // batch // 2))] * (batch - 1)
-        lengths = [*others[: batch // 2], min(LONG * min(batch, 2), total - sum(others)), *others[batch // 2 :]]
-    return [max(length, least) for length in lengths]
+        return [min(SHORT, total // batch // 4)] * batch
+    if turn % TURNS == 1:
+        return _uneven(min(MEDIUM, total // batch // 2), batch)
+    others = [max(least, min(BESIDE_LONG, total // batch // 2))] * (batch - 1)
+    return [*others[: batch // 2], min(LONG * min(batch, 2), total - sum(others)), *others[batch // 2 :]]
 
 
 def _every_length(shape: Shape) -> list[int]:

@@ -4,14 +4,13 @@ import torch
 from torch import Tensor
 
 from ...runtime.formats import MLA
-from ...runtime.ops.mla_decode import OP
 from ...runtime.reference.decode import pieces
 from ...runtime.signature import Shape
 from ...runtime.tensors import DTYPES
 from ..attention_answer import answer
 from ..problem import Expected, Function, Tensors
-from .inputs import inputs, timing_inputs
-from .lengths import TURNS, mean_keys
+from .inputs import inputs, streamed_keys, timing_inputs
+from .lengths import TURNS
 
 __all__ = ["TURNS", "as_served", "expected", "inputs", "outputs", "streamed", "timing_inputs"]
 
@@ -31,10 +30,8 @@ def expected(inputs: Tensors) -> dict[str, Expected]:
 
 def streamed(inputs: Tensors) -> Tensor:
     """As many keys as the mean timed call reads, whichever turn these inputs are."""
-    batch, q_len, heads, _ = inputs["q"].shape
-    shape = dict(zip(OP.sizes, (heads, q_len, batch, inputs["max_seq_len"]), strict=True))
     keys: Tensor = inputs["kv_cache"].flatten(0, 1)
-    return keys[: mean_keys(shape)]
+    return keys[: streamed_keys(inputs)]
 
 
 def as_served(function: Function) -> Function:

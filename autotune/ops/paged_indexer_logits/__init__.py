@@ -13,6 +13,7 @@ from ..mla_decode.lengths import UNBOUNDED, mean_keys
 Q_LENS, BATCHES = (1, 2, 4), (1, 8, 64)
 BOUNDS = (32768, UNBOUNDED)
 OTHER_PAGE_SIZE, RAGGED_BATCH = 12, 12
+MOST_KEYS = 1 << 23  # of a call that is timed on a user's lengths: 1.1 GB
 
 
 def keys_for(deployment: Deployment) -> list[Shape]:
@@ -31,7 +32,7 @@ def grid(fixed: Shape, scope: Scope) -> list[Shape]:
 
 def as_decode(shape: Shape) -> Shape:
     """The shape of mla_decode whose lengths this one is timed with. A key costs far less here, so it has one head."""
-    return {**shape, "heads": 1}
+    return {**shape, "heads": 1, "most_keys": MOST_KEYS}
 
 
 def also_serves(shape: Shape) -> list[Shape]:
@@ -54,4 +55,5 @@ OPERATION = Operation(
     also_serves=also_serves,
     has_library=False,
     use=Use.SPARSE,
+    any_length_from=UNBOUNDED,
 )

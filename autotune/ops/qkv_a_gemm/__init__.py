@@ -41,5 +41,4 @@ OPERATION = Operation(
     flops=lambda shape: int(2 * shape["m"] * shape["n"] * shape["k"]),
     traffic=traffic,
     baseline="cuBLAS",
-    edge_step=8,
 )

@@ -1,14 +1,20 @@
 """The shapes of top-k."""
 
+from collections.abc import Sequence
+
 from ...runtime.ops.topk_indices import OP
 from ...runtime.signature import Shape
 from ...workloads.models import Deployment
 from ..definition import Operation, Scope, Use, up_to
 from ..qsa_scores import CONTEXTS
+from ..typical_lengths import LENGTHS, MIXED
+from .lengths import mean_scores
 
 TOKENS, QUICK_TOKENS = (1, 8, 32, 64, 256, 4096), (1, 64, 4096)
-LENGTHS, QUICK_LENGTHS = (8192, 32768, 131072, 1 << 20), (32768,)
-MAX_SCORES, MOST_TOKENS_OF_THE_LONGEST = 1 << 27, 8
+WIDTHS, QUICK_WIDTHS = (8192, 32768, 131072), (32768,)  # of the rows that are timed full
+MAX_SCORES = 1 << 29
+# A table may have full rows of this very width. These replace them, and at a lesser width would leave them wide calls.
+ANY_LENGTH: Shape = {"kv_len": 1 << 20, LENGTHS: MIXED}
 
 
 def keys_for(deployment: Deployment) -> list[Shape]:
@@ -20,26 +26,28 @@ def keys_for(deployment: Deployment) -> list[Shape]:
 
 
 def grid(fixed: Shape, scope: Scope) -> list[Shape]:
-    """A prefill has many tokens whatever the batch is, and they get the top row."""
+    """A prefill has many tokens whatever the batch is, and they get the top row. Qwen's rows are all full."""
     shapes: list[Shape] = []
     ratio = fixed.get("ratio")
     longest = scope.max_len and -(-scope.max_len // (ratio or 1))
     usual_tokens = up_to(QUICK_TOKENS if scope.quick else TOKENS, scope.most_tokens)
     for tokens in [fixed["tokens"]] if "tokens" in fixed else usual_tokens:
-        usual = QUICK_LENGTHS if scope.quick else LENGTHS if tokens <= MOST_TOKENS_OF_THE_LONGEST else LENGTHS[:-1]
+        usual: Sequence[int] = QUICK_WIDTHS if scope.quick else WIDTHS
         if ratio:
             usual = tuple(-(-context // ratio) for context in (CONTEXTS[-1:] if scope.quick else CONTEXTS))
-        lengths = [length for length in usual if tokens * length <= MAX_SCORES] or usual[:1]
-        shapes += [{"tokens": tokens, "kv_len": length} for length in up_to(lengths, longest)]
+        widths = [width for width in usual if tokens * width <= MAX_SCORES] or usual[:1]
+        for width in up_to(widths if ratio else [*widths, ANY_LENGTH["kv_len"]], longest):
+            shapes.append({"tokens": tokens, **({"kv_len": width} if width in widths else ANY_LENGTH)})
     return shapes
 
 
 OPERATION = Operation(
     signature=OP,
     keys_for=keys_for,
-    traffic=lambda shape: int(4 * shape["tokens"] * (shape["kv_len"] + shape["k"])),
+    traffic=lambda shape: int(4 * (mean_scores(shape) + shape["tokens"] * shape["k"])),
     baseline="portable",
     grid=grid,
     has_library=False,
     use=Use.SPARSE,
+    any_length_from=WIDTHS[-1] + 1,
 )

@@ -5,13 +5,18 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ...runtime.formats import PAGE_SIZE
 from ...runtime.reference.topk import topk
 from ...runtime.signature import Shape
+from ..mla_decode.lengths import TURNS
 from ..problem import Expected, Function, Tensors
+from ..typical_lengths import LENGTHS
+from .lengths import timed_ends
 
 INDEX_HEADS = 16
+MOST_GATED_SCORES = 1 << 27  # where the width is only a bound
 
 
 def _indexed(normal: Tensor) -> Tensor:
@@ -40,18 +45,28 @@ KINDS: dict[str, Callable[[Tensor], Tensor]] = {
     "all extremes": lambda normal: _with_extremes(normal, 1),
     "mostly NaN": lambda normal: normal.masked_fill(normal.abs() < 3, torch.nan),
 }
-TURNS = 3
 
 
 def timing_inputs(shape: Shape, device: str, turn: int) -> Tensors:
-    tokens, length = shape["tokens"], shape["kv_len"]
-    logits = list(KINDS.values())[turn % TURNS](torch.randn(tokens, length, device=device))
-    return {"logits": logits, "ends": torch.full((tokens,), length, dtype=torch.int32, device=device), "k": shape["k"]}
+    """Rows that are not full are paged, as the layer's are. Their junk lies over the next rows, to save memory."""
+    tokens, width, ends = shape["tokens"], shape["kv_len"], timed_ends(shape, turn)
+    kind = list(KINDS.values())[turn % TURNS]
+    arguments = {"ends": torch.tensor(ends, dtype=torch.int32, device=device), "k": shape["k"]}
+    if LENGTHS not in shape:
+        return {"logits": kind(torch.randn(tokens, width, device=device)), **arguments}
+    pages = -(-max(ends) // PAGE_SIZE)
+    scores = kind(torch.randn(tokens, pages * PAGE_SIZE, device=device))
+    logits = pad(scores.flatten(), (0, width)).as_strided((tokens, width), scores.stride())
+    table = torch.randperm(tokens * pages, dtype=torch.int32, device=device).view(tokens, pages)
+    ids = torch.arange(tokens, dtype=torch.int32, device=device)  # a peer takes none
+    return {"logits": logits, **arguments, "block_table": table, "seq_ids": ids}
 
 
 def inputs(shape: Shape, device: str) -> Tensors:
     """The rows take turns at the kinds. Junk outside a row's range would win, and the first row is long."""
     tokens, length, k = shape["tokens"], shape["kv_len"], shape["k"]
+    if LENGTHS in shape:
+        length = min(length, -(-MOST_GATED_SCORES // tokens))
     logits, kinds = torch.randn(tokens, length, device=device), random.sample(list(KINDS.values()), len(KINDS))
     for first, kind in enumerate(kinds[:tokens]):
         logits[first :: len(kinds)] = kind(logits[first :: len(kinds)])
@@ -86,7 +101,7 @@ def expected(inputs: Tensors) -> dict[str, Expected]:
 
 def streamed(inputs: Tensors) -> Tensor:
     logits: Tensor = inputs["logits"]
-    return logits
+    return logits.as_strided([int(inputs["ends"].sum())], [1])
 
 
 def as_served(function: Function) -> Function:

@@ -1,0 +1,26 @@
+"""How many scores of each row a shape of top-k is timed with."""
+
+from ...runtime.signature import Shape
+from ..mla_decode.lengths import TURNS, timed_lengths
+from ..paged_indexer_logits import BATCHES, as_decode
+from ..typical_lengths import LENGTHS
+
+MOST_SCORES = 1 << 28  # if every row were as long as the longest
+
+
+def timed_ends(shape: Shape, turn: int) -> list[int]:
+    """Rows are full, unless the shape names lengths. Then they have those of the paged logits, which feed them.
+
+    More tokens than the largest batch of those share its sequences.
+    """
+    tokens, width = shape["tokens"], shape["kv_len"]
+    if LENGTHS not in shape:
+        return [width] * tokens
+    sequences = {"batch": min(tokens, BATCHES[-1]), "q_len": 1, "kv_len": min(width, -(-MOST_SCORES // tokens))}
+    lengths = timed_lengths(as_decode({**shape, **sequences}), turn)
+    return [lengths[token * len(lengths) // tokens] for token in range(tokens)]
+
+
+def mean_scores(shape: Shape) -> int:
+    """Of the mean timed call."""
+    return sum(sum(timed_ends(shape, turn)) for turn in range(TURNS)) // TURNS
