@@ -125,7 +125,7 @@ def _pointer(address, dtype):
     dtype = torch.uint8 if dtype == "fp8" else DTYPES[dtype]
     if not address:
         return torch.empty(0, dtype=dtype)
-    return torch.frombuffer((ctypes.c_char * dtype.itemsize).from_address(address), dtype=dtype)
+    return torch.frombuffer((ctypes.c_char * 8).from_address(address), dtype=dtype)[:1]
 
 
 class Portable(Dispatcher):

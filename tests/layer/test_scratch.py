@@ -24,6 +24,7 @@ def steps(count):
     draw = random.Random(0)
     yield [32] * 256, dict(max_seq_len=4096, decode_seqlen_q=0, max_prefill_total=256 * 4096)  # one cached prefix
     yield [1] * 224 + [249] * 32, dict(max_seq_len=131072, max_prefill_total=32 * 2048, max_prefill_len=2048)
+    yield [1] * 128 + [8064], dict(max_seq_len=131072, max_prefill_total=131072)  # two whole chunks
     for _ in range(count):
         decodes = [draw.choice([1, 4])] * draw.choice([0, 1, 30, 190])
         room, pieces = LIMITS["tokens"] - sum(decodes), draw.choice([0, 1, 1, 3, 64] if decodes else [1, 3, 64])
@@ -40,8 +41,11 @@ def steps(count):
 
 @pytest.mark.parametrize(
     ("model", "heads", "is_fp8"),
-    [("deepseek-v3", 16, False), ("deepseek-v3", 128, True), ("glm-4.7-flash", 20, False), ("glm-5", 8, True)],
-)
+    [
+        ("deepseek-v3", 16, False), ("deepseek-v3", 16, True), ("deepseek-v3", 128, True), ("glm-4.7-flash", 20, False),
+        ("glm-5", 8, True),
+    ],
+)  # fmt: skip
 def test_no_step_takes_more_and_the_largest_takes_most_of_it(kernels, dispatchers, model, heads, is_fp8):
     config, card = config_of(model, num_attention_heads=heads, hidden_size=256), Unbacked()
     weights = checkpoint(config, torch.bfloat16)
@@ -66,3 +70,10 @@ def test_a_limit_of_zero_is_refused(kernels):
     layer = kernels.MLALayer.from_state_dict(config := config_of("deepseek-v3"), checkpoint(config))
     with pytest.raises(ValueError, match="batch must be at least 1"):
         layer.scratch_bytes(tokens=8, batch=0, max_seq_len=8)
+
+
+def test_a_step_with_short_decodes_fits_though_others_may_have_long_ones(kernels):
+    config = config_of("deepseek-v3.2", num_attention_heads=16)
+    layer, limits = kernels.MLALayer.from_state_dict(config, checkpoint(config)), dict(tokens=2048, batch=256)
+    sizes = [layer.scratch_bytes(**limits, max_seq_len=4096, decode_seqlen_q=longest) for longest in (1, 9)]
+    assert sizes[1] == pytest.approx(sizes[0], rel=0.02)

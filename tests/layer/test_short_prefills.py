@@ -131,6 +131,11 @@ def interpreted(folder):
     layer, reference = (kind.from_state_dict(CONFIG, weights) for kind in (MLALayer, Reference))
     server, follower = primed(reference), shared_layer(MLALayer.from_state_dict, CONFIG, weights)
     agrees_with_the_lists(layer, copy.deepcopy(server), follower=follower)
+    alone = primed(reference, contexts=(0,), counts=(130,))
+    assert (
+        error(copy.deepcopy(alone).serve(layer, [(130,)], max_seq_len=130), alone.serve(reference, [(130,)]))
+        < FP16_ERROR
+    )
     a_longer_prefill_voids_the_call(Trial(own, "cpu", FP16), layer, server)
 
 

@@ -10,10 +10,14 @@ from ..formats import INDEX, MLA, MLA_SCALED
 from ..ops.decode_groups import absorbed_bytes
 from ..scalars import checked_size, require_between
 from ..symbols import cdiv
+from ..views import padded
 from .config import Sparse
 from .kernels import Kernels
 from .schedule import CHUNK_BYTES, FEW_TOKENS, KEYS_PER_UNLISTED, Options, Shape
 from .weights import Weights
+
+# A sparse call may take one part in this many more, as a program keeps the layout that suited its first call.
+SPARSE_SLACK = 5
 
 
 class Limits(NamedTuple):
@@ -47,7 +51,8 @@ def largest_scratch(
         tensors = hidden, kv_cache, *tables, None, index_cache, selection, None, None
         return kernels.scratch_bytes(shape, role, weights, tensors, options)
 
-    return max(scratch(*call) for call in _largest_calls(shape, role, limits))
+    largest = max(scratch(*call) for call in _largest_calls(shape, role, limits))
+    return int(padded(largest + largest // SPARSE_SLACK * bool(role)))
 
 
 def _largest_calls(shape: Shape, role: Sparse | None, limits: Limits) -> Iterator[tuple[int, Options]]:
@@ -56,10 +61,12 @@ def _largest_calls(shape: Shape, role: Sparse | None, limits: Limits) -> Iterato
     if role:
         yield from ((sequences, Options(tokens, length)) for sequences in {1, batch})
         room = min(shape.chunk_size, KEYS_PER_UNLISTED * tokens)
-        short = Options(tokens, length, decode_seqlen_q=limits.decode_seqlen_q, max_prefill_len=role.topk)
+        short = Options(
+            tokens, length, decode_seqlen_q=min(limits.decode_seqlen_q, FEW_TOKENS), max_prefill_len=role.topk
+        )
         yield batch, short._replace(max_prefill_total=room)
         return
-    total = max(shape.chunk_size, tokens) + 1  # the least that takes several passes. More take no more memory.
+    total = 2 * max(shape.chunk_size, tokens) + 1  # so a whole chunk follows another. More take no more memory.
     yield batch, Options(tokens, length, total, decode_seqlen_q=limits.decode_seqlen_q)
     yield batch, Options(tokens, length, decode_seqlen_q=limits.decode_seqlen_q, max_prefill_total=total)
     padding = min(CHUNK_BYTES // absorbed_bytes(shape.heads), max(tokens, batch * FEW_TOKENS))

@@ -109,6 +109,8 @@ class Impl(MLAAttentionImpl):
 
 
 class SparseImpl(Impl):
+    """It leaves `supports_dense_mha_prefill` on, or vLLM would warn that short prefills are slow."""
+
     is_sparse = True
 
 
