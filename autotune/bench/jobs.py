@@ -36,7 +36,7 @@ def tabled_shapes(listing: Listing, gpu: Gpu, deployed: Sequence[Shape], setting
         key, heads = op.key(fixed), fixed.get("heads", 0)
         tabled = (one for layer in layers for one in table_for(*layer, op.signature, key, gpu, heads))
         refitted = ((_refitted(op, listing.result(one).shape, fixed), one) for one in tabled)
-        serving = ((new, one) for new, one in refitted if not one.row.edge or listing.choose(new, gpu).found == one)
+        serving = ((new, one) for new, one in refitted if not one.row.within or listing.choose(new, gpu).found == one)
         return op.distinct([new for new, one in serving if op.sizes(new) == one.row.up_to])
 
     if deployed:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ..ops import operation
 from ..ops.mla_decode.lengths import UNBOUNDED
+from ..ops.typical_lengths import LENGTHS
 from ..runtime.signature import Shape
 from ..workloads.aiconfigurator import DEFAULT_MODEL
 from ..workloads.layer import LAYER
@@ -73,6 +74,7 @@ def _sequences(shape: Shape) -> Cells:
 def _decode(op: str, shape: Shape) -> Cells:
     _require(shape["q_len"] == 1, "their generation rows have one new token a sequence")
     _require(shape["kv_len"] < UNBOUNDED, f"from kv_len={UNBOUNDED} on, the timed lengths are mixed")
+    _require(LENGTHS not in shape, "their generation rows have sequences of one length")
     return {"op_name": "mla_generation", **_sequences(shape)}
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ..ops import Operation
 from ..runtime.signature import Shape, describe
 from ..tables.format import Result, Table, as_json
+from ..tables.searched import owner_of_each
 from .static import FAILURES, Finding
 
 
@@ -25,10 +26,9 @@ class Verdict(NamedTuple):
 
     @property
     def searched_shape(self) -> Shape:
-        """What to tune, to decide this row again. An edge is measured along with the searched row above it."""
-        op, shape = self.op, self.stored.shape
-        searched = (row.shape for row in self.table.rows if not row.edge and op.key(row.shape) == op.key(shape))
-        return next((other for other in searched if op.order(other) >= op.order(shape)), shape)
+        """What to tune, to decide this row again. An edge is measured along with its searched row."""
+        rows = self.table.rows
+        return owner_of_each(self.op, rows)[rows.index(self.stored)].shape if self.stored.edge else self.stored.shape
 
     def as_json(self) -> dict[str, Any]:
         finding = self.finding

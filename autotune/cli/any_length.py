@@ -4,15 +4,15 @@ import re
 
 from ..ops import Operation
 from ..ops.mla_decode.lengths import UNBOUNDED
-
-MIXED_LENGTHS = ("mla_decode", "paged_indexer_logits", "layer_step")  # the operations that time such rows
+from ..ops.typical_lengths import LENGTHS
+from ..runtime.signature import Shape
 
 # A row's shape stands alone, or follows these words. A call's own length, as in "q_len=1,kv_len=9 rounds up", does not.
-_ROW_LENGTH = re.compile(r"((?:^(?=\S+$)|^at |the row )\S*\bkv_len=)(\d+)")
+_ROW_LENGTH = r"((?:^(?=\S+$)|^at |the row )\S*\bkv_len=){}\b"
 
 
-def with_any_length(op: Operation, text: str) -> str:
-    """`text` is a row's shape, or a step of an explanation."""
-    if op.name not in MIXED_LENGTHS:
+def with_any_length(op: Operation, row: Shape | None, text: str) -> str:
+    """`text` is that row's shape, or a step of an explanation. A row of top-k with no `lengths` was timed full."""
+    if not (row and op.takes_any_length(row) and (LENGTHS in row or op.any_length_from == UNBOUNDED)):
         return text
-    return _ROW_LENGTH.sub(lambda found: f"{found[1]}any length" if int(found[2]) >= UNBOUNDED else found[0], text)
+    return re.sub(_ROW_LENGTH.format(row["kv_len"]), r"\1any length", text)

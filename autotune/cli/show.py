@@ -95,7 +95,8 @@ def show(
         return print_json(answers)
     for answer in answers:
         tell(f"{answer['op']} at {describe(answer['shape'])} on {answer['gpu']}: {answer['kernel']}")
-        tell(*(f"  {with_any_length(operation(answer['op']), step)}" for step in answer["why"]))
+        row = answer["row"] and answer["row"]["shape"]
+        tell(*(f"  {with_any_length(operation(answer['op']), row, step)}" for step in answer["why"]))
         if source:
             tell(f"\n{answer['source'] or NO_SOURCE}")
     return None
@@ -110,7 +111,7 @@ def _print_table(overlay: Overlay, op: Operation, card: Merged) -> None:
     tell(f"{slug}/{table.op}: {table.gpu.name}, serial microseconds on a cold cache")
     lines = [
         [
-            with_any_length(op, describe(row.shape)), *map(float, (row.time_us, row.baseline_us)),
+            with_any_length(op, row.shape, describe(row.shape)), *map(float, (row.time_us, row.baseline_us)),
             row.baseline_us / row.time_us, float(row.floor_us), f"{row.winner}{' (edge)' if row.edge else ''}",
             _origin(overlay, row in own),
         ]

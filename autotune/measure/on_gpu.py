@@ -22,7 +22,7 @@ from .pinned import pinned
 from .reports import Failure, Host, Probe, Race, Timing
 
 TRIAL_CALLS, TRIAL_TURNS = 40, 5
-LAG_CALLS, LAG_TURNS = 20, 3
+HEAT_CALLS, HEAT_TURNS = 20, 3
 RACE_CALLS, RACE_TURNS = 200, 9
 LONG_TRIAL_TURNS, LONG_RACE_TURNS = 1, 5  # where a trial's replay, or a race's one rotation, is over the limit
 REPLAY_LIMIT_US = 2000  # a replay of slow calls has fewer of them
@@ -135,13 +135,13 @@ def trial(op: str, shape: Shape, kernel: Path, best_us: float) -> float | Failur
     return statistics.median(timer.interleave([replay], times, here.rest_us)[0])
 
 
-def lag(op: str, shape: Shape, kernel: Path) -> float | Failure:
-    if isinstance(verdict := verify(op, [Probe(kernel, shape)]), Failure):
-        return verdict
-    here = stage(op, shape)
-    replays = [here.replay(function, LAG_CALLS) for function in (_served(op, kernel), problem(op).baseline)]
-    ours, baseline = map(statistics.median, timer.interleave(replays, LAG_TURNS, here.rest_us))
-    return ours / baseline - 1
+def heat(op: str, shape: Shape, kernels: Sequence[Path]) -> list[float | Failure]:
+    """The gate, and a short race of those that pass."""
+    verdicts, here = {kernel: verify(op, [Probe(kernel, shape)]) for kernel in kernels}, stage(op, shape)
+    passed = [kernel for kernel in kernels if not isinstance(verdicts[kernel], Failure)]
+    replays = [here.replay(_served(op, kernel), HEAT_CALLS) for kernel in passed]
+    verdicts |= zip(passed, map(statistics.median, timer.interleave(replays, HEAT_TURNS, here.rest_us)), strict=True)
+    return [verdicts[kernel] for kernel in kernels]
 
 
 def race(op: str, shape: Shape, kernels: Sequence[Path], reader: Path, baseline: Path | None = None) -> Race:

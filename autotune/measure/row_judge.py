@@ -26,7 +26,7 @@ class RowJudge:
         if op.use is Use.LAYER:
             yield from self._layer.measurements(row)
             return
-        lowest = lowest_served(op, row.shape, (other.shape for other in table.rows))
+        lowest = lowest_served(op, row.shape, (other.shape for other in table.rows if not other.edge))
         error = self._worker.verify(op.name, served_probes(op, kernels, row.shape, lowest, self._worker.host.gpu))
         while not isinstance(error, Failure):
             race = self._worker.race(op.name, row.shape, [kernels[0].folder])

@@ -111,10 +111,14 @@ class Worker:
         )
         return answer
 
-    def lag(self, op: str, shape: Shape, kernel: Path) -> float | Failure:
-        """Passes a kernel through the gate, and gives a quick figure for the share by which the baseline is faster."""
-        answer: float | Failure = self.ask(op, shape, 2, self._module, "lag", op, shape, kernel)
-        return answer
+    def heat(self, op: str, shape: Shape, kernels: Sequence[Path]) -> list[float | Failure]:
+        """Passes kernels through the gate, and gives a quick time for each. One that crashes fails alone."""
+        answer: list[float | Failure] | Failure = self.ask(
+            op, shape, len(kernels), self._module, "heat", op, shape, kernels
+        )
+        if not isinstance(answer, Failure):
+            return answer
+        return [answer] if len(kernels) == 1 else [self.heat(op, shape, [kernel])[0] for kernel in kernels]
 
     def race(self, op: str, shape: Shape, kernels: Sequence[Path]) -> Race | Failure:
         """Times kernels, the baseline and the floor, interleaved."""

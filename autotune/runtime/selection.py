@@ -32,7 +32,7 @@ class Gpu(NamedTuple):
 class Row(NamedTuple):
     up_to: Mapping[str, int]  # one limit for each axis, or in a series for any numbers of the call
     kernel: str
-    edge: bool = False  # not searched: it divides the sizes between the two searched rows around it
+    within: Mapping[str, int] | None = None  # in an edge: the limits of the searched row whose calls it takes some of
 
 
 class Group(NamedTuple):
@@ -84,9 +84,28 @@ def _distances(row: Row, sizes: Shape, axes: Iterable[str]) -> list[tuple[bool, 
     return [distance(row.up_to[axis], sizes[axis]) for axis in axes]
 
 
+def takes(edge: Row, searched: Row, sizes: Shape) -> bool:
+    """Whether that edge may have a call that rounds up to `searched`.
+
+    Where both have one limit, it may have any size, clamped ones too. Past that limit, it has only sizes past it.
+    """
+    limits = ((sizes[axis], edge.up_to[axis], top) for axis, top in searched.up_to.items())
+    return edge.within == searched.up_to and all(
+        own == top or (size <= own and (size > top) == (own > top)) for size, own, top in limits
+    )
+
+
 def round_up(rows: Sequence[Row], sizes: Shape, axes: Sequence[str]) -> Row:
-    """On each axis in turn, keeps the rows with the least limit that holds the size, or else those with the top one."""
-    return min(rows, key=lambda row: _distances(row, sizes, axes))
+    """On each axis in turn, keeps the searched rows with the least limit that holds the size, or else the top one.
+
+    Of the edges of the row that is left, the nearest that may have the call then takes it.
+    """
+
+    def distances(row: Row) -> list[tuple[bool, int]]:
+        return _distances(row, sizes, axes)
+
+    searched = min((row for row in rows if not row.within), key=distances)
+    return min((row for row in rows if row.within and takes(row, searched, sizes)), key=distances, default=searched)
 
 
 def cards_like(cards: Iterable[Gpu], gpu: Gpu) -> list[Gpu]:
@@ -117,7 +136,7 @@ def table_for(tables: Tables, is_own: bool, signature: Signature, key: Shape, gp
 
 def _gap(found: Found) -> tuple[int, int]:
     """On a lone axis: the sizes of the searched rows below a row, and at or above it."""
-    [size], searched = found.row.up_to.values(), [max(row.up_to.values()) for row in found.group.rows if not row.edge]
+    [size], searched = found.row.up_to.values(), [max(row.up_to.values()) for row in found.group.rows if not row.within]
     below, above = [at for at in searched if at < size], [at for at in searched if at >= size]
     return max(below, default=0), min(above, default=size)
 
@@ -126,15 +145,14 @@ def _is_as_near(own: Found, base: Found, key: Shape, sizes: Shape) -> bool:
     """Whether `own` was measured at least as near to the call as `base`, in each entry of the key and on each axis."""
     if any(value not in (key[name], base.group.tuned_key[name]) for name, value in own.group.tuned_key.items()):
         return False
-    if len(sizes) == 1 and (own.row.edge or base.row.edge):
+    if len(sizes) == 1 and (own.row.within or base.row.within):
         # An edge only says which of its two searched neighbours is the faster, so it counts as the upper one.
         [size], [limit], [base_limit] = sizes.values(), own.row.up_to.values(), base.row.up_to.values()
         (low, high), (base_low, base_high) = _gap(own), _gap(base)
         is_finer = base_low <= low and high <= base_high
         return size <= limit and (is_finer or distance(high, size) <= distance(base_limit, size))
-    return all(
-        distance(own.row.up_to[axis], size) <= distance(base.row.up_to[axis], size) for axis, size in sizes.items()
-    )
+    ours, theirs = (found.row.within or found.row.up_to for found in (own, base))
+    return all(distance(ours[axis], size) <= distance(theirs[axis], size) for axis, size in sizes.items())
 
 
 def _parts(signature: Signature, call: Any) -> tuple[Shape, Shape, int]:
@@ -150,8 +168,14 @@ def rows_serving(catalog: Catalog, signature: Signature, call: Any, gpu: Gpu) ->
     """
     key, sizes, heads = _parts(signature, call)
 
-    def nearest(rows: Iterable[Found]) -> list[Found]:
-        return sorted(rows, key=lambda one: (one.card != gpu, _distances(one.row, sizes, sizes)))[:1]
+    def nearest(rows: Sequence[Found]) -> list[Found]:
+        searched = (one for one in rows if not one.row.within)
+        if not (
+            best := min(searched, key=lambda one: (one.card != gpu, _distances(one.row, sizes, sizes)), default=None)
+        ):
+            return []
+        group = [one.row for one in rows if one.group is best.group]
+        return [best._replace(row=round_up(group, sizes, signature.axes))]
 
     lent = {card: groups for card, groups in catalog.own.items() if card != gpu}
     layers = (catalog.tables, False), (lent, True), (catalog.own, True)
@@ -160,7 +184,12 @@ def rows_serving(catalog: Catalog, signature: Signature, call: Any, gpu: Gpu) ->
         return bases[:1]
     cards = {gpu} - {base.card} if base.is_own else {gpu, base.card}
     over = (own for card in cards for own in _rows_on(catalog.own, True, signature, key, card))
-    return [*nearest(own for own in over if own.row.kernel != GONE and _is_as_near(own, base, key, sizes)), base]
+    return [*nearest([own for own in over if own.row.kernel != GONE and _is_as_near(own, base, key, sizes)]), base]
+
+
+def _owner(found: Found) -> list[Found]:
+    """An edge's searched row, which serves the calls that its kernel cannot."""
+    return [found._replace(row=row) for row in found.group.rows if row.up_to == found.row.within]
 
 
 def arch_advice(gpu: Gpu, fix: str) -> str:
@@ -186,7 +215,7 @@ def select(
     elif not rows:
         steps.append(f"{gpu.name} has no row for {describe(key)}")
         warning = f"{subject} is not tuned for {gpu.name}, and runs a fallback. {fix}"
-    for found in rows:
+    for found in (one for nearest in rows for one in (nearest, *_owner(nearest))):
         row, group, card, _ = found
         verb = "rounds up to" if all(sizes[axis] <= row.up_to[axis] for axis in sizes) else "is clamped to"
         steps += [f"{describe(key)} borrows the rows of {describe(group.key)}"] if group.key != key else []

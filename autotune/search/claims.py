@@ -59,7 +59,7 @@ class Team:
         return Study(space, name)
 
     def decision(self, study: str, question: str) -> list[Result]:
-        """The rows that a host has announced, if any has: a searched row, or those of the gap below it."""
+        """The rows that a host has announced, if any has: a searched row, or that with its edges."""
         return []
 
     def announce(self, study: str, question: str, rows: list[Result]) -> None:

@@ -1,130 +1,117 @@
-"""Keeps a table's edge rows true to the searched rows around them."""
+"""Keeps a table's edges true to its searched rows."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from random import Random
 
 from ..errors import UserError
 from ..files import digest
 from ..measure.reports import TooLarge
 from ..ops import Operation
+from ..ops.mla_decode.lengths import UNBOUNDED
+from ..ops.typical_lengths import LENGTHS
 from ..runtime.signature import Shape, describe
-from ..spaces.space import Candidate
 from ..tables.format import Result
 from ..tables.rows import lowest_served
+from ..tables.searched import owner_of_each, owners, searched_rows
 from ..tables.store import Results
+from ..workloads.calls import drawn_call, to_a_tile
 from .claims import Team
-from .edge_duels import divide_gap, with_lows
+from .edge_heats import Field, Range
 from .playoff import Judge
-from .study import Study, study_name
-from .trials import check_time
+from .study import study_name
 
-NARROW_LOSS = 1.15  # to the vendor
-
-
-def _searched(op: Operation, rows: list[Result], key: Shape) -> list[Result]:
-    return sorted(
-        (row for row in rows if op.key(row.shape) == key and not row.edge), key=lambda row: op.order(row.shape)
-    )
+DRAWS = 2000  # from which a row's calls are picked. That is nearly every size of a lone axis.
 
 
 def with_searched_row(op: Operation, rows: list[Result], new: Result, redo: bool) -> list[Result]:
-    """Adds or replaces a searched row, keeping the old one's unknown keys. The edges on both sides no longer hold.
+    """Adds or replaces a searched row, keeping the old one's unknown keys. The edges in its range no longer hold.
 
     Without `redo`, they do where the same search found the same winner, as after the cache was deleted.
     """
-    key, here = op.key(new.shape), op.order(new.shape)
-    old = next((row for row in rows if op.order(row.shape) == here), None)
+    old = next((row for row in rows if op.order(row.shape) == op.order(new.shape)), None)
     rows = [row for row in rows if row is not old]
     new = replace(new, edges_measured=False, extra=old.extra if old else {})
     if old and not redo and (old.study, old.fingerprint) == (new.study, new.fingerprint):
         return [*rows, replace(new, edges_measured=old.edges_measured)]
-    if not op.edge_step:
-        return [*rows, new]
-    searched = _searched(op, rows, key)
-    below = next((row for row in reversed(searched) if op.order(row.shape) < here), None)
-    above = next((row for row in searched if op.order(row.shape) > here), None)
-
-    def is_outdated(row: Result) -> bool:
-        after = below is None or op.order(row.shape) > op.order(below.shape)
-        before = above is None or op.order(row.shape) < op.order(above.shape)
-        return op.key(row.shape) == key and after and before
-
-    return [new, *(replace(row, edges_measured=False) if row is above else row for row in rows if not is_outdated(row))]
+    return _without_edges(op, [*rows, new], new)
 
 
-def measure_edges(judge: Judge, team: Team, results: Results, key: Shape, deadline: float, up_to: Shape | None) -> bool:
-    """Measures below each searched row of `key` that is still waiting for it, as far as the row at `up_to`.
-
-    False if another worker is at one of them, or has changed one meanwhile.
-    """
-    op, host = judge.space.op, judge.worker.host
-
-    def waiting() -> dict[str, tuple[Result | None, Result]]:
-        searched = _searched(op, results.table(op, host.gpu).rows, key)
-        searched = [row for row in searched if up_to is None or op.order(row.shape) <= op.order(up_to)]
-        gaps = (gap for gap in zip([None, *searched], searched, strict=False) if not gap[1].edges_measured)
-        return {study_name(judge.space, upper.shape, *host): (lower, upper) for lower, upper in gaps}
-
-    is_done = True
-    for study in waiting():
-        with team.claim(f"edges of {study}") as is_ours:
-            is_done &= is_ours
-            if is_ours and (gap := waiting().get(study)):
-                try:
-                    is_done &= _measure_gap(judge, team, results, study, *gap, deadline)
-                except TooLarge as error:
-                    judge.say(f"  the edges below {describe(gap[1].shape)} are not measured: {error}")
-    return is_done
+def _without_edges(op: Operation, rows: list[Result], owner: Result) -> list[Result]:
+    return [row for row, own in zip(rows, owner_of_each(op, rows), strict=True) if not (row.edge and own == owner)]
 
 
-def _runner_up(judge: Judge, row: Result, name: str) -> Candidate | None:
-    """The best generated kernel of a row that the vendor won, if it was close. The vendor is often slower below."""
-    if row.backend != "vendor":
-        return None
-    study = Study(judge.space, name)
-    return study.ranking()[0] if study.best_us() <= NARROW_LOSS * row.time_us else None
+@dataclass(frozen=True)
+class EdgeFinder:
+    judge: Judge
+    team: Team
+    results: Results
+    seed: int
+    heats: int  # for a range that has no cliff
+    regrets: list[float]  # gets those that are left
+    _ranges: dict[str, list[tuple[Shape, Shape]]] = field(default_factory=dict)  # drawn calls, each after its row
 
+    def settle(self, shape: Shape, contenders: Field) -> bool:
+        """For the searched row at `shape`. False if another worker is at it, or has changed it meanwhile."""
+        study = study_name(self.judge.space, shape, *self.judge.worker.host)
+        with self.team.claim(f"edges of {study}") as is_ours:
+            try:
+                return is_ours and self._measure(shape, study, contenders)
+            except TooLarge as error:
+                self.judge.say(f"  the edges of {describe(shape)} are not measured: {error}")
+                return True
 
-def _announced_gap(judge: Judge, announced: list[Result], lowest: Shape, upper: Result) -> list[Result]:
-    """Another host's rows, if each is right here too."""
-    space, gap = judge.space, [row if row.edge else replace(row, extra=upper.extra) for row in announced]
-    ranges = with_lows(gap, lowest, space.op.signature.axes[0]) if gap else []
-    is_right = all(judge.is_right(space.candidate(row.variant, row.config), row.shape, low) for row, low in ranges)
-    return gap if is_right else []
+    def _measure(self, shape: Shape, study: str, contenders: Field) -> bool:
+        space, op, host = self.judge.space, self.judge.space.op, self.judge.worker.host
+        searched = searched_rows(op.key(shape), self.results.table(op, host.gpu).rows)
+        row = next((one for one in searched if op.order(one.shape) == op.order(shape)), None)
+        if not row or row.edges_measured or not space.searchable(row.variant, row.config):
+            return True
+        lowest = lowest_served(op, row.shape, (one.shape for one in searched))
+        question = f"edges {digest(row.study, describe(lowest), *map(str, (row.time_us, row.winner, self.heats)))}"
+        if not (found := self._if_right(self.team.decision(study, question), row, lowest)):
+            calls = self._calls(row, searched)
+            found, regrets = Range(self.judge, row, lowest, contenders).divide(calls, self.heats)
+            self.team.announce(study, question, found)
+            self.regrets.extend(regrets)
+        is_current = True
 
+        def put(rows: list[Result]) -> list[Result]:
+            nonlocal is_current
+            now = searched_rows(op.key(shape), rows)
+            is_current = row in now and [one.shape for one in now] == [one.shape for one in searched]
+            return [one for one in _without_edges(op, rows, row) if one != row] + found if is_current else rows
 
-def _measure_gap(
-    judge: Judge, team: Team, results: Results, study: str, lower: Result | None, upper: Result, deadline: float
-) -> bool:
-    """False if it has to be measured again."""
-    space, op = judge.space, judge.space.op
-    lowest = lowest_served(op, upper.shape, [lower.shape] if lower else [])
-    own, *below = (space.searchable(row.variant, row.config) for row in (upper, lower) if row)
-    if own is None or op.edge_step is None:
-        return True
-    check_time(deadline)
-    question = f"edges {digest(upper.study, describe(lowest), *map(str, (upper.time_us, own, *below)))}"
-    if not (gap := _announced_gap(judge, team.decision(study, question), lowest, upper)):
-        runner_up = _runner_up(judge, upper, study)
-        contenders = list(dict.fromkeys([own, *space.vendors(), *filter(None, [*below, runner_up])]))
-        gap = divide_gap(judge, lowest, upper, contenders, runner_up or own, op.edge_step)
-        team.announce(study, question, gap)
-    for edge in gap[:-1]:
-        judge.say(f"  edge: {space.candidate(edge.variant, edge.config)} serves up to {describe(edge.shape)}")
-    is_current = True
+        self.results.update(op, *host, put)
+        if is_current and not found:
+            raise UserError(
+                f"no candidate for {op.name} is right from {describe(lowest)} to {describe(row.shape)}, for the "
+                "reasons above. Correct the template, or leave out --space to search any built-in variants."
+            )
+        for edge in found[:-1] if is_current else ():
+            self.judge.say(f"  edge: {edge.winner} serves {op.name} up to {describe(edge.shape)}")
+        return is_current
 
-    def put(rows: list[Result]) -> list[Result]:
-        nonlocal is_current
-        searched = (row.shape for row in rows if not row.edge)
-        is_current = upper in rows and lowest_served(op, upper.shape, searched) == lowest
-        if not is_current:  # another process has been here since
-            return rows
-        kept = [row for row in rows if row != upper]
-        return kept + [new for new in gap if all(new.shape != row.shape for row in kept)]
+    def _calls(self, row: Result, searched: Sequence[Result]) -> list[Shape]:
+        """Each is the usual shape for its place on the axes, as dispatch sees nothing else of it."""
+        op, draw = self.judge.space.op, Random(self.seed)
+        bound = max(UNBOUNDED, int(row.shape.get("kv_len", 0)))
+        drawn = (drawn_call(op, row.shape, draw, bound, to_a_tile) for _ in range(DRAWS))
+        # Most rows of one model get the same draws.
+        shapes = next(drawn), {"bound": bound, LENGTHS: row.shape.get(LENGTHS)}, *(one.shape for one in searched)
+        if (name := digest(*map(describe, shapes))) not in self._ranges:
+            calls = op.distinct([op.at_axes(call, op.sizes(call)) for call in drawn])
+            self._ranges[name] = [
+                (own.shape, call) for own, call in zip(owners(op, calls, searched), calls, strict=True)
+            ]
+        first, *others = op.signature.axes  # of several, the first has no top row that is meant for larger calls
+        own = (call for owner, call in self._ranges[name] if owner == row.shape)
+        return [call for call in own if not others or op.sizes(call)[first] <= op.sizes(row.shape)[first]]
 
-    results.update(op, *judge.worker.host, put)
-    if is_current and not gap:
-        raise UserError(
-            f"no candidate for {op.name} is right from {describe(lowest)} to {describe(upper.shape)}, for the reasons "
-            "above. Correct the template, or leave out --space to search any built-in variants."
+    def _if_right(self, announced: list[Result], row: Result, lowest: Shape) -> list[Result]:
+        """Another host's rows, if each is right here too."""
+        space, found = self.judge.space, [one if one.edge else replace(one, extra=row.extra) for one in announced]
+        is_right = all(
+            self.judge.is_right(space.candidate(one.variant, one.config), one.shape, lowest) for one in found
         )
-    return is_current
+        return found if is_right else []

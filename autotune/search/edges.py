@@ -1,66 +1,69 @@
-"""Measures which kernel serves the sizes between two searched rows.
+"""Which calls of a searched row to time, and which of them need an edge. Nothing here measures."""
 
-Rounding up would give them all to the upper row's kernel. Where the lower row's or the vendor's is faster, the last
-size at which it is becomes a row of its own, so dispatch needs no rule but rounding up.
-"""
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-import bisect
-import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from ..runtime.selection import Row, takes
+from ..runtime.signature import Shape
+from ..spaces.space import Candidate
+from .playoff import HOLDERS_MARGIN, HOLDERS_US
 
-from ..tables.format import Result
+Sizes = Mapping[str, int]
 
-MARGIN = 0.01  # an edge adds a row, so it has to be worth more than a tie
-WORTH_A_RETURN = 0.07  # to take sizes back from the vendor adds two rows, and a near tie would add them at every size
-MOST_STEPS = 32
-MOST_SCANNED = 512  # sizes of one row; a wider range is sampled
+LEAST_GAP = 0.25  # octaves between two timed calls, until one shows a cliff
+CLIFF_WEIGHT = 3  # for the distance of a call whose two nearest need other kernels
 
 
-def _kernel(row: Result) -> tuple[str, dict[str, int]]:
-    return row.variant, row.config
+class Heat(NamedTuple):
+    """The contenders' quick times at one call."""
+
+    call: Shape
+    sizes: Sizes
+    times: dict[Candidate, float]
+
+    @property
+    def leader(self) -> Candidate:
+        return min(self.times, key=self.times.__getitem__)
+
+    def regret(self, kernel: Candidate) -> float:
+        """The share by which it is slower than the best. One that has not run there has any."""
+        return self.times.get(kernel, math.inf) / self.times[self.leader] - 1
+
+    def suits(self, kernel: Candidate) -> bool:
+        """A near tie adds no row."""
+        return self.times.get(kernel, math.inf) <= self.times[self.leader] * (1 + HOLDERS_MARGIN) + HOLDERS_US
 
 
-def find_edges(axis: str, step: int, first: int, upper: Result, decide: Callable[[int], Result | None]) -> list[Result]:
-    """The extra rows from size `first` up to `upper`. `decide(size)` holds a play-off there."""
-    last = int(upper.shape[axis])
-    step *= -(-(last - first + 1) // (step * MOST_STEPS))
-    winners = {last: upper}
-
-    def measure(size: int) -> Result:
-        if size not in winners:
-            winners[size] = decide(size) or upper
-        return winners[size]
-
-    def halve(low: int, high: int) -> None:
-        between = range(low - low % step + step, high, step)
-        if _kernel(measure(low)) != _kernel(measure(high)) and between:
-            middle = between[(len(between) - 1) // 2]
-            halve(low, middle)
-            halve(middle, high)
-
-    halve(first, last)
-    return changes([winners[size] for size in sorted(winners)])
+def octaves(one: Sizes, other: Sizes) -> float:
+    return sum(abs(math.log2(one[axis] / other[axis])) for axis in one)
 
 
-def handovers(sizes: range, ours_above: bool, is_within: Callable[[int, float], bool]) -> list[tuple[int, bool]]:
-    """Each size at which our kernel and the vendor's change places, from the top down, and whether ours then serves.
+def next_call(untimed: Sequence[Sizes], heats: Sequence[Heat], has_cliffs: bool) -> Sizes | None:
+    """The farthest from those that are timed. So the first is just above the row below, where cliffs are steepest.
 
-    A vendor changes kernels from one size to the next, so bisection can miss its good sizes, and each is tried.
-    `is_within(size, lag)` tells whether ours is at most that share slower there.
+    `heats` starts with the row's own.
     """
-    stride = 1 << (len(sizes) // MOST_SCANNED).bit_length()
-    tried = [size for size in sizes if size % stride == 0 or size == sizes.start]
-    found, ours = [], ours_above
-    for above, size in itertools.pairwise([sizes.stop, *reversed(tried)]):
-        if ours != is_within(size, MARGIN / 2 if ours else -WORTH_A_RETURN):
-            skipped = range(size + 1, above) if ours else ()
-            ours = not ours
-            found.append((size + bisect.bisect(skipped, False, key=lambda at: is_within(at, MARGIN / 2)), ours))
-    return found
+
+    def need(call: Sizes) -> float:
+        nearest, *others = sorted(heats, key=lambda heat: octaves(call, heat.sizes))[:2]
+        is_cliff = not any(all(heat.suits(kernel) for heat in (nearest, *others)) for kernel in nearest.times)
+        return octaves(call, nearest.sizes) * (CLIFF_WEIGHT if is_cliff else 1)
+
+    call = max(untimed, key=need, default=None)
+    return call if call and (has_cliffs or len(heats) == 1 or need(call) >= LEAST_GAP) else None
 
 
-def changes(rows: Sequence[Result]) -> list[Result]:
-    """Those whose kernel differs from the next one's. Where a play-off had no winner, the last row stands in."""
-    last = (row for row, following in itertools.pairwise(rows) if _kernel(row) != _kernel(following))
-    return [replace(row, edge=True) for row in last if row is not rows[-1]]
+def from_the_top(heats: Sequence[Heat]) -> list[Heat]:
+    """An edge takes no call that comes before its own in this order, so each is decided once."""
+    return sorted(heats, key=lambda heat: tuple(heat.sizes.values()), reverse=True)
+
+
+def challenger(heat: Heat, heats: Sequence[Heat], searched: Sizes) -> Candidate:
+    """Of those that suit that call, the one that also suits the most of the others that its edge would take."""
+    taken = [other for other in heats if takes(Row(heat.sizes, "", searched), Row(searched, ""), other.sizes)]
+
+    def cost(kernel: Candidate) -> tuple[int, float]:
+        return sum(not other.suits(kernel) for other in taken), sum(other.regret(kernel) for other in taken)
+
+    return min(filter(heat.suits, heat.times), key=cost)

@@ -65,9 +65,12 @@ def run_here(job: Job, label: str = "", workers: int = 1) -> Summary:
 
         deciders = [tuner_of(spaces[name]) for name in job.shapes]
         try:
-            for kind in (Tuner, LayerTuner):
-                turn = [tuner for tuner in deciders if type(tuner) is kind]
-                team.finish(task for tuner in turn for task in tuner.tasks(summary, quietly=workers > 1))
+            plain, layers = ([tuner for tuner in deciders if type(tuner) is kind] for kind in (Tuner, LayerTuner))
+            team.finish(task for tuner in plain for task in tuner.tasks(summary, quietly=workers > 1))
+            if plain:
+                say("Timing calls between the rows.")
+            team.finish(task for tuner in plain for task in tuner.edge_tasks(summary))
+            team.finish(task for tuner in layers for task in tuner.tasks(summary, quietly=workers > 1))
         except OutOfTime:
             summary.finished = False
     summary.rows = {tuner.place(row.shape): row for tuner in deciders for row in tuner.rows()}
@@ -85,6 +88,7 @@ def run_on(job: Job, devices: dict[int, str]) -> Summary:
     return Summary(
         seconds=[seconds for part in parts for seconds in part.seconds],
         skipped={place: reason for part in parts for place, reason in part.skipped.items() if place not in rows},
+        regrets={name: [one for part in parts for one in part.regrets.get(name, ())] for name in job.shapes},
         rows=rows,
         finished=all(part.finished for part in parts),
     )

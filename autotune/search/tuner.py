@@ -15,7 +15,8 @@ from ..tables.format import Result, slug
 from ..tables.rows import lowest_served
 from ..tables.store import Results
 from .claims import Task, Team
-from .edge_rows import measure_edges, with_searched_row
+from .edge_heats import Field
+from .edge_rows import EdgeFinder, with_searched_row
 from .playoff import Judge
 from .sampler import Sampler
 from .schedule import tops_above, tops_first
@@ -23,6 +24,7 @@ from .study import Study, study_name, trial_count
 from .trials import FINALISTS, check_time, run_trials
 
 WARM_ROWS = 8
+TRIALS_PER_HEAT = 16
 
 Place = tuple[str, str, str]  # of a row: its card, operation and shape
 
@@ -39,6 +41,7 @@ class Budget:
 class Tally:
     seconds: list[float] = field(default_factory=list)  # for each shape that was searched in this run
     skipped: dict[Place, str] = field(default_factory=dict)  # with the reason
+    regrets: dict[str, list[float]] = field(default_factory=dict)  # by operation: those left at this run's drawn calls
 
 
 @dataclass
@@ -70,6 +73,7 @@ class Tuner:
         self._shapes, self._waiting, self._decided = shapes, list(shapes), list[Shape]()
         self._known, self._last_finalists = known, list[Candidate]()
         self._earlier = {row.study for row in self._stored()}
+        self._rankings: list[tuple[Shape, list[Candidate]]] = []
         self._began, self._new_rows = 0.0, 0
 
     def place(self, shape: Shape) -> Place:
@@ -84,21 +88,33 @@ class Tuner:
         op = self._op
         self._space.require_own_candidates(self._shapes, self._host.gpu)
         keys = {describe(op.key(shape)): op.key(shape) for shape in self._shapes}.values()
-        groups = [(key, list(self._searches([s for s in self._shapes if op.key(s) == key]))) for key in keys]
+        searches = [one for key in keys for one in self._searches([s for s in self._shapes if op.key(s) == key])]
         self._began = time.monotonic()
-        for key, searches in groups:
-            for search in searches:
-                yield functools.partial(self._settle, search, tally, quietly)
-                if op.edge_step and search.tops:
-                    yield functools.partial(self._settle_edges, key, search.shape)
-            if op.edge_step:
-                yield functools.partial(self._settle_edges, key, None)
+        return (functools.partial(self._settle, search, tally, quietly) for search in searches)
+
+    def edge_tasks(self, tally: Tally) -> Iterator[Task]:
+        """For when all of `tasks` are done."""
+        op, budget = self._op, self._budget
+        heats, regrets = -(-budget.trials // TRIALS_PER_HEAT), tally.regrets.setdefault(op.name, [])
+        finder = EdgeFinder(self._judge, self._team, self._results, budget.seed, heats, regrets)
+
+        def settle(shape: Shape) -> bool:
+            check_time(budget.deadline)
+            contenders, key = Field([], [], []), op.key(shape)
+            for row in (*self._stored(), *self._known):
+                if kernel := self._space.searchable(row.variant, row.config):
+                    winners = contenders.neighbours if op.key(row.shape) == key else contenders.strangers
+                    winners.append((op.sizes(row.shape), kernel))
+            contenders.rankings.extend((op.sizes(place), one) for place, one in self._rankings if op.key(place) == key)
+            return finder.settle(shape, contenders)
+
+        return (functools.partial(settle, shape) for shape in op.distinct(self._decided))
 
     def _searches(self, shapes: Sequence[Shape]) -> Iterator[Search]:
         """For the shapes of one key.
 
-        An axis's top row comes first, and the others follow from the bottom up, each with its edges. So in a table that
-        was cut off, every size above the last finished row goes to the top row.
+        An axis's top row comes first, and the others follow from the bottom up. So in a table that was cut off,
+        every size above the last finished row goes to the top row.
         """
         ordered = tops_first(self._op, shapes, self._op.signature.axes)
         for shape, tops in zip(ordered, tops_above(self._op, ordered), strict=True):
@@ -150,19 +166,13 @@ class Tuner:
         left = len(self._waiting) * (time.monotonic() - self._began) / self._new_rows
         return f"about {left:.0f} s left" if is_ours else "by another worker"
 
-    def _settle_edges(self, key: Shape, up_to: Shape | None) -> bool:
-        """A gap is measured once the rows on both sides of it are final."""
-        op = self._op
-        if any(op.key(s) == key and (up_to is None or op.order(s) <= op.order(up_to)) for s in self._waiting):
-            return False
-        return measure_edges(self._judge, self._team, self._results, key, self._budget.deadline, up_to)
-
     def _find_row(self, search: Search, is_early: bool) -> tuple[Result, bool] | None:
         """The row, and whether this worker decided it. None if it is too early for one."""
         study, was_finished = self._finished_study(search.shape, search.study, search.feasible)
         search.is_searched = True
         if is_early:
             return None
+        self._rankings.append((search.shape, study.ranking()))
         rows, announced = self._stored(), next(iter(self._team.decision(study.name, _question(study))), None)
         if was_finished and not self._budget.redo and (row := self._reuse(search.shape, study, rows, announced)):
             return row, False
@@ -204,8 +214,7 @@ class Tuner:
         """Ties go to another host's winner, so that hosts come to agree."""
         op, shape, lows = self._op, search.shape, self._lows(search.shape, rows)
         neighbours = self._nearest([row for row in rows if op.key(row.shape) == op.key(shape)], shape)
-        # With no edges to measure, only the heuristics say that a kernel suits the whole range of a row.
-        suitable = [c for c in neighbours[:3] if op.edge_step or c in search.feasible]
+        suitable = [c for c in neighbours[:3] if c in search.feasible]
         suitable = [*self._nearest([announced] if announced else [], shape), *suitable]
         incumbents = [c for c in suitable if not isinstance(study.outcomes.get(c), Failure)]
         holder = self._holder(announced or self._row_at(shape, rows), study)

@@ -11,6 +11,7 @@ from ..ops import Operation
 from ..runtime.selection import Catalog, Gpu, Group, Row, rows_serving
 from ..runtime.signature import Shape, describe
 from .format import Result, Table
+from .searched import owner_of_each
 from .store import DEFAULT, Results
 
 
@@ -72,11 +73,12 @@ def groups_of(op: Operation, table: Table, kernel_name: Callable[[Result, Shape,
     """A table as dispatch reads it. `kernel_name` is given a row, and its shape in each form that it serves."""
     groups: dict[str, Group] = {}
     donors = _donors(op, [op.key(result.shape) for result in table.rows])
-    for result in table.rows:
+    for result, owner in zip(table.rows, owner_of_each(op, table.rows), strict=True):
         tuned = op.key(result.shape)
+        within = None if owner is result else op.sizes(owner.shape)
         heirs = [heir for heir in op.heirs(result.shape) if donors[describe(op.key(heir))] == tuned]
         for shape in (result.shape, *heirs):
-            key, row = op.key(shape), Row(op.sizes(shape), kernel_name(result, shape, table.gpu.as_gpu()), result.edge)
+            key, row = op.key(shape), Row(op.sizes(shape), kernel_name(result, shape, table.gpu.as_gpu()), within)
             _, rows, heads, donor = groups.get(describe(key), Group(key, [], donor=None if key == tuned else tuned))
             groups[describe(key)] = Group(key, [*rows, row], max(heads, shape.get("heads", 0)), donor)
     return list(groups.values())

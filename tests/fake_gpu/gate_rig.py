@@ -4,9 +4,9 @@ from autotune.measure import gate
 from autotune.measure.reports import Failure, Probe
 from autotune.ops.problem import problem
 from tests.fake_gpu import bugs
-from tests.fake_gpu.rig import behaviour, describe_host, identify, identify_gpu, lag, prepare, race, time_us
+from tests.fake_gpu.rig import behaviour, describe_host, heat, identify, identify_gpu, prepare, race, time_us
 
-__all__ = ["describe_host", "identify_gpu", "lag", "prepare", "race", "trial", "verify"]
+__all__ = ["describe_host", "heat", "identify_gpu", "prepare", "race", "trial", "verify"]
 
 
 def verify(op, probes):

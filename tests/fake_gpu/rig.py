@@ -3,9 +3,10 @@
 A kernel's entry in the script may have:
   us, per_m    its time is us + per_m * m, where a batch stands in for m
   us_at        other times, by m
+  tile         its time is that of m rounded up to a multiple of this
   us_on        other times, by device
-  in_a_duel    what its time is multiplied by in the quick duel
-  fault        "crash", "raise", "memory" or "hang" in its trial, or "race" to crash only in a play-off
+  in_a_heat    what its time is multiplied by in a heat
+  fault        "crash", "raise", "memory" or "hang" in its trial, "heat" to crash there, or "race" also in a play-off
   wrong_at     the values of m at which it is wrong
   wrong_in     the dtype in which it is wrong
   wrong_with   some entries of the shapes at which it is wrong
@@ -72,7 +73,7 @@ def time_us(name, shape):
         return entry["us_at"][str(m)]
     if device() in entry.get("us_on", {}):
         return entry["us_on"][device()]
-    return entry.get("us", 50.0) + entry.get("per_m", 0) * m
+    return entry.get("us", 50.0) + entry.get("per_m", 0) * (m + -m % entry.get("tile", 1))
 
 
 def crash():
@@ -132,10 +133,13 @@ def trial(op, shape, kernel, best_us):
     return Failure("wrong") if is_wrong(kernel, shape) else time_us(name, shape)
 
 
-def lag(op, shape, kernel):
-    name, _ = identify(kernel)
-    ours, baseline = time_us(name, shape) * behaviour(name).get("in_a_duel", 1), time_us("cublas", shape)
-    return Failure("wrong") if is_wrong(kernel, shape) else ours / baseline - 1
+def heat(op, shape, kernels):
+    names = [identify(kernel)[0] for kernel in kernels]
+    note("heat", kernels=names, **shape)
+    if any(behaviour(name).get("fault") in ("race", "heat") for name in names):
+        crash()
+    times = (time_us(name, shape) * behaviour(name).get("in_a_heat", 1) for name in names)
+    return [Failure("wrong") if is_wrong(kernel, shape) else us for kernel, us in zip(kernels, times, strict=True)]
 
 
 def race(op, shape, kernels, reader, baseline=None):

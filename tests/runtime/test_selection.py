@@ -102,3 +102,25 @@ def test_a_card_that_nothing_compiles_for_is_not_sent_to_a_command_that_fails(ar
     with pytest.raises(NotTunedError, match=f"sm_{arch} is not supported. Use a card of sm_80, ") as refusal:
         choose(shape(8), A100._replace(arch=arch))
     assert "tilefit" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "kernel"),
+    [
+        ((8, 100), "low"), ((9, 100), "small"), ((20, 999), "narrow"), ((16, 101), "narrow"), ((33, 1), "top"),
+        ((64, 501), "top"), ((65, 500), "past"), ((129, 500), "top"), ((33, 500), "top"),
+    ],
+)  # fmt: skip
+def test_an_edge_takes_the_calls_of_its_row_that_it_holds(sizes, kernel):
+    axes, top = ("batch", "kv_len"), {"batch": 64, "kv_len": 500}
+    limits = {"small": (16, 100), "narrow": (32, 500), "past": (128, 500)}
+    edges = [Row(dict(zip(axes, own, strict=True)), name, top) for name, own in limits.items()]
+    rows = [Row({"batch": 8, "kv_len": 500}, "low"), *edges, Row(top, "top")]
+    assert round_up(rows, dict(zip(axes, sizes, strict=True)), axes).kernel == kernel
+
+
+def test_a_call_that_an_edges_kernel_declines_goes_to_its_searched_row():
+    catalog = Catalog({H100: [Group(OP.key(shape(1)), [Row({"m": 32}, "edge", {"m": 64}), *ROWS])]}, {90: ["last"]})
+    call = OP.signature.dense_call(**shape(20))
+    choices = [select(catalog, OP.signature, call, H100, {unfit: "aligned"}.get) for unfit in ("other", "edge")]
+    assert [(choice.kernel, choice.warning) for choice in choices] == [("edge", None), ("large", None)]

@@ -23,7 +23,7 @@ def tune(card, *shapes):
 
 def winners(card):
     rows = Results(card.results).table(DECODE, GPU).rows
-    return {tuple(row.shape[name] for name in SIZES): row.config["id"] for row in rows}
+    return {tuple(row.shape[name] for name in SIZES): row.config["id"] for row in rows if not row.edge}
 
 
 def places(entries):
@@ -34,7 +34,7 @@ def test_one_shape_brings_the_top_of_each_trailing_axis_and_the_tops_come_first(
     tune(card, "heads=16,batch=4,kv_len=1024")
 
     assert winners(card) == {(16, 1, 4, 1024): 1, (16, 1, 4, 131072): 1, (16, 1, 256, 131072): 2}
-    assert places(card.log("race")) == [(16, 256, 131072), (16, 4, 131072), (16, 4, 1024)]
+    assert places(card.log("race"))[:3] == [(16, 256, 131072), (16, 4, 131072), (16, 4, 1024)]
     assert {row.baseline_us for row in Results(card.results).table(DECODE, GPU).rows} == {50.0}  # the fallback's
     larger = card.run("show", "--json", "--shape=heads=16,batch=64,kv_len=512").json()
     assert [answer["kernel"] for answer in larger] == ["toy.id2"]
@@ -58,6 +58,7 @@ def test_a_winner_is_verified_at_the_low_corner_of_its_range_and_only_in_its_own
 
 
 def test_the_low_end_of_a_wide_range_is_the_least_call_that_the_kernel_takes(card):
+    card.script({1: {"us": 10.0}})
     tune(card, "heads=16,batch=256,kv_len=131072")
     card.write_space([1, 2], vendor=False, op=DECODE.name, constraints={"long": "kv_len > 100000"})
 
@@ -79,7 +80,7 @@ def test_another_page_size_borrows_the_rows_with_no_warning_but_an_fp8_cache_doe
     tune(card, "heads=16,batch=256,kv_len=131072")
 
     borrowed, untuned = (
-        card.run("show", f"--shape=heads=8,q_len=2,batch=1,kv_len=9,{more}").stdout
+        card.run("show", f"--shape=heads=8,q_len=2,batch=200,kv_len=9,{more}").stdout
         for more in ("page_size=16,dtype=fp16", "kv_dtype=fp8")
     )
 
@@ -115,6 +116,7 @@ def test_a_neighbours_kernel_takes_no_row_that_the_heuristics_keep_it_from(card)
     tune(card, "heads=16,batch=256,kv_len=1024", "heads=16,batch=256,kv_len=8192")
 
     assert winners(card) == {(16, 1, 256, 1024): 1, (16, 1, 256, 8192): 2, (16, 1, 256, 131072): 2}
+    assert all(row.shape["kv_len"] <= 1024 for row in Results(card.results).table(DECODE, GPU).rows if row.edge)
 
 
 def test_naming_only_the_heads_plans_several_query_tokens_too(cli):

@@ -1,69 +1,161 @@
-"""The bisection and the scan between two rows, on made-up time curves."""
+"""The tuner draws calls between its rows, and adds an edge where the serving kernel loses."""
+
+import json
 
 import pytest
 
-from autotune.search.edges import find_edges, handovers
-from autotune.tables.format import Result
+from autotune.ops import operation
+from autotune.runtime.selection import Catalog, select
+from autotune.tables.overlay import groups_of
+from autotune.tables.store import Results
+from tests.fake_gpu.card import TOP
+from tests.fake_gpu.rig import GPU
+from tests.search.test_rows import assert_verified_at_both_ends
+
+CROSSING = {1: {"us": 5.0, "per_m": 0.1}, 2: {"us": 9.8}}  # equal at 48
 
 
-def edges_of(curves, first, last):
-    """The edges as (m, kernel), and the sizes at which a play-off was held."""
-    asked = []
-
-    def best(m):
-        name = min(curves, key=lambda name: curves[name](m))
-        backend = "vendor" if name == "cublas" else "cuda"
-        return Result({"m": m}, name, backend, {}, curves[name](m), curves["cublas"](m), 0)
-
-    def decide(m):
-        asked.append(m)
-        return best(m)
-
-    return [(row.shape["m"], row.variant) for row in find_edges("m", 8, first, best(last), decide)], asked
+def heats(card):
+    return [entry["m"] for entry in card.log("heat")]
 
 
-def test_one_play_off_settles_a_range_that_one_kernel_clearly_wins():
-    assert edges_of({"ours": lambda m: 10, "cublas": lambda m: 20}, 129, 256) == ([], [129])
+def test_the_lower_rows_kernel_serves_as_far_as_it_is_clearly_faster(card):
+    card.script(CROSSING)
+
+    card.tune(sizes=[16, 64])
+
+    assert card.winners() == {16: 1, 40: 1, 64: 2, TOP: 2}
+    assert [row.edge for row in card.rows()] == [False, True, False, False]
+    assert_verified_at_both_ends(card)
 
 
-def test_a_range_of_one_size_needs_no_play_off():
-    assert edges_of({"ours": lambda m: 10, "cublas": lambda m: 20}, 1, 1) == ([], [])
+def test_a_range_with_no_cliff_gets_few_heats_and_the_first_is_its_least_call(card):
+    card.script({1: {"us": 10.0}})
+
+    card.tune(sizes=[64])
+
+    upper = [m for m in heats(card) if m > 64]
+    assert card.winners() == {64: 1, TOP: 1} and len(upper) == 4 and upper[0] == 72
 
 
-def test_a_crossover_between_our_kernels_is_found_to_the_step():
-    edges, asked = edges_of({"small": lambda m: m, "large": lambda m: 203, "cublas": lambda m: 999}, 129, 256)
+def test_the_end_of_a_wave_is_found_in_a_wide_range(card):
+    """Kernel 1 wins the row at 512 and kernel 2 that at 4096, where neither has a partial tile."""
+    card.write_space([1, 2], vendor=False)
+    card.script({1: {"us": 0.0, "per_m": 0.11, "tile": 640}, 2: {"us": 0.0, "per_m": 0.1, "tile": 2048}})
 
-    assert edges == [(200, "small")]
-    assert len(asked) <= 5
+    report = card.tune("--json", sizes=[512, 4096]).json()
 
-
-def handovers_of(ours, vendor, sizes, ours_above=True):
-    """The handovers, and the sizes that were timed."""
-    asked = []
-
-    def is_within(m, lag):
-        asked.append(m)
-        return ours(m) / vendor(m) - 1 <= lag
-
-    return handovers(sizes, ours_above, is_within), asked
+    served = {m: next(one for top, one in card.winners().items() if top >= m) for m in (520, 1280, 2000, 2100, 3300)}
+    assert served == {520: 1, 1280: 1, 2000: 2, 2100: 1, 3300: 2}
+    assert report["regrets"]["qkv_a_gemm"]["worst"] <= 0.04
 
 
-@pytest.mark.parametrize("crossover", [1025, 1026, 1500, 9001, 16383])
-def test_the_vendor_keeps_every_size_at_which_it_is_faster_in_a_range_that_is_sampled(crossover):
-    found, asked = handovers_of(lambda m: 10, lambda m: 9 if m <= crossover else 11, range(1025, 16384))
+def test_a_finalist_that_won_no_row_can_get_an_edge(card):
+    card.script({1: {"us": 10.0, "us_at": {24: 15.0}}, 2: {"us": 11.0}, 3: {"us": 30.0}})
 
-    assert found == [(crossover, False)]
-    assert len(asked) == len(set(asked)) <= 512
+    card.tune(sizes=[16, 64])
 
-
-def test_a_stretch_in_the_middle_goes_to_the_vendor_though_we_win_at_both_ends():
-    found, asked = handovers_of(lambda m: 10 if m <= 160 else 20, lambda m: 12 if m <= 197 else 25, range(129, 256))
-
-    assert found == [(197, False), (160, True)]
-    assert sorted(asked) == list(range(129, 256))
+    assert card.winners() == {16: 1, 24: 2, 64: 1, TOP: 1}
 
 
-def test_a_near_tie_does_not_add_a_row_at_every_size():
-    found, _ = handovers_of(lambda m: 10, lambda m: 10.3 if m % 2 else 9.7, range(1, 64))
+def test_the_sizes_below_an_edge_go_back_to_the_kernel_that_suits_them(card):
+    card.write_space([1])
+    card.script({1: {"us": 10.0}, "cublas": {"us": 20.0, "us_at": {40: 5.0, 48: 5.0}}})
 
-    assert found == [(62, False)]
+    card.tune(sizes=[16, 64])
+
+    assert card.winners() == {16: 1, 32: 1, 48: "cublas", 64: 1, TOP: 1}
+    assert_verified_at_both_ends(card)
+
+
+@pytest.mark.parametrize(
+    "rival", [{"us": 10.2, "us_at": {24: 9.7}}, {"us": 10.2, "in_a_heat": 0.5}], ids=["tie", "luck"]
+)
+def test_a_near_tie_adds_no_row_and_nor_does_a_heat_that_a_race_overrules(card, rival):
+    card.script({1: {"us": 10.0}, 2: rival})
+
+    card.tune(sizes=[16, 64])
+
+    assert 24 in heats(card) and card.winners() == {16: 1, 64: 1, TOP: 1}
+
+
+def test_the_regret_that_is_left_is_reported(card):
+    card.script({1: {"us": 10.0}, 2: {"us": 10.2, "us_at": {24: 9.7}}})
+
+    outcome = card.tune(sizes=[16, 64])
+
+    assert f"qkv_a_gemm is 0.0% behind its best rival at the median of {len(heats(card))}" in outcome.stdout
+    assert "and 3.1% at worst" in outcome.stdout
+
+
+@pytest.mark.parametrize("bug", [{"wrong_at": [24]}, {"fault": "heat"}], ids=str)
+def test_a_kernel_that_fails_at_a_drawn_call_loses_all_its_range(card, bug):
+    card.script({1: {"us": 10.0, **bug}, 2: {"us": 12.0}})
+
+    card.tune(sizes=[16, 64])
+
+    assert card.winners()[64] == 2 and not any(row.edge for row in card.rows())
+
+
+@pytest.mark.parametrize("wrong_at", [17, 32])
+def test_a_rival_that_is_wrong_anywhere_in_the_range_gets_no_edge(card, wrong_at):
+    card.script(CROSSING | {1: CROSSING[1] | {"wrong_at": [wrong_at]}})
+
+    card.tune(sizes=[16, 64])
+
+    assert card.winners() == {16: 1, 64: 2, TOP: 2}
+
+
+def test_a_row_that_turns_out_wrong_and_has_no_rival_is_taken_out(card):
+    card.write_space([1], vendor=False)
+    card.script({1: {"wrong_at": [24]}})
+
+    outcome = card.run("tune", sizes=[16])
+
+    assert (outcome.status, card.winners()) == (2, {16: 1})
+    assert "no candidate for qkv_a_gemm is right from m=17" in outcome.stderr
+
+
+def test_a_new_row_replaces_the_edges_in_its_range(card):
+    card.script(CROSSING)
+    card.tune(sizes=[16, 64])
+
+    card.tune(sizes=[44])
+
+    assert card.winners() == {16: 1, 44: 1, 64: 2, TOP: 2}
+
+
+def test_the_edges_of_a_table_from_before_they_were_measured_are_added_with_no_search(card):
+    card.script(CROSSING)
+    card.tune(sizes=[16, 64])
+    table = json.loads(card.table.read_text())
+    table["rows"] = [row | {"edges_measured": False} for row in table["rows"] if not row["edge"]]
+    card.table.write_text(json.dumps(table))
+
+    card.tune(sizes=[16, 64])
+    assert not card.tried() and card.winners() == {16: 1, 40: 1, 64: 2, TOP: 2}
+
+    card.tune(sizes=[16, 64])
+    assert not heats(card)
+
+
+def test_an_edge_on_several_axes_takes_only_calls_of_its_own_row(card):
+    """The scripted time follows the batch."""
+    op = operation("mla_decode")
+    card.write_space([1, 2], vendor=False, op=op.name)
+    card.script(CROSSING)
+
+    outcome = card.run("tune", op.name, *(f"--shape=heads=16,q_len=1,batch={b},kv_len=8192" for b in (8, 256)))
+
+    assert outcome.status == 0, outcome.stderr
+    table = Results(card.results).table(op, GPU)
+    catalog = Catalog({GPU: groups_of(op, table, lambda row, *_: str(row.config["id"]))}, {})
+
+    def served(batch, kv_len):
+        shape = op.checked_shape(dict(heads=16, q_len=1, batch=batch, kv_len=kv_len), "a test")
+        choice = select(catalog, op.signature, op.signature.dense_call(**shape), GPU, lambda kernel: None)
+        return choice.kernel, (choice.found.row.within or choice.found.row.up_to)["batch"]
+
+    for kv_len in (600, 163840):
+        assert [served(batch, kv_len) for batch in (8, 12, 100, 999)] == [("1", 8), ("1", 256), ("2", 256), ("2", 256)]
+    assert 2 <= sum(row.edge for row in table.rows) <= 8

@@ -6,7 +6,8 @@ import time
 import pytest
 
 from autotune.codegen import recipe
-from autotune.search import edge_rows, study, trials
+from autotune.search import study, trials
+from autotune.search.edge_heats import Range
 from autotune.search.playoff import Judge
 from tests.fake_gpu.card import TEMPLATE, TOP, children, is_alive, wait_until
 
@@ -157,22 +158,22 @@ def test_a_study_depends_on_the_modules_that_an_operation_borrows_its_answer_fro
     assert not any("mla_decode" in name for name in names)
 
 
-def test_a_row_that_arrives_in_a_gap_while_it_is_measured_has_it_measured_again(card, monkeypatch):
+def test_a_row_that_arrives_in_a_range_while_it_is_measured_has_it_measured_again(card, monkeypatch):
     def divide_then_intrude(*arguments):
-        monkeypatch.setattr(edge_rows, "divide_gap", divide_gap)
-        gap = divide_gap(*arguments)
-        with card.tune_apart(sizes=[3001]) as other:
-            wait_until(lambda: 3001 in card.winners())
+        monkeypatch.setattr(Range, "divide", divide)
+        division = divide(*arguments)
+        with card.tune_apart(sizes=[32]) as other:
+            wait_until(lambda: 32 in card.winners())
             other.kill()
-        return gap
+        return division
 
-    divide_gap = edge_rows.divide_gap
-    monkeypatch.setattr(edge_rows, "divide_gap", divide_then_intrude)
-    card.script({2: {"us": 9.4, "wrong_at": [3002]}})
+    divide = Range.divide
+    monkeypatch.setattr(Range, "divide", divide_then_intrude)
+    card.script({1: {"us": 5.0, "per_m": 0.1}, 2: {"us": 8.8}})  # so the first division has an edge at 32
 
-    card.tune(sizes=[4096])
+    card.tune(sizes=[64])
 
-    assert next(kernel for m, kernel in card.winners().items() if m >= 3002) == "cublas"
+    assert [(row.shape["m"], row.edge) for row in card.rows()] == [(32, False), (64, False), (TOP, False)]
     assert card.run("check").status == 0
 
 

@@ -12,10 +12,10 @@ from tests.fake_gpu.card import TOP
 def assert_verified_at_both_ends(card):
     seen = {(entry["kernel"], entry["m"], entry["dtype"]) for entry in card.log("verify")}
     low = 1
-    for m, winner in card.winners().items():
-        name = winner if winner == "cublas" else f"toy.id{winner}"
+    for row, winner in zip(card.rows(), card.winners().values(), strict=True):
+        name, m = winner if winner == "cublas" else f"toy.id{winner}", row.shape["m"]
         assert {(name, size, dtype) for size in (low, m) for dtype in ("bf16", "fp16")} <= seen
-        low = m + 1
+        low = low if row.edge else m + 1
 
 
 @pytest.mark.parametrize("bug", [{"wrong_at": [1, 17]}, {"wrong_in": "fp16"}, {"fault": "race"}], ids=str)
@@ -137,55 +137,6 @@ def test_a_kernel_that_declines_small_sizes_may_still_have_the_top_row(card):
     assert card.winners() == {16: "cublas", TOP: 1}
 
 
-def test_the_lower_rows_kernel_serves_up_to_the_measured_crossover(card):
-    card.script({1: {"us": 5.0, "per_m": 0.1}, 2: {"us": 9.4}})  # equal at 44
-
-    card.tune(sizes=[16, 64])
-
-    assert card.winners() == {16: 1, 40: 1, 64: 2, TOP: 2}
-    assert [row.edge for row in card.rows()] == [False, True, False, False]
-    assert_verified_at_both_ends(card)
-
-
-def test_no_size_goes_to_a_kernel_that_is_slower_than_the_vendors(card):
-    card.script({1: {"us": 15.0}, "cublas": {"us": 4.0, "per_m": 0.25}})  # equal at 44
-
-    card.tune(sizes=[16, 64])
-
-    assert card.winners() == {16: "cublas", 43: "cublas", 64: 1, TOP: 1}
-    assert_verified_at_both_ends(card)
-
-
-def test_a_row_that_is_wrong_just_above_an_edge_goes_to_another_kernel(card):
-    card.script({1: {"us": 5.0, "per_m": 0.1}, 2: {"us": 9.4, "wrong_at": [41]}})
-
-    card.tune(sizes=[16, 64])
-
-    assert card.winners() == {16: 1, 64: 1, TOP: 2}
-    assert_verified_at_both_ends(card)
-
-
-def test_a_row_that_turns_out_wrong_and_has_no_rival_is_taken_out(card):
-    card.write_space([1], vendor=False)
-    card.script({1: {"wrong_at": [17]}})
-    card.tune()
-
-    outcome = card.run("tune", sizes=[16])
-
-    assert (outcome.status, card.winners()) == (2, {16: 1})
-    assert "no candidate for qkv_a_gemm is right from m=17" in outcome.stderr
-
-
-def test_a_new_row_replaces_the_edges_around_it(card):
-    card.script({1: {"us": 5.0, "per_m": 0.1}, 2: {"us": 9.4}})
-    card.tune(sizes=[16, 64])
-    card.script({1: {"us": 5.0, "per_m": 0.1}, 2: {"us": 10.2}})  # now equal at 52
-
-    card.tune(sizes=[32])
-
-    assert card.winners() == {16: 1, 32: 1, 48: 1, 64: 2, TOP: 2}
-
-
 def test_a_shape_that_does_not_fit_is_listed_and_the_others_are_tuned(card):
     card.script({1: {"us": 10.0}}, most_m=100)
 
@@ -193,68 +144,3 @@ def test_a_shape_that_does_not_fit_is_listed_and_the_others_are_tuned(card):
 
     assert card.winners() == {16: 1}
     assert report["skipped"] == ["qkv_a_gemm at m=16384,n=64,k=128,dtype=bf16 does not fit in the GPU's free memory"]
-
-
-@pytest.mark.parametrize(
-    ("good_sizes", "edges"),
-    [
-        ([37], {36: 1, 37: "cublas"}),
-        ([21, 22, 50], {20: 1, 22: "cublas", 49: 1, 50: "cublas"}),
-        ([2], {1: 1, 2: "cublas"}),
-    ],
-)
-def test_the_vendor_gets_the_odd_sizes_at_which_it_is_faster(card, good_sizes, edges):
-    card.write_space([1])
-    card.script({1: {"us": 10.0}, "cublas": {"us": 20.0, "us_at": dict.fromkeys(good_sizes, 9.0)}})
-
-    card.tune(sizes=[64])
-
-    assert card.winners() == {**edges, 64: 1, TOP: 1}
-    assert_verified_at_both_ends(card)
-
-
-def test_a_kernel_that_is_wrong_at_one_size_inside_its_range_loses_all_of_it(card):
-    card.write_space([1])
-    card.script({1: {"us": 10.0, "wrong_at": [41]}})
-
-    card.tune(sizes=[64])
-
-    assert card.winners() == {64: "cublas", TOP: 1}
-
-
-def test_a_narrow_runner_up_gets_the_sizes_at_which_the_vendor_is_slow(card):
-    card.write_space([1])
-    card.script({1: {"us": 21.0}, "cublas": {"us": 20.0, "us_at": dict.fromkeys([*range(9, 30), 50], 30.0)}})
-
-    card.tune(sizes=[64])
-
-    assert card.winners() == {8: "cublas", 29: 1, 49: "cublas", 50: 1, 64: "cublas", TOP: "cublas"}
-    assert [row.shape["m"] for row in card.rows() if not row.edge] == [64, TOP]
-    assert_verified_at_both_ends(card)
-
-
-def test_a_runner_up_that_is_wrong_at_one_size_gets_none(card):
-    card.write_space([1])
-    card.script({1: {"us": 21.0, "wrong_at": [5]}, "cublas": {"us": 20.0, "us_at": {50: 30.0}}})
-
-    card.tune(sizes=[64])
-
-    assert card.winners() == {64: "cublas", TOP: "cublas"}
-
-
-@pytest.mark.parametrize(
-    ("vendor", "winners"),
-    [
-        ({"us": 40.0, "us_at": {42: 29.7}}, {41: 1, 42: "cublas", 64: 1, TOP: 1}),
-        ({"us": 28.0, "us_at": {42: 32.0}}, {64: "cublas", TOP: "cublas"}),
-    ],
-    ids=["our row", "the vendor's row"],
-)
-def test_a_duel_that_flatters_our_kernel_is_overruled_by_a_race(card, vendor, winners):
-    card.write_space([1])
-    card.script({1: {"us": 30.0, "in_a_duel": 0.975}, "cublas": vendor})
-
-    card.tune(sizes=[64])
-
-    assert card.winners() == winners
-    assert {race["m"] for race in card.log("race")} <= {1, 41, 42, 64, 65, TOP}

@@ -84,7 +84,7 @@ def test_a_call_keeps_its_shipped_row_or_moves_to_one_that_was_measured_no_furth
         whole = op.checked_shape(call, "a test")
         assert after.card in (gpu, before.card)
         assert all(value in (whole[key], before.group.tuned_key[key]) for key, value in after.group.tuned_key.items())
-        for axis, size in op.sizes(whole).items() if not before.row.edge else ():
+        for axis, size in op.sizes(whole).items() if not before.row.within else ():
             old, new = before.row.up_to[axis], after.row.up_to[axis]
             assert size <= new <= old if size <= old else old <= new
 
@@ -93,9 +93,9 @@ def test_a_call_keeps_its_shipped_row_or_moves_to_one_that_was_measured_no_furth
 def test_a_table_that_is_tuned_again_in_full_serves_every_call_of_its_card(name):
     op = operation(name)
     rows = [row for row in Results(SHIPPED_RESULTS).tables(op)["h100-sxm"].rows if not row.edge]
-    rows += [own_row(op, edge=True, m=m, **QKV_A) for m in (70, 740)] if op.edge_step else []
+    rows += [own_row(op, edge=True, m=m, **QKV_A) for m in (70, 740)] if name == "qkv_a_gemm" else []
     over, alone = overlaid(op, {H100: rows}), overlaid(op, {H100: rows}, beneath={})
-    sizes = SIZES[name] | ({"m": range(1, 1100, 3)} if op.edge_step else {})
+    sizes = SIZES[name] | ({"m": range(1, 1100, 3)} if name == "qkv_a_gemm" else {})
 
     for values in itertools.product(*sizes.values()):
         call = dict(zip(sizes, values, strict=True))

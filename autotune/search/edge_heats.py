@@ -1,0 +1,142 @@
+"""Times drawn calls of one searched row on the GPU, and gives an edge to each that its kernel loses."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ..codegen.recipe import CompileError
+from ..measure.reports import Failure, TooLarge
+from ..runtime.selection import Row, round_up
+from ..runtime.signature import Shape
+from ..spaces.space import Candidate
+from ..tables.format import Result
+from ..workloads.calls import is_worth_timing
+from .edges import Heat, Sizes, challenger, from_the_top, next_call, octaves
+from .playoff import Judge
+
+NEIGHBOURS, STRANGERS, SEARCHES, FINALISTS = 2, 2, 2, 2  # in a heat, the last of each search
+MOST_GROWTH = 6  # of the heats, in a range that has cliffs
+
+Winners = list[tuple[Sizes, Candidate]]
+
+
+class Field(NamedTuple):
+    """Where the contenders come from."""
+
+    neighbours: Winners  # of the key's rows, on any card
+    strangers: Winners  # of the other keys' rows
+    rankings: list[tuple[Sizes, Sequence[Candidate]]]  # of the key's searches
+
+
+class Division(NamedTuple):
+    rows: list[Result]  # the edges and then the searched row, or none if no contender is right
+    regrets: list[float]  # that are left, at each call that was timed
+
+
+class Range:
+    """The calls that round up to `row`. `lowest` is the least of them."""
+
+    def __init__(self, judge: Judge, row: Result, lowest: Shape, field: Field) -> None:
+        self._judge, self._row, self._lowest, self._field = judge, row, lowest, field
+        self._space, self._op, self._gpu = judge.space, judge.space.op, judge.worker.host.gpu
+        self._limits, self._faulty, self._heats = self._op.sizes(row.shape), set[Candidate](), list[Heat]()
+
+    def divide(self, calls: Sequence[Shape], count: int) -> Division:
+        """Times `count` of `calls`, and as many more for each that shows a cliff."""
+        untimed = {tuple(own.items()): call for call in calls if (own := self._op.sizes(call)) != self._limits}
+        while len(self._heats) < count * min(1 + len(self._cliffs()), MOST_GROWTH):
+            top = Heat(self._row.shape, self._limits, {self._kernel(self._row): self._row.time_us})
+            if not (sizes := next_call([*map(dict, untimed)], [top, *self._heats], bool(self._cliffs()))):
+                break
+            if is_worth_timing(self._op, call := untimed.pop(tuple(sizes.items()))):
+                with contextlib.suppress(TooLarge):
+                    self._run(Heat(call, sizes, {}), self._contenders(call))
+            if not self._has_a_right_kernel():
+                return Division([], [])
+        while (edges := self._edges()) is None:
+            if not self._has_a_right_kernel():
+                return Division([], [])
+        regrets = [heat.regret(self._serving(edges, heat.sizes)) for heat in self._heats]
+        return Division([*edges, replace(self._row, edges_measured=True)], regrets)
+
+    def _kernel(self, row: Result) -> Candidate:
+        return self._space.candidate(row.variant, row.config)
+
+    def _cliffs(self) -> list[Heat]:
+        return [heat for heat in self._heats if not heat.suits(self._kernel(self._row))]
+
+    def _contenders(self, call: Shape) -> list[Candidate]:
+        """All but the row's own must pass the heuristics there. That is how a tile that suits the size gets in."""
+        sizes, offered = self._op.sizes(call), set(self._space.offered(call, self._gpu)) - self._faulty
+
+        def first(kernels: Sequence[Candidate], count: int) -> list[Candidate]:
+            return [kernel for kernel in dict.fromkeys(kernels) if kernel in offered and kernel not in found][:count]
+
+        found = [self._kernel(self._row)]
+        found += first([*self._space.vendors(), *(heat.leader for heat in self._cliffs())], len(offered))
+        for winners, count in ((self._field.neighbours, NEIGHBOURS), (self._field.strangers, STRANGERS)):
+            found += first([kernel for _, kernel in sorted(winners, key=lambda one: octaves(sizes, one[0]))], count)
+        for _, ranking in sorted(self._field.rankings, key=lambda one: octaves(sizes, one[0]))[:SEARCHES]:
+            found += first(ranking, FINALISTS)
+        return [kernel for kernel in found if kernel not in self._faulty]
+
+    def _run(self, heat: Heat, kernels: Sequence[Candidate]) -> None:
+        """Adds the times of those that take the call and have none there."""
+        space, call, folders = self._space, heat.call, {}
+        new = (one for one in kernels if one not in heat.times and not space.broken_constraint(one, call, self._gpu))
+        for kernel, build in [(one, self._judge.builder.build(space, one, call, self._gpu.arch)) for one in new]:
+            with contextlib.suppress(CompileError):  # another card's, or another form's
+                folders[kernel] = build.result().folder
+        outcomes = self._judge.worker.heat(self._op.name, call, [*folders.values()]) if folders else []
+        self._heats += [heat] * (heat not in self._heats)
+        for kernel, outcome in zip(folders, outcomes, strict=True):
+            if isinstance(outcome, Failure):
+                self._judge.report(kernel, call, outcome)
+                self._faulty.add(kernel)
+            else:
+                heat.times[kernel] = outcome
+        self._forget_the_faulty()
+
+    def _forget_the_faulty(self) -> None:
+        for heat in self._heats:
+            for kernel in self._faulty:
+                heat.times.pop(kernel, None)
+        self._heats = [heat for heat in self._heats if heat.times]
+
+    def _has_a_right_kernel(self) -> bool:
+        """One that is wrong at one call loses all its range, to the best of the others."""
+        while self._kernel(self._row) in self._faulty:
+            if not (heir := self._judge.decide(self._row.shape, self._lowest, self._contenders(self._row.shape))):
+                return False
+            self._row = replace(heir, study=self._row.study, extra=self._row.extra)
+            for heat in list(self._heats):
+                self._run(heat, [self._kernel(heir)])
+        return True
+
+    def _serving(self, edges: Sequence[Result], sizes: Sizes) -> Candidate:
+        rows = [Row(self._op.sizes(edge.shape), str(number), self._limits) for number, edge in enumerate(edges)]
+        found = round_up([*rows, Row(self._limits, "")], sizes, self._op.signature.axes)
+        return self._kernel(edges[int(found.kernel)] if found.within else self._row)
+
+    def _edges(self) -> list[Result] | None:
+        """A full race confirms each, as a heat is short. None if a kernel turns out to be wrong meanwhile."""
+        judge, edges = self._judge, list[Result]()
+        for heat in from_the_top(self._heats):
+            self._run(heat, [serving := self._serving(edges, heat.sizes)])
+            if serving in self._faulty:
+                return None
+            if heat.suits(serving):
+                continue
+            best = challenger(heat, self._heats, self._limits)
+            edge = judge.decide(heat.call, heat.call, [serving], [best], holder=serving)
+            if edge and self._kernel(edge) == best:
+                is_taken = not self._space.broken_constraint(best, self._row.shape, self._gpu)
+                if not all(
+                    judge.is_right(best, top, self._lowest) for top in (heat.call, *[self._row.shape] * is_taken)
+                ):
+                    self._faulty.add(best)
+                    self._forget_the_faulty()
+                    return None
+                edges.append(replace(edge, edge=True))
+        return edges[::-1]

@@ -1,0 +1,138 @@
+"""Seeded random calls of each operation, as servers send them: the package beside each call's own best and the peers.
+
+    python benchmarks/random_calls.py [OP ...] --seed 1 --peers --json calls.json
+
+A call comes from any preset at tensor-parallel size 8 or 1, with either cache and any usual page size. Its sizes are
+those of autotune/workloads/calls.py. Its *own best* is the winner of a search at that very call, which stores no row.
+The worst calls come first. `tune` draws with the seed 0 by default, so report on another.
+
+The status is 1 if a call fails, or if an operation misses one of the targets below.
+"""
+
+import argparse
+import itertools
+import json
+import statistics
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from autotune.bench.session import Session
+from autotune.cli.options import overlaid, tuned_operations
+from autotune.cli.output import print_columns, say
+from autotune.cli.shapes import Settings
+from autotune.cli.tune import TRIALS
+from autotune.codegen.builder import Builder
+from autotune.measure import worker as workers
+from autotune.measure.reports import Race
+from autotune.ops import Operation, Scope, Use
+from autotune.runtime.signature import Shape, describe
+from autotune.search.claims import Team
+from autotune.search.playoff import Judge
+from autotune.search.trials import FINALISTS
+from autotune.search.tuner import Budget, Tuner
+from autotune.spaces.space import load_space
+from autotune.tables.catalog import Listing, package_listings
+from autotune.tables.store import Results
+from autotune.workloads.calls import drawn_call, is_worth_timing
+from autotune.workloads.models import presets, read_model
+
+COUNT, BOUND = 40, 163840
+TPS, PAGE_SIZES = (8, 1), (64, 64, 16, 1)
+MEDIAN_REGRET, WORST_REGRET, MOST_BEHIND_A_PEER = 0.02, 0.10, 0.05
+
+
+def served_shapes(op: Operation, models: Sequence[str], tps: Sequence[int]) -> Iterator[Shape]:
+    """The top row of each key that those deployments call."""
+    for name, tp, page_size in itertools.product(models, tps, PAGE_SIZES):
+        model = read_model(name)
+        for kv_dtype in (None, "fp8" if model.is_mla else "int8") if model.num_attention_heads % tp == 0 else ():
+            deployment = Settings(kv_dtype=kv_dtype, page_size=page_size).deploy(name, tp)
+            yield from (op.usual_shapes(fixed, Scope())[-1] for fixed in op.keys_for(deployment))
+
+
+def drawn_calls(op: Operation, likes: Sequence[Shape], count: int, seed: int) -> list[Shape]:
+    draw = Random(f"{op.name} {seed}")
+    calls = (drawn_call(op, draw.choice(likes), draw, BOUND) for _ in range(100 * count * bool(likes)))
+    return [*itertools.islice((call for call in calls if is_worth_timing(op, call)), count)]
+
+
+def regret(judge: Judge, tuner: Tuner, listing: Listing, call: Shape) -> dict[str, Any]:
+    """The kernel that serves the call races the finalists of its search, and the vendor's."""
+    space, gpu, times = judge.space, judge.worker.host.gpu, tuner.times(call)
+    served = listing.orders[listing.choose(call, gpu).kernel].candidate
+    field = dict.fromkeys([served, *sorted(times, key=times.__getitem__)[:FINALISTS], *space.vendors()])
+    kernels = [kernel for kernel in field if not space.broken_constraint(kernel, call, gpu)]
+    folders = [judge.builder.build(space, kernel, call, gpu.arch).result().folder for kernel in kernels]
+    if not isinstance(race := judge.worker.race(space.op.name, call, folders), Race):
+        raise RuntimeError(f"{space.op.name} at {describe(call)}: {race.reason}")
+    best_us, best = min((timing.time_us, str(kernel)) for timing, kernel in zip(race.kernels, kernels, strict=True))
+    return {"best": best, "best_us": best_us, "regret": race.kernels[0].time_us / best_us - 1}
+
+
+def behind(row: dict[str, Any]) -> tuple[float, float]:
+    """The shares by which it is slower than its own best and than the best peer. One that was not timed gives -1."""
+    return row.get("regret", -1), 1 / (row.get("peer_speedup") or float("inf")) - 1
+
+
+def report(rows: list[dict[str, Any]]) -> bool:
+    """Whether every target is met."""
+
+    def percent(share: float) -> str:
+        return "" if share == -1 else f"{share:.1%}"
+
+    lines = [
+        [row["op"], describe(row["shape"]), row["time_us"], *map(percent, behind(row)), row.get("best_peer") or "",
+         "" if row["is_tuned"] else "fallback"]
+        for row in sorted(rows, key=lambda row: -max(behind(row)))
+    ]  # fmt: skip
+    print_columns(["op", "call", "us", "behind its own best", "behind a peer", "peer", ""], lines)
+    verdicts = []
+    for op, group in itertools.groupby(rows, lambda row: row["op"]):
+        own, peers = zip(*map(behind, group), strict=True)
+        figures = statistics.median(own), max(own), max(peers)
+        targets = MEDIAN_REGRET, WORST_REGRET, MOST_BEHIND_A_PEER
+        is_met = all(figure <= target for figure, target in zip(figures, targets, strict=True))
+        verdicts.append([op, len(own), *map(percent, figures), "" if is_met else "missed"])
+    print_columns(["op", "calls", "median behind its own best", "worst", "worst behind a peer", ""], verdicts)
+    return not any(verdict[-1] for verdict in verdicts)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("ops", nargs="*", metavar="OP", help="by default all")
+    parser.add_argument("--model", action="append", help="by default every preset")
+    parser.add_argument("--tp", action="append", type=int)
+    parser.add_argument("--count", type=int, default=COUNT, help="calls of each operation")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--trials", type=int, default=TRIALS, help="of each call's own search. 0 leaves that out.")
+    parser.add_argument("--peers", action="store_true")
+    parser.add_argument("--results", type=Path, help="your tables, which lie over the shipped ones")
+    parser.add_argument("--space", action="append", type=Path, default=[])
+    parser.add_argument("--json", type=Path, help="gets the figures, after each operation")
+    options = parser.parse_intermixed_args(arguments)
+    overlay, ops = overlaid(options.results), [op for op in tuned_operations(options.ops) if op.use is not Use.LAYER]
+    with Builder() as builder, workers.Worker(builder) as worker, tempfile.TemporaryDirectory() as nowhere:
+        gpu, session = worker.host.gpu, Session(builder, worker, say)
+        for op in ops:
+            likes = [*served_shapes(op, options.model or sorted(presets()), options.tp or TPS)]
+            space, layers = load_space(op, options.space), overlay.layers(op).for_chip(gpu)
+            [listing] = package_listings([(space, layers)], [gpu.arch], builder)
+            session.time_operation(listing, drawn_calls(op, likes, options.count, options.seed), options.peers)
+            judge, known = Judge(space, builder, worker, say), [row for *_, one in layers.each() for row in one.rows]
+            tuner = Tuner(judge, Team(say), Results(Path(nowhere)), Budget(options.trials), [], known)
+            for row in (row for row in session.findings.rows if row["op"] == op.name):
+                row["is_tuned"] = listing.choose(row["shape"], gpu).found is not None
+                row |= regret(judge, tuner, listing, row["shape"]) if options.trials else {}
+            if options.json:
+                options.json.write_text(json.dumps({"gpu": gpu._asdict(), **vars(session.findings)}))
+    is_met = report(session.findings.rows)
+    print(f"{gpu.name}, seed {options.seed}: {len(session.findings.failed)} calls failed.")
+    return int(not is_met or bool(session.findings.failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
