@@ -76,5 +76,5 @@ def run_layer(worker: Worker, call: LayerCall, package: Path) -> LayerTime | Fai
         LAYER_LIMITS, f"{__package__}.layer", "time_layer", call, package
     )
     if answer is None:
-        raise TooLarge(f"{LAYER} at {describe(call.shape)} does not fit in the GPU's free memory")
+        raise TooLarge(LAYER, call.shape)
     return answer

@@ -10,7 +10,7 @@ from ..ops.layer_step import OPERATION
 from ..ops.layer_step.steps import RUNS, SWITCH, deployment_of, step_shapes
 from ..runtime.layer.signature import FUSES, operation_of
 from ..runtime.selection import GONE, Catalog, Row, Tables
-from ..runtime.signature import Shape, describe
+from ..runtime.signature import Shape
 from ..spaces.space import Space
 from ..tables.catalog import Listing
 from ..tables.format import Result
@@ -56,7 +56,7 @@ class LayerJudge:
             return Failure(f"a fallback does not compile: {error}")
         folders = [{step: self._builder.build(*one[step], arch).result().folder for step in one} for one in field]
         if (answer := self._worker.race_layer(shape, catalogs, folders, baseline)) is None:
-            raise TooLarge(f"{OPERATION.name} at {describe(shape)} does not fit in the GPU's free memory")
+            raise TooLarge(OPERATION.name, shape)
         return answer
 
     def measure(self, row: Result) -> Result | Failure:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..runtime.selection import Gpu
-from ..runtime.signature import Shape
+from ..runtime.signature import Shape, describe
 
 
 class Failure(NamedTuple):
@@ -12,9 +12,20 @@ class Failure(NamedTuple):
 
     reason: str
 
+    @property
+    def is_lack_of_memory(self) -> bool:
+        return self.reason.startswith("OutOfMemoryError")
+
 
 class TooLarge(Exception):
     """A shape's tensors do not fit in the GPU's memory."""
+
+    def __init__(self, op: str, shape: Shape) -> None:
+        super().__init__(op, shape)
+
+    def __str__(self) -> str:
+        op, shape = self.args
+        return f"{op} at {describe(shape)} does not fit in the GPU's free memory"
 
 
 class Host(NamedTuple):

@@ -95,7 +95,7 @@ class Worker:
 
     def verify(self, op: str, probes: Sequence[Probe]) -> float | Failure:
         """The relative error on the first probe, if the gate passes them all."""
-        answer: float | Failure = self.ask(op, probes[0].shape, len(probes), self._module, "verify", op, probes)
+        answer: float | Failure = self._judged(op, probes[0].shape, len(probes), "verify", op, probes)
         return answer
 
     def verify_apart(self, op: str, probes: Sequence[Probe]) -> float | Failure:
@@ -113,9 +113,7 @@ class Worker:
 
     def heat(self, op: str, shape: Shape, kernels: Sequence[Path]) -> list[float | Failure]:
         """Passes kernels through the gate, and gives a quick time for each. One that crashes fails alone."""
-        answer: list[float | Failure] | Failure = self.ask(
-            op, shape, len(kernels), self._module, "heat", op, shape, kernels
-        )
+        answer: list[float | Failure] | Failure = self._judged(op, shape, len(kernels), "heat", op, shape, kernels)
         if not isinstance(answer, Failure):
             return answer
         return [answer] if len(kernels) == 1 else [self.heat(op, shape, [kernel])[0] for kernel in kernels]
@@ -123,7 +121,7 @@ class Worker:
     def race(self, op: str, shape: Shape, kernels: Sequence[Path]) -> Race | Failure:
         """Times kernels, the baseline and the floor, interleaved."""
         arguments = op, shape, kernels, self.reader, self.baseline(op, shape)
-        answer: Race | Failure = self.ask(op, shape, len(kernels) + 1, self._module, "race", *arguments)
+        answer: Race | Failure = self._judged(op, shape, len(kernels) + 1, "race", *arguments)
         return answer
 
     def ask(
@@ -142,7 +140,7 @@ class Worker:
         if self._prepared != (op, shape):
             self._prepared, self._has_staged = None, True
             if not self._set_up("prepare", op, shape):
-                raise TooLarge(f"{op} at {describe(shape)} does not fit in the GPU's free memory")
+                raise TooLarge(op, shape)
             self._prepared = op, shape
         return self._call(kernels, module, function, *arguments, meanwhile=meanwhile)
 
@@ -151,6 +149,13 @@ class Worker:
         if self._has_staged:
             self._child.stop()
         return self._call(kernels, module, function, *arguments)
+
+    def _judged(self, op: str, shape: Shape, kernels: int, function: str, *arguments: Any) -> Any:
+        """The gate takes several times the memory of a call, so running out of it says nothing about a kernel."""
+        answer = self.ask(op, shape, kernels, self._module, function, *arguments)
+        if isinstance(answer, Failure) and answer.is_lack_of_memory:
+            raise TooLarge(op, shape)
+        return answer
 
     def _call(
         self, kernels: int, module: str, function: str, *arguments: Any, meanwhile: Callable[[], None] | None = None

@@ -165,6 +165,7 @@ def rows_serving(catalog: Catalog, signature: Signature, call: Any, gpu: Gpu) ->
     """The rows to try, in order: the user's, if one is as near to the call, and the one that it would get without.
 
     That is the shipped one, or else one that the user tuned on another card. With neither, the user's rows stand alone.
+    An edge is followed by its searched row.
     """
     key, sizes, heads = _parts(signature, call)
 
@@ -174,7 +175,7 @@ def rows_serving(catalog: Catalog, signature: Signature, call: Any, gpu: Gpu) ->
             best := min(searched, key=lambda one: (one.card != gpu, _distances(one.row, sizes, sizes)), default=None)
         ):
             return []
-        group = [one.row for one in rows if one.group is best.group]
+        group = [one.row for one in rows if one.group is best.group and (one is best or one.row.kernel != GONE)]
         return [best._replace(row=round_up(group, sizes, signature.axes))]
 
     lent = {card: groups for card, groups in catalog.own.items() if card != gpu}
@@ -184,7 +185,8 @@ def rows_serving(catalog: Catalog, signature: Signature, call: Any, gpu: Gpu) ->
         return bases[:1]
     cards = {gpu} - {base.card} if base.is_own else {gpu, base.card}
     over = (own for card in cards for own in _rows_on(catalog.own, True, signature, key, card))
-    return [*nearest([own for own in over if own.row.kernel != GONE and _is_as_near(own, base, key, sizes)]), base]
+    nearer = nearest([own for own in over if own.row.kernel != GONE and _is_as_near(own, base, key, sizes)])
+    return [one for found in (*nearer, base) for one in (found, *_owner(found))]
 
 
 def _owner(found: Found) -> list[Found]:
@@ -215,7 +217,7 @@ def select(
     elif not rows:
         steps.append(f"{gpu.name} has no row for {describe(key)}")
         warning = f"{subject} is not tuned for {gpu.name}, and runs a fallback. {fix}"
-    for found in (one for nearest in rows for one in (nearest, *_owner(nearest))):
+    for found in rows:
         row, group, card, _ = found
         verb = "rounds up to" if all(sizes[axis] <= row.up_to[axis] for axis in sizes) else "is clamped to"
         steps += [f"{describe(key)} borrows the rows of {describe(group.key)}"] if group.key != key else []

@@ -50,14 +50,14 @@ class Range:
             if not (sizes := next_call([*map(dict, untimed)], [top, *self._heats], bool(self._cliffs()))):
                 break
             if is_worth_timing(self._op, call := untimed.pop(tuple(sizes.items()))):
-                with contextlib.suppress(TooLarge):
-                    self._run(Heat(call, sizes, {}), self._contenders(call))
+                self._run(Heat(call, sizes, {}), self._contenders(call))
             if not self._has_a_right_kernel():
                 return Division([], [])
         while (edges := self._edges()) is None:
             if not self._has_a_right_kernel():
                 return Division([], [])
-        regrets = [heat.regret(self._serving(edges, heat.sizes)) for heat in self._heats]
+        served = ((heat, self._serving(edges, heat.sizes)) for heat in self._heats)
+        regrets = [heat.regret(kernel) for heat, kernel in served if kernel in heat.times]
         return Division([*edges, replace(self._row, edges_measured=True)], regrets)
 
     def _kernel(self, row: Result) -> Candidate:
@@ -82,13 +82,16 @@ class Range:
         return [kernel for kernel in found if kernel not in self._faulty]
 
     def _run(self, heat: Heat, kernels: Sequence[Candidate]) -> None:
-        """Adds the times of those that take the call and have none there."""
+        """Adds the times of those that take the call and have none there, if it fits in memory."""
         space, call, folders = self._space, heat.call, {}
         new = (one for one in kernels if one not in heat.times and not space.broken_constraint(one, call, self._gpu))
         for kernel, build in [(one, self._judge.builder.build(space, one, call, self._gpu.arch)) for one in new]:
             with contextlib.suppress(CompileError):  # another card's, or another form's
                 folders[kernel] = build.result().folder
-        outcomes = self._judge.worker.heat(self._op.name, call, [*folders.values()]) if folders else []
+        try:
+            outcomes = self._judge.worker.heat(self._op.name, call, [*folders.values()]) if folders else []
+        except TooLarge:
+            return
         self._heats += [heat] * (heat not in self._heats)
         for kernel, outcome in zip(folders, outcomes, strict=True):
             if isinstance(outcome, Failure):
@@ -107,7 +110,12 @@ class Range:
     def _has_a_right_kernel(self) -> bool:
         """One that is wrong at one call loses all its range, to the best of the others."""
         while self._kernel(self._row) in self._faulty:
-            if not (heir := self._judge.decide(self._row.shape, self._lowest, self._contenders(self._row.shape))):
+            try:
+                heir = self._judge.decide(self._row.shape, self._lowest, self._contenders(self._row.shape))
+            except TooLarge as error:
+                heir = None
+                self._judge.say(f"  {error}")
+            if not heir:
                 return False
             self._row = replace(heir, study=self._row.study, extra=self._row.extra)
             for heat in list(self._heats):
@@ -120,23 +128,26 @@ class Range:
         return self._kernel(edges[int(found.kernel)] if found.within else self._row)
 
     def _edges(self) -> list[Result] | None:
-        """A full race confirms each, as a heat is short. None if a kernel turns out to be wrong meanwhile."""
-        judge, edges = self._judge, list[Result]()
-        for heat in from_the_top(self._heats):
+        """None if a kernel turns out to be wrong meanwhile."""
+        edges, faulty = list[Result](), len(self._faulty)
+        for heat in from_the_top(self._heats, self._limits):
             self._run(heat, [serving := self._serving(edges, heat.sizes)])
-            if serving in self._faulty:
+            if len(self._faulty) == faulty and not heat.suits(serving):
+                with contextlib.suppress(TooLarge):
+                    edges += self._edge_at(heat, serving)
+            if len(self._faulty) > faulty:
                 return None
-            if heat.suits(serving):
-                continue
-            best = challenger(heat, self._heats, self._limits)
-            edge = judge.decide(heat.call, heat.call, [serving], [best], holder=serving)
-            if edge and self._kernel(edge) == best:
-                is_taken = not self._space.broken_constraint(best, self._row.shape, self._gpu)
-                if not all(
-                    judge.is_right(best, top, self._lowest) for top in (heat.call, *[self._row.shape] * is_taken)
-                ):
-                    self._faulty.add(best)
-                    self._forget_the_faulty()
-                    return None
-                edges.append(replace(edge, edge=True))
         return edges[::-1]
+
+    def _edge_at(self, heat: Heat, serving: Candidate) -> list[Result]:
+        """One, if a full race confirms the heat and the winner is right in all of the row's range."""
+        judge, best = self._judge, challenger(heat, self._heats, self._limits)
+        edge = judge.decide(heat.call, heat.call, [serving], [best], holder=serving)
+        if not edge or self._kernel(edge) != best:
+            return []
+        is_taken = not self._space.broken_constraint(best, self._row.shape, self._gpu)
+        if all(judge.is_right(best, top, self._lowest) for top in (heat.call, *[self._row.shape] * is_taken)):
+            return [replace(edge, edge=True)]
+        self._faulty.add(best)
+        self._forget_the_faulty()
+        return []

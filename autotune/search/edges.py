@@ -54,9 +54,16 @@ def next_call(untimed: Sequence[Sizes], heats: Sequence[Heat], has_cliffs: bool)
     return call if call and (has_cliffs or len(heats) == 1 or need(call) >= LEAST_GAP) else None
 
 
-def from_the_top(heats: Sequence[Heat]) -> list[Heat]:
-    """An edge takes no call that comes before its own in this order, so each is decided once."""
-    return sorted(heats, key=lambda heat: tuple(heat.sizes.values()), reverse=True)
+def from_the_top(heats: Sequence[Heat], searched: Sizes) -> list[Heat]:
+    """An edge takes no call that comes before its own in this order, so each is decided once.
+
+    The searched row's own limit counts as the highest, because an edge that has it takes any size on that axis.
+    """
+
+    def reach(heat: Heat) -> list[float]:
+        return [math.inf if size == searched[axis] else size for axis, size in heat.sizes.items()]
+
+    return sorted(heats, key=reach, reverse=True)
 
 
 def challenger(heat: Heat, heats: Sequence[Heat], searched: Sizes) -> Candidate:

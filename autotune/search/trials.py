@@ -88,8 +88,8 @@ def _require_working_gpu(space: Space, shape: Shape, builder: Builder, worker: W
     if kernel := library or worker.baseline(space.op.name, shape):
         answer = worker.trial(space.op.name, shape, kernel, math.inf)
         if worker.crashed and isinstance(answer, Failure):
-            if answer.reason.startswith("OutOfMemoryError"):
-                raise TooLarge(f"{space.op.name} at {describe(shape)} does not fit in the GPU's free memory")
+            if answer.is_lack_of_memory:
+                raise TooLarge(space.op.name, shape)
             raise UserError(
                 f"even {space.op.baseline} fails at {describe(shape)}: {answer.reason}. "
                 "Check the GPU with nvidia-smi, then run this again."

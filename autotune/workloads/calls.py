@@ -3,15 +3,19 @@
 import math
 from collections.abc import Callable
 from random import Random
+from typing import cast
 
 from ..ops import Operation, Scope
 from ..ops.mla_decode.lengths import BYTES_PER_US, FLOPS_PER_US, UNBOUNDED
 from ..ops.typical_lengths import LENGTHS
+from ..runtime.arguments import Out
+from ..runtime.declare import Op
 from ..runtime.signature import Shape
+from ..runtime.views import View
 
 MOST_TOKENS, MOST_BATCH, MOST_PREFILLS, MOST_DRAFTED = 16384, 256, 64, 8
 LEAST_CHUNK, LEAST_CONTEXT, MOST_CONTEXT = 16, 512, 65536
-MOST_US = 1500  # of a call that is worth timing
+MOST_US, MOST_RESULT_BYTES = 1500, 1 << 30  # of a call that is worth timing. The gate holds about 12 results at once.
 
 Rounding = Callable[[int], int]
 
@@ -45,5 +49,13 @@ def drawn_call(op: Operation, like: Shape, draw: Random, bound: int = UNBOUNDED,
     return {name: value for name, value in call.items() if name != LENGTHS or op.takes_any_length(call)}
 
 
+def result_bytes(op: Operation, call: Shape) -> int:
+    """Logits are allocated for the bound, however few of them are written."""
+    declared = cast(Op, op.signature)
+    c, results = declared.example(call), (one for one in declared.arguments.values() if isinstance(one, Out))
+    return int(sum(View.dense(*one.layout(c)).memory.nbytes for one in results))
+
+
 def is_worth_timing(op: Operation, call: Shape) -> bool:
-    return not op.flaw(call) and max(op.traffic(call) / BYTES_PER_US, op.flops(call) / FLOPS_PER_US) <= MOST_US
+    is_short = not op.flaw(call) and max(op.traffic(call) / BYTES_PER_US, op.flops(call) / FLOPS_PER_US) <= MOST_US
+    return is_short and result_bytes(op, call) <= MOST_RESULT_BYTES

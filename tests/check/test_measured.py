@@ -1,10 +1,14 @@
 """`tilefit check` on a scripted GPU."""
 
 import shlex
+from dataclasses import replace
 
 import pytest
 
+from autotune.ops import operation
+from autotune.tables.store import Results
 from tests.fake_gpu.card import TOP, Card
+from tests.fake_gpu.rig import GPU
 from tests.samples import assert_refused
 
 
@@ -66,6 +70,23 @@ def test_a_row_is_verified_from_the_least_size_that_its_kernel_takes(card):
 
     assert check(card) == (0, ["ok"])
     assert {entry["m"] for entry in card.log("verify")} == {17, TOP}
+
+
+def test_an_edge_is_verified_only_on_calls_of_its_own_row(card):
+    """Its 24 query rows are those of no searched row, and batches up to 8 go to another."""
+    op = operation("mla_decode")
+    card.write_space([1], vendor=False, op=op.name)
+    card.run("tune", op.name, *(f"--shape=heads=32,q_len=1,batch={batch},kv_len=8192" for batch in (8, 256)))
+
+    def with_an_edge(rows):
+        top = max(rows, key=lambda row: op.order(row.shape))
+        return [*rows, replace(top, shape={**top.shape, "heads": 24, "batch": 100}, edge=True)]
+
+    Results(card.results).update(op, GPU, {"driver": "1"}, with_an_edge)
+
+    assert card.run("check", op.name).status == 0
+    probes = [(entry["heads"], entry["batch"]) for entry in card.log("verify")]
+    assert probes[probes.index((24, 100)) + 1] == (1, 9)
 
 
 def test_a_row_that_does_not_fit_in_memory_fails(card):

@@ -17,6 +17,7 @@ The script itself may have:
   trial_s       how long a trial takes
   held_at       the values of m whose trials wait for another script
   too_large_on  the values of m that do not fit, by device
+  gate_full_at  the values of m that fit, but not with the gate's tensors
   cards         the name of each device
   uuid          what nvidia-smi is asked about
 """
@@ -80,6 +81,10 @@ def crash():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def run_out_of_memory():
+    raise type("OutOfMemoryError", (RuntimeError,), {})("CUDA out of memory")
+
+
 def identify_gpu():
     return script().get("uuid")
 
@@ -102,6 +107,8 @@ def prepare(op, shape):
 def is_wrong(kernel, shape):
     name, dtype = identify(kernel)
     assert dtype == shape["dtype"]
+    if shape.get("m") in script().get("gate_full_at", ()):
+        run_out_of_memory()
     if "wrong_with" in (entry := behaviour(name)):
         return entry["wrong_with"].items() <= shape.items()
     return shape.get("m") in entry.get("wrong_at", ()) or dtype == entry.get("wrong_in")
@@ -127,7 +134,7 @@ def trial(op, shape, kernel, best_us):
         case "raise":
             raise RuntimeError("an illegal memory access was encountered\nadvice that nobody needs")
         case "memory":
-            raise type("OutOfMemoryError", (RuntimeError,), {})("CUDA out of memory")
+            run_out_of_memory()
         case "hang":
             time.sleep(600)
     return Failure("wrong") if is_wrong(kernel, shape) else time_us(name, shape)

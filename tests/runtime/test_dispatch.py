@@ -108,6 +108,12 @@ def test_scratch_is_that_of_the_calls_own_row(tiny):
     assert [scratch_bytes({OP.name: tiny}, OP.name, at) for at in (shape(0), shape(9), shape(5, k=64))] == [0, 0, 0]
 
 
+def test_scratch_covers_the_row_that_serves_what_its_edge_declines(tmp_path):
+    results = Results(write_results(tmp_path, [row(6, edge=True), row(8, "tiny", {"tile": 16})]))
+    dispatcher = dispatcher_for(Listing(load_space(OP, [write_space(tmp_path)]), results.tables(OP)), tmp_path)
+    assert dispatcher.scratch_bytes(shape(5)) == 4 * 16 * 5 * 2112
+
+
 @pytest.mark.parametrize(
     ("given_shape", "error", "message"),
     [

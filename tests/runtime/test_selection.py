@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autotune.ops import operation, operations
-from autotune.runtime.selection import Catalog, Group, NotTunedError, Row, round_up, select
+from autotune.runtime.selection import GONE, Catalog, Group, NotTunedError, Row, round_up, select
 from tests.samples import A100, H100, OP, shape
 
 AXES = ("heads", "batch", "kv_len")
@@ -124,3 +124,10 @@ def test_a_call_that_an_edges_kernel_declines_goes_to_its_searched_row():
     call = OP.signature.dense_call(**shape(20))
     choices = [select(catalog, OP.signature, call, H100, {unfit: "aligned"}.get) for unfit in ("other", "edge")]
     assert [(choice.kernel, choice.warning) for choice in choices] == [("edge", None), ("large", None)]
+
+
+def test_an_edge_whose_kernel_is_gone_leaves_its_calls_to_its_row_and_not_to_a_far_one_of_the_user():
+    key = OP.key(shape(1))
+    shipped, own = [Row({"m": 32}, GONE, {"m": 64}), *ROWS], [Row({"m": 4096}, "far")]
+    catalog = Catalog({H100: [Group(key, shipped)]}, {90: ["last"]}, own={H100: [Group(key, own)]})
+    assert select(catalog, OP.signature, OP.signature.dense_call(**shape(20)), H100, {}.get).kernel == "large"

@@ -3,9 +3,12 @@
 import json
 
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from autotune.ops import operation
-from autotune.runtime.selection import Catalog, select
+from autotune.runtime.selection import Catalog, Row, select, takes
+from autotune.search.edges import Heat, from_the_top
 from autotune.tables.overlay import groups_of
 from autotune.tables.store import Results
 from tests.fake_gpu.card import TOP
@@ -114,6 +117,24 @@ def test_a_row_that_turns_out_wrong_and_has_no_rival_is_taken_out(card):
 
     assert (outcome.status, card.winners()) == (2, {16: 1})
     assert "no candidate for qkv_a_gemm is right from m=17" in outcome.stderr
+
+
+def test_a_call_whose_gate_runs_out_of_memory_costs_no_kernel_its_row(card):
+    card.script(CROSSING, gate_full_at=[24])
+
+    card.tune(sizes=[16, 64])
+
+    assert 24 in heats(card) and card.winners() == {16: 1, 40: 1, 64: 2, TOP: 2}
+
+
+LIMITS = st.tuples(*[st.integers(1, 4)] * 3).map(lambda sizes: dict(zip("abc", sizes, strict=True)))
+
+
+@given(LIMITS, LIMITS, LIMITS)
+@example(dict(a=4, b=2, c=4), dict(a=1, b=2, c=3), dict(a=1, b=3, c=1))
+def test_an_edge_takes_no_call_that_was_decided_before_it(searched, one, other):
+    earlier, later = from_the_top([Heat({}, one, {}), Heat({}, other, {})], searched)
+    assert one == other or not takes(Row(later.sizes, "", searched), Row(searched, ""), earlier.sizes)
 
 
 def test_a_new_row_replaces_the_edges_in_its_range(card):

@@ -7,7 +7,7 @@ import pytest
 from autotune.cli.options import tuned_operations
 from autotune.ops import Use, operation
 from autotune.ops.problem import problem, timing_inputs
-from autotune.workloads.calls import to_a_tile
+from autotune.workloads.calls import is_worth_timing, result_bytes, to_a_tile
 from autotune.workloads.models import presets
 from benchmarks import random_calls
 
@@ -37,6 +37,13 @@ def test_decode_meets_the_full_bound_each_page_size_and_both_caches():
 def test_only_a_top_k_under_the_full_bound_has_short_rows():
     calls = [call for call in calls_of("topk_indices") if call["k"] == 2048]
     assert {("lengths" in call, call["kv_len"] == 163840) for call in calls} == {(True, True), (False, False)}
+
+
+def test_a_quick_call_with_gigabytes_of_logits_is_not_timed():
+    op = operation("paged_indexer_logits")
+    few, many = (op.checked_shape(dict(heads=32, q_len=q, batch=8, kv_len=131072), "a test") for q in (4, 1920))
+    assert result_bytes(op, many) == 4 * 8 * 1920 * 131072
+    assert is_worth_timing(op, few) and not is_worth_timing(op, many)
 
 
 def test_a_size_rounds_up_to_the_end_of_a_tile():
