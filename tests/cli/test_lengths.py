@@ -99,7 +99,7 @@ def test_other_lengths_start_a_new_search_and_the_same_ones_do_not(card, topk):
     topk("tune", WIDE, "--lengths=2000")
     assert topk("tune", WIDE, "--lengths=2000,90000") == {1 << 20: ("2000+90000", 3)}
     assert (len(card.log("trial")), timed(card, "trial")) == (3, {"2000+90000"})
-    [row] = card.run("show", "topk_indices", "--json").json()
+    [row] = (row for row in card.run("show", "topk_indices", "--json").json() if not row["edge"])
     assert len(trials_behind(row["study"])) == 3
 
     topk("tune", WIDE, "--lengths=90000,2000")
