@@ -24,10 +24,13 @@ from autotune.ops import operation, operation_names
 from autotune.ops.problem import problem
 from autotune.runtime.dispatch import Dispatcher
 from autotune.runtime.layer import TABLE
+from autotune.runtime.layer.kernels import Kernels
+from autotune.runtime.layer.module import Layer
 from autotune.runtime.plans import load_plan
 from autotune.runtime.promises import Reports
 from autotune.runtime.selection import Catalog
 from autotune.runtime.tensors import DTYPES
+from benchmarks.serving.no_gpu.interpreter import remembering
 from tests.covering import space_of
 from tests.samples import A100, OP
 
@@ -36,26 +39,11 @@ MODULES = {}  # by their source, since the interpreter rewrites each function at
 
 @contextlib.contextmanager
 def without_idle_work():
-    """For one launch. Triton would patch its language at each helper's call, build its table of dtypes for each value,
-    and make overflow checks that it discards.
-    """
+    """For one launch. Among that work are overflow checks that Triton discards."""
     from triton.runtime import interpreter
 
-    patch, builder, scopes = interpreter._patch_lang, interpreter.interpreter_builder, {}
-    find, dtypes = interpreter._get_np_dtype, {}
-
-    def patch_once(function):
-        if (module := id(function.__globals__)) not in scopes:
-            scopes[module] = patch(function)
-        return scopes[module]
-
-    def numpy_dtype(dtype):
-        if (name := dtype.scalar.name) not in dtypes:
-            dtypes[name] = find(dtype)
-        return dtypes[name]
-
+    quick, builder = remembering(interpreter), interpreter.interpreter_builder
     options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
-    quick = {"_patch_lang": patch_once, "_get_np_dtype": numpy_dtype}
     with mock.patch.multiple(interpreter, **quick), mock.patch.object(builder, "options", options):
         yield
 
@@ -155,6 +143,13 @@ class Interpreted:
         self.card = Interpreter(folder, ops)
         self.check_promises = self.card.reports.raise_any
         self.dispatchers = {op: Portable(op, self.card, candidate) for op in operation_names() if op != TABLE}
+
+    def layer_class(self, *, is_reference=False):
+        cards = () if is_reference else (lambda device: self.card,)
+
+        class MLALayer(Layer, kernels=Kernels(self.dispatchers, {}, *cards)): ...
+
+        return MLALayer
 
     def __getattr__(self, op):
         setattr(self, op, function_of(op, self.dispatchers, lambda device: self.card))

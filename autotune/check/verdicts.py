@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..ops import Operation
 from ..runtime.signature import Shape, describe
 from ..tables.format import Result, Table, as_json
-from ..tables.searched import owner_of_each
+from ..tables.searched import owner_of
 from .static import FAILURES, Finding
 
 
@@ -27,8 +27,7 @@ class Verdict(NamedTuple):
     @property
     def searched_shape(self) -> Shape:
         """What to tune, to decide this row again. An edge is measured along with its searched row."""
-        rows = self.table.rows
-        return owner_of_each(self.op, rows)[rows.index(self.stored)].shape if self.stored.edge else self.stored.shape
+        return owner_of(self.op, self.stored, self.table.rows).shape
 
     def as_json(self) -> dict[str, Any]:
         finding = self.finding

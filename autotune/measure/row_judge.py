@@ -8,7 +8,7 @@ from ..ops import Operation, Use
 from ..tables.format import Result, Table
 from ..tables.row_kernels import Spaces
 from ..tables.rows import lowest_served, measured
-from ..tables.searched import owners, searched_rows
+from ..tables.searched import owner_of
 from ..tables.served import served_probes
 from ..tables.store import Results
 from .layer_judge import LayerJudge
@@ -27,9 +27,8 @@ class RowJudge:
         if op.use is Use.LAYER:
             yield from self._layer.measurements(row)
             return
-        searched = searched_rows(op.key(row.shape), table.rows)
-        [owner] = owners(op, [row.shape], searched) if row.edge and searched else [row]
-        lowest = lowest_served(op, owner.shape, (other.shape for other in searched))
+        searched = (other.shape for other in table.rows if not other.edge)
+        lowest = lowest_served(op, owner_of(op, row, table.rows).shape, searched)
         error = self._worker.verify(op.name, served_probes(op, kernels, row.shape, lowest, self._worker.host.gpu))
         while not isinstance(error, Failure):
             race = self._worker.race(op.name, row.shape, [kernels[0].folder])

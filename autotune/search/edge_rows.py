@@ -1,6 +1,6 @@
 """Keeps a table's edges true to its searched rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from random import Random
 
@@ -46,22 +46,23 @@ class EdgeFinder:
     judge: Judge
     team: Team
     results: Results
+    contenders: Callable[[Shape], Field]  # for a key
     seed: int
     heats: int  # for a range that has no cliff
     regrets: list[float]  # gets those that are left
     _ranges: dict[str, list[tuple[Shape, Shape]]] = field(default_factory=dict)  # drawn calls, each after its row
 
-    def settle(self, shape: Shape, contenders: Field) -> bool:
+    def settle(self, shape: Shape) -> bool:
         """For the searched row at `shape`. False if another worker is at it, or has changed it meanwhile."""
         study = study_name(self.judge.space, shape, *self.judge.worker.host)
         with self.team.claim(f"edges of {study}") as is_ours:
             try:
-                return is_ours and self._measure(shape, study, contenders)
+                return is_ours and self._measure(shape, study)
             except TooLarge as error:
                 self.judge.say(f"  the edges of {describe(shape)} are not measured: {error}")
                 return True
 
-    def _measure(self, shape: Shape, study: str, contenders: Field) -> bool:
+    def _measure(self, shape: Shape, study: str) -> bool:
         space, op, host = self.judge.space, self.judge.space.op, self.judge.worker.host
         searched = searched_rows(op.key(shape), self.results.table(op, host.gpu).rows)
         row = next((one for one in searched if op.order(one.shape) == op.order(shape)), None)
@@ -70,7 +71,7 @@ class EdgeFinder:
         lowest = lowest_served(op, row.shape, (one.shape for one in searched))
         question = f"edges {digest(row.study, describe(lowest), *map(str, (row.time_us, row.winner, self.heats)))}"
         if not (found := self._if_right(self.team.decision(study, question), row, lowest)):
-            calls = self._calls(row, searched)
+            calls, contenders = self._calls(row, searched), self.contenders(op.key(shape))
             found, regrets = Range(self.judge, row, lowest, contenders).divide(calls, self.heats)
             self.team.announce(study, question, found)
             self.regrets.extend(regrets)

@@ -26,10 +26,7 @@ MOST_TRADED = 0.01  # of the best serial time: the most that a better chained ti
 
 
 def pick(
-    timings: dict[Candidate, Timing],
-    incumbents: Sequence[Candidate],
-    margin: float = LEAST_MARGIN,
-    holder: Candidate | None = None,
+    timings: dict[Candidate, Timing], incumbents: Sequence[Candidate], holder: Candidate | None = None
 ) -> Candidate:
     """The serial time decides, but for the last percent. A challenger must win by more than the spread.
 
@@ -38,7 +35,7 @@ def pick(
     best = min(timings.values(), key=lambda timing: timing.time_us)
     if holder in timings and timings[holder].time_us <= best.time_us * (1 + HOLDERS_MARGIN) + HOLDERS_US:
         return holder
-    noise = max(best.spread_us, margin * best.time_us)
+    noise = max(best.spread_us, LEAST_MARGIN * best.time_us)
     scores = {
         candidate: serial + CHAINED_SHARE * ((chained or serial) - serial)
         for candidate, (serial, _, chained) in timings.items()
@@ -87,7 +84,6 @@ class Judge:
         lowest: Shape,
         incumbents: Sequence[Candidate],
         challengers: Sequence[Candidate] = (),
-        margin: float = LEAST_MARGIN,
         holder: Candidate | None = None,
     ) -> Result | None:
         """The row that serves `lowest` to `shape`, or None if nothing is right there. Earlier incumbents win ties."""
@@ -118,7 +114,7 @@ class Judge:
             return [*probes(op, kernels, shape, lowest), *further_probes(op, kernels[0], shape, gpu)]
 
         while timings:
-            winner = pick(timings, incumbents, margin, holder)
+            winner = pick(timings, incumbents, holder)
             error = self._gate(winner, shape, builds[winner], whole_range)
             if error is not None:
                 backend, kernels = self.space.variants[winner.variant].backend, [b.result() for b in builds[winner]]

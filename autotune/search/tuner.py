@@ -96,19 +96,22 @@ class Tuner:
         """For when all of `tasks` are done."""
         op, budget = self._op, self._budget
         heats, regrets = -(-budget.trials // TRIALS_PER_HEAT), tally.regrets.setdefault(op.name, [])
-        finder = EdgeFinder(self._judge, self._team, self._results, budget.seed, heats, regrets)
+        finder = EdgeFinder(self._judge, self._team, self._results, self._field, budget.seed, heats, regrets)
 
         def settle(shape: Shape) -> bool:
             check_time(budget.deadline)
-            contenders, key = Field([], [], []), op.key(shape)
-            for row in (*self._stored(), *self._known):
-                if kernel := self._space.searchable(row.variant, row.config):
-                    winners = contenders.neighbours if op.key(row.shape) == key else contenders.strangers
-                    winners.append((op.sizes(row.shape), kernel))
-            contenders.rankings.extend((op.sizes(place), one) for place, one in self._rankings if op.key(place) == key)
-            return finder.settle(shape, contenders)
+            return finder.settle(shape)
 
         return (functools.partial(settle, shape) for shape in op.distinct(self._decided))
+
+    def _field(self, key: Shape) -> Field:
+        op = self._op
+        found = Field([], [], [(op.sizes(place), one) for place, one in self._rankings if op.key(place) == key])
+        for row in (*self._stored(), *self._known):
+            if kernel := self._space.searchable(row.variant, row.config):
+                winners = found.neighbours if op.key(row.shape) == key else found.strangers
+                winners.append((op.sizes(row.shape), kernel))
+        return found
 
     def _searches(self, shapes: Sequence[Shape]) -> Iterator[Search]:
         """For the shapes of one key.

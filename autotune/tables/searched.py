@@ -18,8 +18,14 @@ def owners(op: Operation, shapes: Iterable[Shape], searched: Sequence[Result]) -
     return [searched[int(round_up(rows, op.sizes(shape), op.signature.axes).kernel)] for shape in shapes]
 
 
+def owner_of(op: Operation, row: Result, rows: Iterable[Result]) -> Result:
+    """A row is its own, unless it is an edge and its key has a searched row among `rows`."""
+    searched = searched_rows(op.key(row.shape), rows) if row.edge else []
+    return owners(op, [row.shape], searched)[0] if searched else row
+
+
 def owner_of_each(op: Operation, rows: Sequence[Result]) -> list[Result]:
-    """A row is its own, unless it is an edge and its key has a searched row."""
+    """As `owner_of`, with one look at each key's searched rows."""
     found, edges = list(rows), dict[str, dict[int, Shape]]()
     for place, row in enumerate(rows):
         if row.edge:

@@ -6,8 +6,6 @@ import random
 
 import torch
 
-from autotune.runtime.layer.kernels import Kernels
-from autotune.runtime.layer.module import Layer
 from tests.interpreter import Interpreted
 from tests.layer.models import checkpoint, config_of
 from tests.layer.serving import FP16_ERROR, Server, error, requests_for
@@ -93,11 +91,7 @@ def run_in_the_interpreter(case, options, cache, folder, ops=INTERPRETED):
     """The projections stay with the references."""
     torch.manual_seed(0)
     own = Interpreted(folder, ops=ops)
-
-    class MLALayer(Layer, kernels=Kernels(own.dispatchers, {}, lambda device: own.card)): ...
-
-    class Reference(Layer, kernels=Kernels(own.dispatchers, {})): ...
-
+    ours, theirs = own.layer_class(), own.layer_class(is_reference=True)
     weights = checkpoint(CONFIG)
-    layer, reference = (kind.from_state_dict(CONFIG, weights) for kind in (MLALayer, Reference))
+    layer, reference = (kind.from_state_dict(CONFIG, weights) for kind in (ours, theirs))
     case(Trial(own, "cpu", FP16), layer, options, reference=reference, **cache)

@@ -5,11 +5,10 @@ import torch
 
 from tests.layer.models import checkpoint, config_of
 from tests.layer.serving import FORMS, Server, requests_for
+from tests.tensors import DEVICES
 
 CONFIG = config_of("deepseek-v3", num_attention_heads=2)
 COUNTS = (9, 1, 3)
-
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 @pytest.fixture(params=DEVICES)

@@ -6,8 +6,6 @@ import pytest
 import torch
 
 from autotune.runtime.layer import MIXED_GLUE
-from autotune.runtime.layer.kernels import Kernels
-from autotune.runtime.layer.module import Layer
 from tests.interpreter import Interpreted
 from tests.layer.models import FP8, checkpoint, quantized
 from tests.layer.serving import E4M3_ERROR, FP16_ERROR, error, requests_for
@@ -122,14 +120,10 @@ def test_a_broken_bound_voids_the_call(kernels, device):
 def interpreted(folder):
     torch.manual_seed(0)
     own = Interpreted(folder, ops=("layer_prepare", "layer_rows", "layer_index", "sparse_mla", *MIXED_GLUE))
-
-    class MLALayer(Layer, kernels=Kernels(own.dispatchers, {}, lambda device: own.card)): ...
-
-    class Reference(Layer, kernels=Kernels(own.dispatchers, {})): ...
-
+    ours, theirs = own.layer_class(), own.layer_class(is_reference=True)
     weights = checkpoint(CONFIG)
-    layer, reference = (kind.from_state_dict(CONFIG, weights) for kind in (MLALayer, Reference))
-    server, follower = primed(reference), shared_layer(MLALayer.from_state_dict, CONFIG, weights)
+    layer, reference = (kind.from_state_dict(CONFIG, weights) for kind in (ours, theirs))
+    server, follower = primed(reference), shared_layer(ours.from_state_dict, CONFIG, weights)
     agrees_with_the_lists(layer, copy.deepcopy(server), follower=follower)
     alone = primed(reference, contexts=(0,), counts=(130,))
     assert (

@@ -3,8 +3,6 @@
 import torch
 
 from autotune.runtime.layer import MIXED_GLUE
-from autotune.runtime.layer.kernels import Kernels
-from autotune.runtime.layer.module import Layer
 from tests.interpreter import Interpreted
 from tests.layer.models import checkpoint
 from tests.promises.cases import Trial
@@ -25,7 +23,5 @@ def run_layer_case(case, config, new_tokens, options, folder):
     """The products stay with the references."""
     torch.manual_seed(0)
     own = Interpreted(folder, ops=INTERPRETED)
-
-    class MLALayer(Layer, kernels=Kernels(own.dispatchers, {}, lambda device: own.card)): ...
-
-    case(Scene(Trial(own, "cpu", FP16), MLALayer.from_state_dict(config, checkpoint(config)), new_tokens, **options))
+    layer = own.layer_class().from_state_dict(config, checkpoint(config))
+    case(Scene(Trial(own, "cpu", FP16), layer, new_tokens, **options))

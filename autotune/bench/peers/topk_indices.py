@@ -3,11 +3,11 @@
 import functools
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...runtime.formats import PAGE_SIZE, TOP_K
 from . import PeerCall
+from .mla_decode import is_hopper
 from .sglang_jit import build
 
 
@@ -23,7 +23,7 @@ def sglang(
     library: Any, logits: Tensor, ends: Tensor, k: int, block_table: Tensor | None = None, **_: Any
 ) -> PeerCall | None:
     """Its picks come in no fixed order. The call also takes other scores of the same shape."""
-    if k > TOP_K or torch.cuda.get_device_capability() != (9, 0):
+    if k > TOP_K or not is_hopper(logits.device):
         return None
     kernels, plan, out = _kernels(library), ends.new_zeros(len(ends) + 1, 2), ends.new_empty(len(ends), k)
     kernels.plan(ends, plan, -1)

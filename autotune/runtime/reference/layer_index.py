@@ -39,11 +39,13 @@ def index(call: Any) -> None:
 
 def _mixed(x: Tensor, turns: Tensor, call: Any) -> Tensor:
     """RoPE on the first channels, and then any Hadamard transform."""
-    butterfly = x.new_tensor([[1, 1], [1, -1]])
-    hadamard: Tensor = functools.reduce(torch.kron, [butterfly] * (INDEX.width.bit_length() - 1))
     rope = turns.shape[-1]
     x = torch.cat([turned(x[..., :rope], turns, call.interleaved), x[..., rope:]], -1)
-    return (x @ hadamard).mul_(INDEX.width**-0.5) if call.hadamard else x
+    if not call.hadamard:
+        return x
+    butterfly = x.new_tensor([[1, 1], [1, -1]])
+    hadamard: Tensor = functools.reduce(torch.kron, [butterfly] * (INDEX.width.bit_length() - 1))
+    return (x @ hadamard).mul_(INDEX.width**-0.5)
 
 
 def _plan_groups(call: Any) -> Tensor:

@@ -19,27 +19,35 @@ def converted(values: np.ndarray, source: Any, target: Any, rounding: Any) -> np
     return bits.view(f"uint{target.primitive_bitwidth}").reshape(values.shape)
 
 
-def adapt() -> None:
-    from triton.runtime import interpreter
+def remembering(interpreter: Any) -> dict[str, Any]:
+    """Stand-ins for two of its functions. It would patch the language at each call, and list dtypes for each value."""
+    patch, find, scopes, dtypes = interpreter._patch_lang, interpreter._get_np_dtype, {}, {}
 
-    patch, run, scopes = interpreter._patch_lang, interpreter.InterpretedFunction.run, {}
-    find, dtypes, builder = interpreter._get_np_dtype, {}, interpreter.interpreter_builder
-
-    class Lasting:
-        def restore(self) -> None:
-            """Nothing is compiled in this process, so the language may stay patched."""
-
-    def patch_once(function: Any) -> Lasting:
-        if (module := function.__globals__["__name__"]) not in scopes:
+    def patch_once(function: Any) -> Any:
+        if (module := id(function.__globals__)) not in scopes:
             scopes[module] = patch(function)
-        return Lasting()
+        return scopes[module]
 
     def numpy_dtype(dtype: Any) -> Any:
         if (name := dtype.scalar.name) not in dtypes:
             dtypes[name] = find(dtype)
         return dtypes[name]
 
-    interpreter._patch_lang, interpreter._get_np_dtype = patch_once, numpy_dtype
-    interpreter._convert_float = converted
-    interpreter.InterpretedFunction.run = kernel(run)
+    return {"_patch_lang": patch_once, "_get_np_dtype": numpy_dtype}
+
+
+def adapt() -> None:
+    from triton.runtime import interpreter
+
+    quick, builder = remembering(interpreter), interpreter.interpreter_builder
+
+    class Lasting:
+        def __init__(self, function: Any) -> None:
+            quick["_patch_lang"](function)
+
+        def restore(self) -> None:
+            """Nothing is compiled in this process, so the language may stay patched."""
+
+    vars(interpreter).update(quick, _patch_lang=Lasting, _convert_float=converted)
+    interpreter.InterpretedFunction.run = kernel(interpreter.InterpretedFunction.run)
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
