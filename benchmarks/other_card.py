@@ -53,10 +53,10 @@ def layer_ratios(theirs: Table, rows: list[Result], judge: LayerJudge) -> Iterat
         pair = [row_kernels(OPERATION, one, judge.spaces, judge.gpu) for one in (other, row)]
         if pair[0] == pair[1]:
             yield None
-        elif isinstance(answer := judge.race(row.shape, pair), Failure):
+        elif isinstance(answer := judge.race(row.shape, pair, in_company=True), Failure):
             sys.exit(f"the layer at {describe(row.shape)} failed: {answer.reason}")
         else:
-            other_us, own_us = (timing.chained_us for timing in answer.race.kernels)
+            other_us, own_us = (timing.time_us for timing in answer.race.kernels)
             say(f"the layer {describe(row.shape)}: {other_us:.2f} us for {own_us:.2f}")
             yield other_us / own_us
 

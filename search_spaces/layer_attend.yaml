@@ -10,7 +10,7 @@ variants:
       tile_rows: [16, 24, 32]
       stages: [2, 3]
       balanced: [0, 1]
-      blocks: [64, 132]
+      blocks: [64, 96, 132]
       early_merge: [0, 1]
       tile_m: [1, 8, 32]
       tile_value: [128, 256]
@@ -39,7 +39,8 @@ variants:
       tile_suits_batch: tile_m == (1 if batch == 1 else 8 if batch <= 8 else 32)
       ring_suits_cache: stages == 4 - kv_bytes
       dealt_where_even: not balanced if batch == 1 or kv_len <= 1024 else balanced
-      blocks_have_work: blocks == 132 or batch * kv_len <= 8192
+      # Fewer blocks leave less to merge, and let the next kernels start on the other SMs.
+      blocks_have_work: blocks == 132 or batch == 1 or blocks == 64 and batch * kv_len <= 8192
     scratch:
       scratch: {dtype: int32, shape: [4 + slots * (4 + 258 * heads)]}
       whole: {dtype: dtype, shape: [batch, heads, 512]}

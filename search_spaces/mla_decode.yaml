@@ -55,7 +55,7 @@ variants:
       short_steps_for_one_wave: tile_keys == 64 or batch * row_tiles * steps <= gpu.sms
       ring_suits_steps: stages == (4 if tile_keys == 32 else 4 - kv_bytes)
       blocks_have_work: >-
-        blocks == (132 if balanced else 128) or merge == 0 and blocks == 64 and batch * kv_len <= 8192
+        blocks == (132 if balanced else 128) or merge == 0 and blocks == 64 and (batch == 1 or batch * kv_len <= 8192)
         or merge == 0 and blocks == 132 and (kv_len > 8192 or batch == 1)
       merge_suits_batch: merge == 0 or kv_len <= 1024
       knobs_of_the_second_kernel: merge == 0 or merge_blocks + early_merge == 1

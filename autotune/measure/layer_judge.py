@@ -47,7 +47,9 @@ class LayerJudge:
         verdict = self._worker.verify_apart(space.op.name, probes)
         return verdict if isinstance(verdict, Failure) else None
 
-    def race(self, shape: Shape, field: Sequence[RowKernels], baseline: str = "absorbed") -> LayerRace | Failure:
+    def race(
+        self, shape: Shape, field: Sequence[RowKernels], baseline: str = "absorbed", *, in_company: bool = False
+    ) -> LayerRace | Failure:
         """The absorbed form on each of `field`, beside the layer with no row in the form `baseline`."""
         arch, key = self.gpu.arch, OPERATION.key(shape).items()
         try:
@@ -55,7 +57,7 @@ class LayerJudge:
         except CompileError as error:
             return Failure(f"a fallback does not compile: {error}")
         folders = [{step: self._builder.build(*one[step], arch).result().folder for step in one} for one in field]
-        if (answer := self._worker.race_layer(shape, catalogs, folders, baseline)) is None:
+        if (answer := self._worker.race_layer(shape, catalogs, folders, baseline, in_company)) is None:
             raise TooLarge(OPERATION.name, shape)
         return answer
 

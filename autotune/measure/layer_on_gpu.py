@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
@@ -31,6 +32,7 @@ from .reports import Failure, LayerRace, Race, Timing
 
 DEVICE = "cuda"
 CALLS = 24  # in a replay. An eager call costs the host several times what it costs the GPU.
+EXPERTS, EXPERT_BYTES = 4, 64 << 20  # one of them is read between two layers
 
 Answer = TypeVar("Answer")
 
@@ -64,6 +66,7 @@ class Stage:
         ]
         flops = call.batch * call.q_len * sum(weight.numel() for weight in self.weights.values())  # at e4m3's rate
         self.least_us = max(touched / on_gpu.BYTES_PER_US, floor.compute_floor_us(flops))
+        self.rounds = math.ceil(min(CALLS, on_gpu.REPLAY_LIMIT_US / self.least_us) / count)
 
     def error(self, function: Function) -> float:
         """Raises Wrong."""
@@ -73,11 +76,10 @@ class Stage:
 
     def timings(self, functions: Sequence[Function], *, is_decode: bool = False) -> list[Timing]:
         """Each takes a set's layer and inputs. Only a decode step is short enough for chaining to matter."""
-        rounds = math.ceil(min(CALLS, on_gpu.REPLAY_LIMIT_US / self.least_us) / len(self.sets))
         is_decode |= self.call.q_len == 1
         is_long = self.least_us * len(self.sets) > on_gpu.REPLAY_LIMIT_US
         replays = [
-            timer.Replay(function, self.sets, rounds, chained=chained, own_pool=not is_decode)
+            timer.Replay(function, self.sets, self.rounds, chained=chained, own_pool=not is_decode)
             for chained in (False, True)[: 1 + is_decode]
             for function in functions
         ]
@@ -87,6 +89,20 @@ class Stage:
         serial, chained = samples[: len(functions)], [*map(statistics.median, samples[len(functions) :])]
         overlapped: Sequence[float | None] = chained or [None] * len(functions)
         return [Timing(statistics.median(s), timer.spread(s), c) for s, c in zip(serial, overlapped, strict=True)]
+
+    def timings_in_company(self, functions: Sequence[Function], read: Function) -> list[Timing]:
+        """As in a model: each call is followed by a kernel that stands for the experts, whose own time is taken off."""
+        experts = itertools.cycle(torch.zeros(EXPERTS, EXPERT_BYTES, dtype=torch.uint8, device=DEVICE))
+
+        def block(attention: Function | None, **tensors: Any) -> object:
+            out = attention and attention(**tensors)
+            read(source=next(experts))
+            return out
+
+        blocks = (functools.partial(block, attention) for attention in (None, *functions))
+        replays = [timer.Replay(one, self.sets, self.rounds, chained=True) for one in blocks]
+        alone, *samples = timer.interleave(replays, on_gpu.TRIAL_TURNS)
+        return [Timing(statistics.median(times) - statistics.median(alone), timer.spread(times)) for times in samples]
 
 
 def as_emitted(layer: Function, **tensors: Any) -> object:
@@ -132,7 +148,12 @@ def _stage(reader: Path, *entries: tuple[str, Any]) -> tuple[Stage, float]:
 
 
 def race(
-    shape: Shape, reader: Path, catalogs: Mapping[str, Catalog], field: Sequence[Mapping[str, Path]], baseline: str
+    shape: Shape,
+    reader: Path,
+    catalogs: Mapping[str, Catalog],
+    field: Sequence[Mapping[str, Path]],
+    baseline: str,
+    in_company: bool = False,
 ) -> LayerRace | Failure | None:
     """The absorbed form on the kernels of each of `field`, beside the layer with no row in the form `baseline`."""
     dispatchers = {name: Dispatcher(operation(name).signature, one, cache_folder()) for name, one in catalogs.items()}
@@ -144,7 +165,10 @@ def race(
     def measure() -> LayerRace:
         stage, floor_us = _stage(reader, *shape.items())
         errors = [stage.error(function) for function in functions]
-        *kernels, usual = stage.timings(functions, is_decode=baseline == "absorbed")
+        if in_company:
+            *kernels, usual = stage.timings_in_company(functions, floor.reader(reader))
+        else:
+            *kernels, usual = stage.timings(functions, is_decode=baseline == "absorbed")
         return LayerRace(Race(kernels, usual, floor_us), errors[:-1])
 
     return guarded(measure)

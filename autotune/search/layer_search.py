@@ -1,6 +1,7 @@
 """Tunes the whole layer. The best kernel alone is not always the best in company, so each step's are tried in there."""
 
 import bisect
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -55,7 +56,7 @@ class LayerTuner(Tuner):
         return self._store(_required(self._layer.measure(row), shape), f"{search.study}.trials{trials}"), True
 
     def _decode(self, shape: Shape, stored: Result | None) -> Result:
-        """Each step in turn takes the kernel under which the chained layer is fastest.
+        """Each step in turn takes the kernel under which the layer is fastest between a model's other kernels.
 
         That misses two kernels that pay only together, so the known rows of the shape then challenge it whole.
         """
@@ -92,11 +93,12 @@ class LayerTuner(Tuner):
                 field.append(rival)
         if len(field) == 1:
             return holder
-        if isinstance(answer := self._layer.race(shape, field), Failure):
+        race = functools.partial(self._layer.race, shape, in_company=True)
+        if isinstance(answer := race(field), Failure):
             self._judge.say(f"  a kernel is out at {describe(shape)}: {answer.reason}")
-            field[1:] = [one for one in field[1:] if not isinstance(self._layer.race(shape, [one]), Failure)]
-            answer = self._layer.race(shape, field)
-        times = [timing.chained_us or timing.time_us for timing in _required(answer, shape).race.kernels]
+            field[1:] = [one for one in field[1:] if not isinstance(race([one]), Failure)]
+            answer = race(field)
+        times = [timing.time_us for timing in _required(answer, shape).race.kernels]
         return holder if times[0] <= min(times) * (1 + margin) else field[times.index(min(times))]
 
     def _is_right(self, shape: Shape, kernels: RowKernels) -> bool:

@@ -110,6 +110,19 @@ def test_a_decode_step_with_no_real_bound_is_timed_on_uneven_lengths_and_chained
     assert [one["seq_lens"].tolist() for one in stage.sets] == lengths * (len(stage.sets) // 2)
 
 
+def test_in_company_each_call_is_followed_by_another_expert_whose_time_is_taken_off(kernels, replays, monkeypatch):
+    stage, events = layer_on_gpu.Stage(small(), kernels.MLALayer), []
+    monkeypatch.setattr(layer_on_gpu, "EXPERT_BYTES", 16)
+    monkeypatch.setattr(timer, "Replay", lambda function, sets, *_, **__: [function(**one) for one in sets[:1] * 2])
+    monkeypatch.setattr(timer, "interleave", lambda *_: [[20.0, 21.0, 25.0], [60.0, 61.0, 62.0]])
+
+    [timing] = stage.timings_in_company([lambda **_: events.append(0)], lambda source: events.append(source.data_ptr()))
+
+    assert timing.time_us == 40
+    assert [bool(event) for event in events] == [True, True, False, True, False, True]
+    assert len(set(events)) == 5
+
+
 def test_a_call_that_does_not_fit_has_no_time(kernels, replays, monkeypatch):
     def exhaust(*arguments):
         raise torch.OutOfMemoryError

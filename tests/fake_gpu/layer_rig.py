@@ -1,6 +1,7 @@
 """Stands in for `autotune.measure.layer_on_gpu`. The script's `layer` may have:
 
 gains       what a kernel takes off the chained layer's 100 us, by "step:name"
+alone       more of those, which are lost between other kernels
 clashes     pairs of those that gain nothing together
 wrong       those with which the layer is wrong
 slowed      microseconds added to each arrangement but the baseline
@@ -19,15 +20,15 @@ from tests.fake_gpu.rig import ERROR, GPU, SPREAD_US, identify, note, script
 BASELINE_US = 100.0
 
 
-def race(shape, reader, catalogs, field, baseline):
+def race(shape, reader, catalogs, field, baseline, in_company):
     """Also notes the kernel that the catalogs give o_proj, which a row may leave open."""
     signature, call = operation("qkv_a_gemm").signature, step_shapes(shape)["o"]
     choice = select(catalogs["qkv_a_gemm"], signature, signature.dense_call(**call), GPU, lambda _: None)
     note("usual", o=identify(Path(choice.kernel))[0])
-    return race_forms(shape) if baseline == "expanded" else race_steps(shape, field)
+    return race_forms(shape) if baseline == "expanded" else race_steps(shape, field, in_company)
 
 
-def race_steps(shape, arrangements):
+def race_steps(shape, arrangements, in_company):
     layer, times = script().get("layer", {}), []
     named = [{f"{step}:{identify(folder)[0]}" for step, folder in one.items()} for one in arrangements]
     note("steps", arrangements=[sorted(names) for names in named], **shape)
@@ -38,6 +39,7 @@ def race_steps(shape, arrangements):
             return Failure("wrong: the layer is")
         clashing = {name for pair in layer.get("clashes", ()) if names >= set(pair) for name in pair[1:]}
         us = BASELINE_US + layer.get("slowed", 0) - sum(layer.get("gains", {}).get(n, 0) for n in names - clashing)
+        us -= 0 if in_company else sum(layer.get("alone", {}).get(name, 0) for name in names)
         times.append(Timing(us + 1, SPREAD_US, us))
     return LayerRace(Race(times, Timing(BASELINE_US + 1, SPREAD_US), 1.0), [ERROR] * len(times))
 

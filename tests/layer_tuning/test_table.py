@@ -51,6 +51,12 @@ def test_each_step_takes_the_one_of_its_best_three_that_suits_the_layer_and_fuse
     assert company.chosen()["o"] == 1
 
 
+def test_a_gain_that_is_lost_between_other_kernels_wins_no_row(company):
+    company.script(gains={"attend:toy.id2": 4}, alone={"attend:toy.id3": 20, "o:toy.id2": 20})
+    company.tune("--redo", DECODE)
+    assert company.chosen() == {"attend": 2}
+
+
 @pytest.mark.parametrize(
     ("known", "wrong", "chosen"),
     [("attend", [], {"o": 1, "attend": 4}), ("attend", ["o:toy.id1"], {"o": 3}), ("no_such_step", [], {"o": 3})],

@@ -49,7 +49,10 @@ _PEERS = {
     "indexer_logits": (("DeepGEMM", "sgl-deep-gemm", "deep_gemm", "deep_gemm"),),
     "paged_indexer_logits": (("DeepGEMM", "sgl-deep-gemm", "deep_gemm", "deep_gemm"),),
     "topk_indices": (("SGLang top-k v2", "sglang", "sglang", "sglang"),),
-    "fp8_block_gemm": (("DeepGEMM", "sgl-deep-gemm", "deep_gemm", "deep_gemm"),),
+    "fp8_block_gemm": (
+        ("DeepGEMM", "sgl-deep-gemm", "deep_gemm", "deep_gemm"),
+        ("DeepGEMM after SGLang's quantiser", "sglang-kernel", "sgl_kernel", "quantizer_and_deep_gemm"),
+    ),
     "qkv_a_gemm": (
         ("dsv3_fused_a_gemm", "sglang-kernel", "sgl_kernel", "fused_a_gemm"),
         ("FlashInfer tinygemm", "flashinfer-python", "flashinfer.gemm", "tinygemm"),
