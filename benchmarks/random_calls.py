@@ -42,16 +42,21 @@ from autotune.workloads.models import presets, read_model
 
 COUNT, BOUND = 40, 163840
 TPS, PAGE_SIZES = (8, 1), (64, 64, 16, 1)
+ALSO_IN_FP8 = ("glm-5",)  # published both ways
 MEDIAN_REGRET, WORST_REGRET, MOST_BEHIND_A_PEER = 0.02, 0.10, 0.05
+LEAST_GAINS, GEMM_TOKENS = {"fp8_block_gemm": 1.1, "topk_indices": 1.3}, range(65, 8193)  # over each peer, on the mean
 
 
 def served_shapes(op: Operation, models: Sequence[str], tps: Sequence[int]) -> Iterator[Shape]:
     """The top row of each key that those deployments call."""
-    for name, tp, page_size in itertools.product(models, tps, PAGE_SIZES):
+    for name, tp, page_size, weights in itertools.product(models, tps, PAGE_SIZES, (None, "fp8")):
         model = read_model(name)
-        for kv_dtype in (None, "fp8" if model.is_mla else "int8") if model.num_attention_heads % tp == 0 else ():
-            deployment = Settings(kv_dtype=kv_dtype, page_size=page_size).deploy(name, tp)
-            yield from (op.usual_shapes(fixed, Scope())[-1] for fixed in op.keys_for(deployment))
+        if model.num_attention_heads % tp or (weights and name not in ALSO_IN_FP8):
+            continue
+        for kv_dtype in None, "fp8" if model.is_mla else "int8":
+            deployment = Settings(kv_dtype=kv_dtype, page_size=page_size, weights=weights).deploy(name, tp)
+            for top in (op.usual_shapes(fixed, Scope())[-1] for fixed in op.keys_for(deployment)):
+                yield from (top, {**top, "x_dtype": "fp8"}) if "x_dtype" in top else [top]
 
 
 def drawn_calls(op: Operation, likes: Sequence[Shape], count: int, seed: int) -> list[Shape]:
@@ -78,6 +83,16 @@ def behind(row: dict[str, Any]) -> tuple[float, float]:
     return row.get("regret", -1), 1 / (row.get("peer_speedup") or float("inf")) - 1
 
 
+def gains_by_peer(rows: list[dict[str, Any]]) -> dict[tuple[str, str], list[float]]:
+    """Our gain at each call that a peer serves, by operation and peer. The fp8 GEMM's counts only at GEMM_TOKENS."""
+    gains: dict[tuple[str, str], list[float]] = {}
+    for row in rows:
+        if row["op"] != "fp8_block_gemm" or row["shape"]["m"] in GEMM_TOKENS:
+            for peer in (peer for peer in row.get("peers", ()) if peer["time_us"]):
+                gains.setdefault((row["op"], peer["name"]), []).append(peer["time_us"] / row["time_us"])
+    return gains
+
+
 def report(rows: list[dict[str, Any]]) -> bool:
     """Whether every target is met."""
 
@@ -98,7 +113,13 @@ def report(rows: list[dict[str, Any]]) -> bool:
         is_met = all(figure <= target for figure, target in zip(figures, targets, strict=True))
         verdicts.append([op, len(own), *map(percent, figures), "" if is_met else "missed"])
     print_columns(["op", "calls", "median behind its own best", "worst", "worst behind a peer", ""], verdicts)
-    return not any(verdict[-1] for verdict in verdicts)
+    means = []
+    for (op, peer), gains in gains_by_peer(rows).items():
+        mean = statistics.geometric_mean(gains)
+        means.append([op, peer, len(gains), mean, "missed" if mean < LEAST_GAINS.get(op, 0) else ""])
+    if means:
+        print_columns(["op", "peer", "calls", "our gain, geometric mean", ""], means)
+    return not any(verdict[-1] for verdict in (*verdicts, *means))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -86,6 +86,7 @@ class Operation:
     # (a shape, a value for every axis) -> a shape with the same key that has exactly those values.
     at_axes: Callable[[Shape, Mapping[str, int]], Shape] = lambda shape, values: {**shape, **values}
     family: Callable[[Shape], Hashable] = lambda form: None  # forms of one family inherit each other's configs
+    inherits_from_all: Callable[[Shape], bool] = lambda form: False  # whether any family's configs suit that form
     implied: Callable[[Shape], Shape] = lambda given: {}  # defaults that follow from the sizes that were given
     # Other shapes that a row's cubin serves, such as other page sizes. A winner passes the gate on those that it takes.
     also_serves: Callable[[Shape], list[Shape]] = lambda shape: []
@@ -134,9 +135,10 @@ class Operation:
         return self.signature.form_facts(self.form(shape))
 
     def heirs(self, shape: Shape) -> list[Shape]:
-        """The same shape in the other forms of its family. They inherit its config unless they are tuned themselves."""
+        """The same shape in the other forms that inherit its config, unless they are tuned themselves."""
         own = self.form(shape)
-        return [{**shape, **form} for form in self.forms if form != own and self.family(form) == self.family(own)]
+        kin = (form for form in self.forms if self.family(form) == self.family(own) or self.inherits_from_all(form))
+        return [{**shape, **form} for form in kin if form != own]
 
     def order(self, shape: Shape) -> tuple[int | str, ...]:
         """Sorts shapes by key, then along the axes. Shapes that are equal in this are one row."""

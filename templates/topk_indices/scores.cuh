@@ -1,10 +1,12 @@
-// The scores that a thread holds, and two ways to order them. It follows the constants of radix.cu.j2.
+// The scores that a thread holds, and two ways to order them. It follows the template's constants.
+// A team is the kBlocks blocks that share a row: a whole cluster of kCluster, or one block.
 #pragma once
 
 constexpr int kWarps = kThreads / 32, kBins = 2048;
 constexpr int kItemGroup = 4;  // a short row skips this many of a thread's items at a time
 static_assert(kItems <= 32 && kItems % kItemGroup == 0, "a lane keeps the ballot of one item");
 
+template <int kBlocks>
 __device__ inline int block_rank() { return blockIdx.x % kBlocks; }
 
 // Keys are integers that sort as the scores do. Both zeros are one key, and NaN's is just below minus infinity's.
@@ -55,6 +57,7 @@ struct Ruler {
 };
 
 // In each round a warp has 32 * items neighbouring places, and the blocks' places follow each other.
+template <int kBlocks>
 struct Items {
   const float* row;
   int length, rounds, items;
@@ -68,7 +71,7 @@ struct Items {
     load(0);
   }
   __device__ int warp_start(int round) const {
-    return ((block_rank() * rounds + round) * kWarps + threadIdx.x / 32) * 32 * items;
+    return ((block_rank<kBlocks>() * rounds + round) * kWarps + threadIdx.x / 32) * 32 * items;
   }
 
   // Each round in turn, with its scores at hand. Once, at the start, they are `fresh` from the constructor.

@@ -1,4 +1,4 @@
-// Selects the k largest of more than k scores, in a cluster. It follows the constants of radix.cu.j2.
+// Selects the k largest of more than k scores, in a team. It follows the template's constants.
 #pragma once
 #include "topk_indices/scores.cuh"
 #include "topk_indices/cut.cuh"
@@ -13,10 +13,10 @@ struct Selection {
 
   // Calls store(i, place) for each i below k, in some block. The places ascend with i.
   // Long before that, a warp calls foresee(place) for every 32nd place of its first round.
-  template <class Store, class Foresee>
+  template <int kBlocks, class Store, class Foresee>
   __device__ void run(const float* scores, int length, int k, Store store, Foresee foresee) {
     const Samples samples(scores, length);
-    Items own(scores, length);
+    Items<kBlocks> own(scores, length);
     if (threadIdx.x < 32) {
       if (const Ruler ruler = Ruler::measure(samples, length, k); threadIdx.x == 0) cutter.ruler = ruler;
     }

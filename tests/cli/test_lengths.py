@@ -45,7 +45,7 @@ def test_the_flag_goes_to_the_rows_for_any_length_and_changes_nothing_else(liste
 
 @pytest.mark.parametrize(
     ("flags", "widths"),
-    [("", [8192, 32768, 131072]), ("--quick", [32768]), ("--max-len 5000 --max-batch 4", [8192])],
+    [("", [8192, 32768]), ("--quick", [32768]), ("--max-len 5000 --max-batch 4", [8192])],
 )
 def test_every_token_count_of_top_k_has_full_rows_and_one_for_any_length(listed, flags, widths):
     shapes = listed("topk_indices", "--model=deepseek-v3.2", *flags.split())
@@ -90,8 +90,8 @@ def test_a_full_row_is_checked_full_until_tuning_replaces_it(card, topk):
 
     rows = topk("tune", "--shape=tokens=8")
 
-    assert rows == {8192: (None, 1), 32768: (None, 1), 131072: (None, 1), 1 << 20: ("mixed", 2)}
-    served = [card.run("show", f"--shape=tokens=8,kv_len={width}", "--json").json() for width in (131072, 163840)]
+    assert rows == {8192: (None, 1), 32768: (None, 1), 1 << 20: ("mixed", 2)}
+    served = [card.run("show", f"--shape=tokens=8,kv_len={width}", "--json").json() for width in (32768, 65536)]
     assert [answer["config"]["id"] for [answer] in served] == [1, 2]
 
 

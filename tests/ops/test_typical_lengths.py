@@ -97,7 +97,7 @@ def test_the_gate_of_many_wide_rows_is_narrower(monkeypatch):
 @pytest.mark.parametrize(
     ("tokens", "config"),
     [
-        (1, (256, 8, 4, 1)),
+        (1, (512, 16, 16, 1)),
         (1, (1024, 16, 16, 7)),
         (64, (512, 8, 2, 1)),
         (256, (256, 32, 1, 1)),
@@ -106,3 +106,9 @@ def test_the_gate_of_many_wide_rows_is_narrower(monkeypatch):
 )
 def test_the_winners_of_full_rows_of_any_width_are_searched_for_any_length(tokens, config):
     assert config in {tuple(one.config.values()) for one in load_space(TOPK).feasible(wide(tokens), GPU)}
+
+
+@pytest.mark.parametrize("tokens", [1, 8])
+def test_few_rows_of_any_length_get_blocks_enough_for_a_context_that_is_longer_than_the_timed_ones(tokens):
+    configs = [one.config for one in load_space(TOPK).feasible(wide(tokens), GPU) if one.variant != "portable"]
+    assert min(one["threads"] * one["items"] * one["blocks"] * one.get("segments", 1) for one in configs) == 131072

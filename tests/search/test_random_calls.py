@@ -1,6 +1,7 @@
 """The calls that the tuner and the benchmark draw, and that benchmark on the scripted GPU."""
 
 import json
+import statistics
 
 import pytest
 
@@ -63,4 +64,6 @@ def test_the_benchmark_lists_the_calls_that_lose_most_first(card, tmp_path, caps
     rows, lines = json.loads((tmp_path / "calls.json").read_text())["rows"], capsys.readouterr().out.splitlines()
     regrets = {row["shape"]["m"]: row["regret"] for row in rows}
     assert regrets == {m: pytest.approx(max((10 + 0.01 * m) / 11 - 1, 0)) for m in regrets}
-    assert status == 1 and f"m={max(regrets)}," in lines[1] and lines[-2].endswith("missed")
+    assert status == 1 and f"m={max(regrets)}," in lines[1] and lines[-4].endswith("missed")
+    gain = statistics.geometric_mean(20 / row["time_us"] for row in rows)
+    assert lines[-2].split() == ["qkv_a_gemm", "DeepGEMM", "8", f"{gain:.2f}"]

@@ -52,3 +52,21 @@ def test_a_form_inherits_from_the_most_similar_tuned_one_and_never_from_two():
 
     served = {(group.key["layout"], group.key["dtype"]): [r.up_to["tokens"] for r in group.rows] for group in groups}
     assert served == {(layout, dtype): [tokens] for layout, tokens in tuned.items() for dtype in ("bf16", "fp16")}
+
+
+def test_e4m3_activations_inherit_the_rows_of_16_bit_ones_but_lend_them_none():
+    space = load_space(operation("fp8_block_gemm"))
+    kernel = space.fallbacks[0]
+    rows = [
+        Result(
+            {"m": 8, "n": n, "k": 256, "dtype": "bf16", "x_dtype": x}, kernel.variant, "triton", kernel.config, 1, 1, 1
+        )
+        for n, x in ((128, "bf16"), (256, "bf16"), (256, "fp8"), (512, "fp8"))
+    ]
+
+    groups = Listing(space, {"h100": Table(FORMAT, space.op.name, Card(*H100), rows)}).catalog.tables[H100]
+
+    donors = {(g.key["n"], g.key["x_dtype"]): g.tuned_key["x_dtype"] for g in groups if g.key["dtype"] == "fp16"}
+    assert donors == {
+        (128, "fp16"): "bf16", (128, "fp8"): "bf16", (256, "fp16"): "bf16", (256, "fp8"): "fp8", (512, "fp8"): "fp8"
+    }  # fmt: skip

@@ -37,6 +37,7 @@ OPERATION = Operation(
     traffic=traffic,
     baseline="portable",
     family=lambda form: form["x_dtype"] == "fp8",
+    inherits_from_all=lambda form: form["x_dtype"] == "fp8",  # it is the same product, with less to do before it
     has_library=False,
     use=Use.FP8_WEIGHTS,
 )

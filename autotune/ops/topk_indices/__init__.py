@@ -11,8 +11,9 @@ from ..typical_lengths import LENGTHS, MIXED
 from .lengths import mean_scores
 
 TOKENS, QUICK_TOKENS = (1, 8, 32, 64, 256, 4096), (1, 64, 4096)
-WIDTHS, QUICK_WIDTHS = (8192, 32768, 131072), (32768,)  # of the rows that are timed full
+WIDTHS, QUICK_WIDTHS = (8192, 32768), (32768,)  # of the rows that are timed full
 MAX_SCORES = 1 << 29
+WIDEST_FULL = 131072  # of a user's shape
 # A table may have full rows of this very width. These replace them, and at a lesser width would leave them wide calls.
 ANY_LENGTH: Shape = {"kv_len": 1 << 20, LENGTHS: MIXED}
 
@@ -49,5 +50,5 @@ OPERATION = Operation(
     grid=grid,
     has_library=False,
     use=Use.SPARSE,
-    any_length_from=WIDTHS[-1] + 1,
+    any_length_from=WIDEST_FULL + 1,
 )

@@ -113,6 +113,17 @@ def positions_become_slots_of_the_named_sequence(topk, device, form):
 
 
 @case("topk_indices")
+def long_and_short_rows_may_lie_side_by_side_in_any_order(topk, device, form):
+    long, k = (150_000, 2048) if device == "cuda" else (2100, 8)
+    lengths = [0, k, long, long - 7, long // 30, k + 1, long // 3, long, long, 5, long // 8]
+    logits = torch.randn(len(lengths), long, device=device)
+    logits[2::3].round_()  # so that a row of ties comes before one with none, and after one
+    for length, row, picks in zip(lengths, logits, topk(logits, ints(device, *lengths), k), strict=True):
+        best = row[:length].sort(descending=True, stable=True).indices[:k].sort().values.tolist()
+        assert picks.tolist() == best + [-1] * (k - len(best))
+
+
+@case("topk_indices")
 def every_kind_of_score_is_selected_exactly(topk, device, form):
     sizes = [(18, 4500, 2048), (18, 333, 7)]
     sizes += [(9, 1 << 20, 4096), (40, 40000, 2047), (1, 131072, 2048), (64, 8192, 1)] if device == "cuda" else []
