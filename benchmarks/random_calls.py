@@ -133,7 +133,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--peers", action="store_true")
     parser.add_argument("--results", type=Path, help="your tables, which lie over the shipped ones")
     parser.add_argument("--space", action="append", type=Path, default=[])
-    parser.add_argument("--json", type=Path, help="gets the figures, after each operation")
+    parser.add_argument("--json", type=Path, help="gets the figures, after each call")
     options = parser.parse_intermixed_args(arguments)
     overlay, ops = overlaid(options.results), [op for op in tuned_operations(options.ops) if op.use is not Use.LAYER]
     with Builder() as builder, workers.Worker(builder) as worker, tempfile.TemporaryDirectory() as nowhere:
@@ -142,14 +142,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
             likes = [*served_shapes(op, options.model or sorted(presets()), options.tp or TPS)]
             space, layers = load_space(op, options.space), overlay.layers(op).for_chip(gpu)
             [listing] = package_listings([(space, layers)], [gpu.arch], builder)
-            session.time_operation(listing, drawn_calls(op, likes, options.count, options.seed), options.peers)
             judge, known = Judge(space, builder, worker, say), [row for *_, one in layers.each() for row in one.rows]
             tuner = Tuner(judge, Team(say), Results(Path(nowhere)), Budget(options.trials), [], known)
-            for row in (row for row in session.findings.rows if row["op"] == op.name):
+            for row in session.rows_of(listing, drawn_calls(op, likes, options.count, options.seed), options.peers):
                 row["is_tuned"] = listing.choose(row["shape"], gpu).found is not None
                 row |= regret(judge, tuner, listing, row["shape"]) if options.trials else {}
-            if options.json:
-                options.json.write_text(json.dumps({"gpu": gpu._asdict(), **vars(session.findings)}))
+                if options.json:
+                    options.json.write_text(json.dumps({"gpu": gpu._asdict(), **vars(session.findings)}))
     is_met = report(session.findings.rows)
     print(f"{gpu.name}, seed {options.seed}: {len(session.findings.failed)} calls failed.")
     return int(not is_met or bool(session.findings.failed))

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,6 +34,11 @@ class Session:
         self.findings = Findings()
 
     def time_operation(self, listing: Listing, shapes: Sequence[Shape], peers: bool) -> None:
+        for _ in self.rows_of(listing, shapes, peers):
+            pass
+
+    def rows_of(self, listing: Listing, shapes: Sequence[Shape], peers: bool) -> Iterator[Row]:
+        """Each new row of the findings, while the GPU still holds its inputs."""
         space, op, package = listing.space, listing.space.op, cached_package([listing], self._builder, self._say)
         rivals = [peer.name for peer in peers_for(op.name) if peers]
 
@@ -46,7 +51,9 @@ class Session:
             return {"kernel": str(candidate), "backend": space.variants[candidate.variant].backend, **figures}
 
         for shape in shapes:
+            known = len(self.findings.rows)
             self._record(op.name, shape, functools.partial(measure, shape))
+            yield from self.findings.rows[known:]
 
     def time_layers(self, listings: Sequence[Listing], calls: Sequence[LayerCall]) -> None:
         """Those with the same weights run one after another, so that the GPU process can keep them."""
