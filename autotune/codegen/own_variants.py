@@ -44,7 +44,7 @@ def _require_arguments(space: Space, variant: Variant) -> None:
             Resolved(variant, candidate, form, gpu.arch)
             for gpu, form in itertools.product(CARDS, space.op.forms)
             for candidate in space.fitting(variant, form, gpu)
-            if when({**space.op.facts(form), **candidate.config, "gpu.arch": gpu.arch})
+            if when.may_hold({**space.op.facts(form), **candidate.config, "gpu.arch": gpu.arch})
         )
         next(having, None)
 

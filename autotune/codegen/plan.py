@@ -22,7 +22,7 @@ class Resolved:
         self.variant, self.candidate, self.form = variant, candidate, form
         known = {**variant.signature.form_facts(form), **candidate.config}
         self.constants = {**known, "gpu.arch": arch}
-        self.launches = [launch for launch in variant.entry.launches if self.value(launch.when)]
+        self.launches = [one for one in variant.entry.launches if variant.expression(one.when).may_hold(self.constants)]
         self.scratch = {name: scratch for name, scratch in variant.entry.scratch.items() if self.value(scratch.when)}
         self._bound: dict[str, str] = {}  # the name of each long expression
         self.source = render(variant, {**form, **known, **self._derived(), "arch": arch}) if self.launches else ""
@@ -87,7 +87,9 @@ class Resolved:
     def _launch(self, launch: Launch) -> dict[str, object]:
         triton, chained = self.variant.backend == "triton", bool(self.value(launch.chained))
         given = map(self._argument, self.arguments[launch.entry])
+        is_always = self.variant.expression(launch.when).names <= self.constants.keys()
         return {
+            "when": "" if is_always else self._once(self._python(launch.when), "when"),
             "grid": self._list(launch.grid),
             "threads": f"${launch.entry}_threads" if triton else self._python(launch.threads),
             "shared": f"${launch.entry}_shared" if triton else self._python(launch.shared),

@@ -54,6 +54,10 @@ class Expression:
         except (ArithmeticError, TypeError) as error:
             raise UserError(f"{self.place}: {self.text!r} fails: {error}. Correct it, or its values.") from None
 
+    def may_hold(self, constants: Values) -> bool:
+        """For some values of the names that `constants` leaves open."""
+        return self.python(constants) not in ("False", "0")
+
     def python(self, constants: Values) -> str:
         """Source for a launch plan, with what `constants` decide worked out. Other names are fields of `call`."""
         named = tuple((name, constants[name]) for name in self.names if name in constants)

@@ -127,21 +127,14 @@ class Variant:
         for i, launch in enumerate(self.entry.launches):
             if not 1 <= len(launch.grid) <= 3:
                 raise UserError(f"{self.place}.launches[{i}].grid: give one to three sizes.")
-            for source in (
-                launch.when,
-                launch.chained,
-                launch.cooperative,
-                launch.warps,
-                launch.stages,
-                launch.registers,
-            ):
+            for source in (launch.chained, launch.cooperative, launch.warps, launch.stages, launch.registers):
                 self.expression(source, f"launches[{i}]", fixed=True)
             if launch.cluster != 1 and self.backend != "cuda":
                 raise UserError(f"{self.place}.launches[{i}].cluster: only a CUDA kernel has clusters. Remove it.")
             given = launch.args if isinstance(launch.args, list) else launch.args.values()
             known |= set(map(str, given))
             numbers = [source for source in given if source not in self.arguments]
-            for source in (*launch.grid, launch.threads, launch.shared, launch.cluster, *numbers):
+            for source in (launch.when, *launch.grid, launch.threads, launch.shared, launch.cluster, *numbers):
                 self.expression(source, f"launches[{i}]")
         for name, divisor in self.entry.divisible.items():
             if name not in known:

@@ -42,6 +42,17 @@ def test_a_launch_gets_its_cluster_a_null_pointer_and_a_float(plan):
     assert plan.scratch_bytes(call(12), H100) == 32
 
 
+@pytest.mark.parametrize("plan", [{"when": "tile == 8 and batch > 4"}], indirect=True)
+def test_a_launch_may_depend_on_the_call(plan):
+    seen = []
+    device = SimpleNamespace(launch=lambda _, cluster, **__: lambda *_: seen.append(cluster), scratch=lambda *_: None)
+
+    for batch in (4, 6):
+        plan.bind(call(batch), H100, device)(**dict.fromkeys(OP.signature.tensors), softmax_scale=2.0, kv_factor=1.0)
+
+    assert seen == [6]
+
+
 @pytest.mark.parametrize(
     ("plan", "more"),
     [({}, {}), ({"cooperative": "tile == 16"}, {}), ({"cooperative": "tile == 8"}, {"cooperative": True})],

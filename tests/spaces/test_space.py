@@ -85,7 +85,7 @@ def test_a_users_file_must_fit_one_of_the_planned_shapes(tmp_path):
         ({"launches": [LAUNCH | {"grid": ["out"]}]}, "out is not defined here"),
         ({"launches": [LAUNCH | {"args": {"out": "part"}}]}, "part is not defined here"),
         ({"launches": [LAUNCH | {"cooperative": "m > 1"}]}, "m is not known when the kernel is compiled"),
-        ({"launches": [LAUNCH | {"when": "m > 1"}]}, "m is not known when the kernel is compiled"),
+        ({"launches": [LAUNCH | {"when": "size > 1"}]}, "size is not defined here"),
     ],
 )
 def test_a_faulty_file_is_refused_when_it_is_loaded(tmp_path, changes, message):
