@@ -93,13 +93,13 @@ def test_a_batch_of_one_kind_pays_nothing_for_the_other(rig, counts, options, wa
 @pytest.mark.parametrize(
     ("counts", "decode_len", "prefills", "wanted", "launches"),
     [
-        (MIXED, 1, 4096, f"{START} {PASS} {DECODES}", 13),
+        (MIXED, 1, 4096, f"{START} {PASS} {DECODES}", 14),
         ([4] * 32 + [200], 4, 200, f"{START} {PASS} {DECODES}", 13),
         ([1] * 32 + [40], 1, 4000, f"{START} decode_groups {DECODES}", 10),
         ([1] * 32 + [8], 1, 8, f"{START} {PASS} {DECODES}", 13),
         ([1, 200, 200], 1, 400, f"{START} {PASS} {DECODES}", 13),
         ([1] * 32, 1, 0, ABSORBED, 10),
-        ([512, 300], 0, 5000, chunks(0), 8),
+        ([512, 300], 0, 5000, chunks(0), 9),
         ([4096], 1, 4096, chunks(0), 9),
     ],
 )
@@ -112,7 +112,7 @@ def test_a_mixed_batch_makes_room_only_for_what_can_be_a_long_chunk(rig):
     found = rig.operations(MIXED, max_seq_len=6144, max_total_len=135168)
     assert (
         found == f"{START} {LOOSE_PASS} decode_groups {DECODES}"
-        and max(rig.card.allocations) < (3 * 6144 + 2048) * 8192
+        and max(rig.card.allocations) < (3 * 6144 + 2048) * 8192 + (13 << 20)  # with prefill's parts
     )
     assert any("few_rows" in str(kernel) for _, kernel, *_ in rig.card.launches)  # its decodes are not padded
 

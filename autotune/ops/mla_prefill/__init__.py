@@ -15,6 +15,11 @@ HEADS = 16
 BATCHES = {128: (1, 8, 64), 512: (1, 4, 32), 1024: (1, 2, 16), 2048: (1, 8), 4096: (1, 4), 16384: (1, 4)}
 QUICK_BATCHES = {1024: (1, 16), 4096: (1, 4)}
 RAGGED_BATCH, RAGGED_Q_LEN, ODD_HEADS = 37, 300, 5
+# Chunks over a context: a few jobs, which are all split, and a little over a wave, whose last ones are.
+CHUNKS = (
+    {"heads": ODD_HEADS, "batch": 3, "q_len": 200, "kv_len": 3300, "tokens": 500},
+    {"heads": 47, "batch": 1, "q_len": 380, "kv_len": 2500, "tokens": 380},
+)
 
 
 def keys_for(deployment: Deployment) -> list[Shape]:
@@ -55,8 +60,9 @@ def at_axes(shape: Shape, values: Mapping[str, int]) -> Shape:
 
 
 def also_serves(shape: Shape) -> list[Shape]:
-    """Larger batches clamp to a row."""
-    return [{**shape, "heads": ODD_HEADS, **uneven(RAGGED_BATCH, min(shape["q_len"], RAGGED_Q_LEN))}]
+    """Larger batches clamp to a row, and it serves any context."""
+    ragged = {"heads": ODD_HEADS, **uneven(RAGGED_BATCH, min(shape["q_len"], RAGGED_Q_LEN))}
+    return [{**shape, **sizes} for sizes in (ragged, *CHUNKS)]
 
 
 def flops(shape: Shape) -> int:

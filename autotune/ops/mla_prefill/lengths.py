@@ -10,6 +10,10 @@ Lengths = list[tuple[int, int]]
 MAX_SCORES = 1 << 28  # of the gate's longest sequence, over all heads. It keeps the float32 answer quick.
 AWKWARD = (0, 1, 63, 64, 65, 127, 128, 129, 257)
 MOST_OTHERS = 48  # more sequences than a warp looks at in one step
+LONG_CONTEXT = 1000  # the gate never leaves out one of this many keys, since kernels may split it
+MOST_EARLIER = (
+    700  # keys in all, with a shorter one. More would bring in the kernel that splits, in place of that timed.
+)
 
 
 def timed_lengths(shape: Shape) -> Lengths:
@@ -31,10 +35,14 @@ def gate_lengths(shape: Shape) -> Lengths:
     affordable = math.isqrt(MAX_SCORES // shape["heads"]) or 1
     longest = min(shape["q_len"], affordable)
     longest -= random.randint(0, min(longest // 4, 70))
-    lengths = [(longest, min(longest + random.choice([0, shape["kv_len"] - shape["q_len"], 77]), 2 * affordable))]
-    left = shape["tokens"] - longest
+    context = shape["kv_len"] - shape["q_len"]
+    is_long = context >= LONG_CONTEXT
+    keys = min(longest + (context if is_long else random.choice([0, context, 77])), 2 * affordable)
+    lengths, earlier = [(longest, keys)], (0, 0, 130, *[keys // 2, keys // 5] * is_long)
+    left, spare = shape["tokens"] - longest, MAX_SCORES if is_long else max(MOST_EARLIER + longest - keys, 0)
     for _ in range(min(shape["batch"] + 3, MOST_OTHERS)):
         queries = min(random.choice([*AWKWARD, random.randint(0, 400)]), shape["q_len"], left)
-        lengths.append((queries, random.choice([queries, queries, queries + 130, random.choice(AWKWARD)])))
-        left -= queries
+        keys = min(random.choice([*(queries + more for more in earlier), random.choice(AWKWARD)]), queries + spare)
+        lengths.append((queries, keys))
+        left, spare = left - queries, spare + queries - keys
     return random.sample(lengths, len(lengths))

@@ -10,6 +10,7 @@ from ..formats import INDEX, MLA, MLA_SCALED
 from ..ops.decode_groups import absorbed_bytes
 from ..scalars import checked_size, require_between
 from ..symbols import cdiv
+from ..tensors import DTYPE_NAMES
 from ..views import padded
 from .config import Sparse
 from .kernels import Kernels
@@ -52,7 +53,15 @@ def largest_scratch(
         return kernels.scratch_bytes(shape, role, weights, tensors, options)
 
     largest = max(scratch(*call) for call in _largest_calls(shape, role, limits))
+    largest += _prefill_parts(kernels, shape, DTYPE_NAMES[hidden.dtype], limits)
     return int(padded(largest + largest // SPARSE_SLACK * bool(role)))
+
+
+def _prefill_parts(kernels: Kernels, shape: Shape, dtype: str, limits: Limits) -> int:
+    """Prefill splits only where keys outnumber tokens. So a smaller call may need parts where the largest do not."""
+    form = dict(head_dim=shape.nope + MLA.rope, v_head_dim=shape.value, dtype=dtype, kv_dtype=dtype)
+    sizes = dict(heads=shape.heads, batch=limits.batch, q_len=1, kv_len=limits.max_seq_len)
+    return kernels.dispatchers["mla_prefill"].scratch_bytes({**form, **sizes})
 
 
 def _largest_calls(shape: Shape, role: Sparse | None, limits: Limits) -> Iterator[tuple[int, Options]]:

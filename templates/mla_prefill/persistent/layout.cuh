@@ -1,30 +1,4 @@
-// The arguments, a job and the shared memory of `attend`.
-#pragma once
-
-// Strides are in elements. `order` has the sequences' ranking, and then the count of claimed jobs.
-#define CALL_ARGUMENTS(X)                                                                                          \
-  X(const char*, q) X(const char*, k) X(const char*, k_rope) X(const char*, v)                                     \
-  X(const int*, cu_seqlens_q) X(const int*, cu_seqlens_k)                                                          \
-  X(const float*, q_scale) X(const float*, k_scale) X(const float*, v_scale)                                       \
-  X(Element*, out) X(float*, lse) X(int*, order) X(float, softmax_scale) X(float, v_factor) X(int, causal)         \
-  X(u32, heads) X(int, batch) X(int, tokens) X(int, keys) X(int, rope_offset)                                      \
-  X(i64, q_token_stride) X(i64, q_head_stride) X(i64, k_token_stride) X(i64, k_head_stride)                        \
-  X(i64, rope_token_stride) X(i64, rope_head_stride) X(i64, v_token_stride) X(i64, v_head_stride)                  \
-  X(i64, out_token_stride) X(i64, out_head_stride) X(i64, lse_token_stride) X(i64, lse_head_stride)                \
-  X(int*, bad_offsets)
-
-struct Call {
-  CALL_ARGUMENTS(AS_FIELD)
-};
-
-struct Maps {
-  const TensorMap &q, &k, &rope, &v;
-};
-
-// A scale that the device holds, or 1.
-__device__ inline float scalar(const float* global) {
-  return kWidens ? __uint_as_float(load_word(global, global, __float_as_uint(1.f))) : 1.f;
-}
+// A job and the shared memory of one form. It follows call.cuh.
 
 // As the loader has it, its rows are those of the last warpgroup, which see the most keys.
 struct Job {
@@ -36,7 +10,10 @@ struct Job {
   int origin;       // the first key of step 0, which may be negative
   int steps;        // negative after the block's last job
   int gap;          // how many rows earlier those of the other warpgroup are, if it folds
-  int slack;        // how many more steps the sequence's longest job has
+  union {
+    int slack;     // how many more steps the sequence's longest job has
+    int part_row;  // if the form splits: the row of scratch in its row 0, or negative for a whole job
+  };
 
   __device__ bool is_the_end() const { return steps < 0; }
   __device__ int first_key(int step) const { return origin + step * kTileKeys; }
@@ -46,6 +23,7 @@ struct Job {
     const int rows = kFolds ? gap : 64;
     Job own = *this;
     own.first_token -= rows, own.first_row += rows, own.key_end = max(key_end - causal * rows, 0);
+    if (kSplits) own.part_row -= rows;
     if (kFolds) own.steps = own.first_row < 64 && own.key_end > 0 ? cdiv(own.key_end - origin, kTileKeys) : 0;
     return own;
   }
@@ -74,7 +52,9 @@ struct Shared {
   __device__ void start_barriers() {
     constexpr int kFillers = kWidens ? kLoadingThreads : 1;
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) queries_filled[group].init(kFillers), queries_drained[group].init(128);
+    for (int group = 0; group < kGroups; ++group) {
+      queries_filled[group].init(kFillers), queries_drained[group].init(128);
+    }
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
       key_ring.filled[stage].init(kFillers), key_ring.drained[stage].init(kMathThreads / 32);

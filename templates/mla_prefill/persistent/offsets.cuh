@@ -1,6 +1,4 @@
 // Checks the promise that offsets never fall or leave their tensor. It follows layout.cuh.
-#pragma once
-#include "common/promises.cuh"
 
 // From the threads that multiply, while they have nothing to multiply yet. Gives 0. If an offset is bad it gives NaN,
 // and the blocks fill the outputs with NaN, since such offsets leave some rows to no job.
@@ -16,9 +14,9 @@ __device__ inline float check_offsets(const Call& call) {
 #pragma unroll 1
   for (u32 row = blockIdx.x; row < call.tokens * call.heads; row += gridDim.x) {
     const u32 token = row / call.heads, head = row % call.heads;
-    u32* words = reinterpret_cast<u32*>(call.out + token * call.out_token_stride + head * call.out_head_stride);
+    u32* words = reinterpret_cast<u32*>(call.out_row(token, head));
     if (threadIdx.x < kValueWidth / 2) words[threadIdx.x] = kNaNBits;
-    if (threadIdx.x == 0) call.lse[token * call.lse_token_stride + head * call.lse_head_stride] = kNaN;
+    if (threadIdx.x == 0) *call.lse_of(token, head) = kNaN;
   }
   return kNaN;
 }

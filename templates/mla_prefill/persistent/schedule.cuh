@@ -1,51 +1,21 @@
 // The order of the jobs: sequence by sequence, then sections of heads, then tiles from the last to the first, then the
-// section's heads. A section's keys and values fit in L2, so memory gives them only once. It follows layout.cuh.
-#pragma once
+// section's heads, then a job's parts. A section's keys and values fit in L2, so memory gives them only once.
+// It follows splits.cuh.
 
 constexpr u32 kSectionKeys = (24 << 20) / ((kKeyWidth + kValueWidth) * kInputBytes);
-constexpr int kSortedTogether = 256;
+constexpr u32 kFewWaves = 3, kFewSections = 6, kFewHeads = 32;
 constexpr int kMostSlack = 8, kCyclesOfSlack = 400;
-
-struct Span {
-  int start, length;
-
-  // Bad offsets are clamped, so that no job leaves the tensor. Empty unless `inside`.
-  static __device__ Span of(const int* cu_seqlens, int sequence, int rows, bool inside) {
-    const int first = load_word(cu_seqlens + sequence, inside), last = load_word(cu_seqlens + sequence + 1, inside);
-    const int start = min(max(first, 0), rows);
-    return {start, min(max(last, start), rows) - start};
-  }
-  __device__ Span in_lane(int lane) const {
-    return {__shfl_sync(kAllLanes, start, lane), __shfl_sync(kAllLanes, length, lane)};
-  }
-  __device__ u32 tiles() const { return cdiv(length, kTileRows); }
-};
-
-// Those with the most keys come first. It also clears the count of claimed jobs.
-__device__ inline void order_by_length(const int* cu_seqlens_k, int* order, int batch, int keys) {
-  __shared__ int lengths[kSortedTogether];
-  const int first = blockIdx.x * kSortedTogether, count = min(batch - first, kSortedTogether), own = threadIdx.x;
-  const int length = lengths[own] = Span::of(cu_seqlens_k, first + own, keys, own < count).length;
-  __syncthreads();
-  int rank = 0;
-  for (int other = 0; other < count; ++other) rank += lengths[other] > length - (other < own);
-  if (own < count) order[first + rank] = first + own;
-  if (first + own == 0) order[batch] = 0;
-}
 
 // Each loading warp has one. Its lanes hold 32 sequences, and it moves on to the next 32 as the jobs' numbers rise.
 class Schedule {
   int first_rank = 0;
-  Span queries, keys;
-  u32 jobs_end;  // the number of the first job after this lane's sequence
+  Sequence own;
+  u32 jobs_end;  // the number of the first job after this lane's sequence. Each part has a number.
+  Splitter splitter;
 
-  __device__ void read_sequences(const Call& call, u32 first_job) {
-    const int rank = first_rank + lane_index();
-    const bool inside = rank < call.batch;
-    const int sequence = kSorts ? load_word(call.order + rank, inside) : rank;
-    queries = Span::of(call.cu_seqlens_q, sequence, call.tokens, inside);
-    keys = Span::of(call.cu_seqlens_k, sequence, call.keys, inside);
-    jobs_end = first_job + running_sum(queries.tiles()) * call.heads;
+  __device__ void number_jobs(const Call& call, u32 first_job) {
+    if constexpr (kSplits) jobs_end = first_job + running_sum(splitter.take(Work::of(call, own)));
+    else jobs_end = first_job + running_sum(own.queries.tiles()) * call.heads;
   }
 
   static __device__ u32 claim(Shared& shared, const Call& call, u32 round) {
@@ -56,8 +26,12 @@ class Schedule {
   }
 
   // `place` counts within the sequence.
-  static __device__ Job describe_job(const Call& call, Span queries, Span keys, u32 place) {
-    const u32 most_heads = max(kSectionKeys / max(keys.length, 1), 1u);
+  static __device__ Job describe_job(const Call& call, Span queries, Span keys, u32 place, bool are_whole) {
+    u32 most_heads = max(kSectionKeys / max(keys.length, 1), 1u);
+    // A few waves end together only in the order of their lengths. Their tiles keep in step, which spares memory too.
+    const bool are_few = call.heads <= min(kFewHeads, kFewSections * most_heads) &&
+                         queries.tiles() * call.heads <= kFewWaves * gridDim.x;
+    if (kSplits && are_whole && are_few) most_heads = call.heads;
     const u32 sections = (call.heads + most_heads - 1) / most_heads;
     const u32 section_heads = (call.heads + sections - 1) / sections;
     const u32 first_head = place / (section_heads * queries.tiles()) * section_heads;
@@ -67,23 +41,35 @@ class Schedule {
     const int head = first_head + rest % members, steps = cdiv(key_end, kTileKeys);
     const int gap = 128 * (queries.tiles() - tile) - 64;
     return {head, queries.start + first, -first, keys.start, key_end, key_end - steps * kTileKeys, steps, gap,
-            cdiv(keys.length, kTileKeys) - steps};
+            {kSplits ? -1 : cdiv(keys.length, kTileKeys) - steps}};
   }
 
  public:
-  __device__ explicit Schedule(const Call& call) { read_sequences(call, 0); }
+  __device__ Schedule(const Call& call, const Parts& parts) : own(Sequence::of_lane<true>(call, 0)) {
+    if constexpr (kSplits) splitter.choose(call, parts, own);
+    number_jobs(call, 0);
+  }
 
-  __device__ Job next(Shared& shared, const Call& call, u32 round) {
+  __device__ Job next(Shared& shared, const Call& call, const Parts& parts, u32 round) {
     if (kFolds && round > 0) return {.steps = -1};
     const u32 number = claim(shared, call, round);
     u32 later_lanes;
     while (!(later_lanes = __ballot_sync(kAllLanes, number < jobs_end))) {
       if ((first_rank += 32) >= call.batch) return {.steps = -1};
-      read_sequences(call, __shfl_sync(kAllLanes, jobs_end, 31));
+      const u32 first_job = __shfl_sync(kAllLanes, jobs_end, 31);
+      own = Sequence::of_lane<true>(call, first_rank);
+      number_jobs(call, first_job);
     }
     const int lane = __ffs(later_lanes) - 1;
-    const u32 first_job = __shfl_sync(kAllLanes, jobs_end - queries.tiles() * call.heads, lane);
-    return describe_job(call, queries.in_lane(lane), keys.in_lane(lane), number - first_job);
+    const Sequence found = {own.queries.in_lane(lane), own.keys.in_lane(lane)};
+    const auto describe = [&](u32 place, bool are_whole = true) {
+      return describe_job(call, found.queries, found.keys, place, are_whole);
+    };
+    if constexpr (kSplits) {
+      const u32 left = __shfl_sync(kAllLanes, jobs_end, lane) - number;
+      return splitter.job_or_part(parts, lane, Work::of(call, found), left, describe);
+    }
+    return describe(number - __shfl_sync(kAllLanes, jobs_end - own.queries.tiles() * call.heads, lane));
   }
 };
 

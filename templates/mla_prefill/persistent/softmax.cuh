@@ -1,6 +1,5 @@
 // What a multiplying thread does with its two rows, which are 8 apart. It follows layout.cuh.
 // Element i of an accumulator is in row i / 2 % 2, and in column i / 4 * 8 + i % 2 from the lane's first.
-#pragma once
 
 using Scores = float[kTileKeys / 2];
 using Weights = uint4[kTileKeys / 16];
@@ -99,15 +98,16 @@ __device__ inline void fade(Sums& sums, const Shift& shift) {
 }
 
 // Neighbouring lanes trade a pair of channels, so that the four of a row fill a 32-byte sector.
-__device__ inline void store_rows(const Call& call, const Job& job, const Softmax& softmax, const Sums& sums,
-                                  float value_scale) {
-  const bool odd = threadIdx.x % 2;
+__device__ inline void store_rows(const Call& call, const Parts& parts, const Job& job, const Softmax& softmax,
+                                  const Sums& sums, float value_scale) {
+  const bool odd = threadIdx.x % 2, is_part = kSplits && job.part_row >= 0;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = upper_row() + 8 * half, token = job.first_token + row;
     const Tally whole = {softmax.tallies[half].top, sum_of_lanes<1, 4>(softmax.tallies[half].sum)};
     const float factor = divide_or_zero(value_scale, whole.sum);
-    Element* out = call.out + token * call.out_token_stride + job.head * call.out_head_stride;
+    Element* out = call.out_row(token, job.head);
+    if (is_part) out = parts.part_outputs + (job.part_row + row) * kValueWidth;
     out = held(out + 8 * odd + (threadIdx.x & 2) * 2);
 #pragma unroll
     for (int slice = 0; slice < kValueWidth / 16; ++slice) {
@@ -118,7 +118,8 @@ __device__ inline void store_rows(const Call& call, const Job& job, const Softma
       store_pair(out + 16 * slice, odd ? traded : left, odd ? right : traded, row >= job.first_row);
     }
     if (row >= job.first_row && threadIdx.x % 4 == 0) {
-      call.lse[token * call.lse_token_stride + job.head * call.lse_head_stride] = whole.lse(softmax.scale);
+      if (is_part) parts.part_tallies[job.part_row + row] = whole;
+      else *call.lse_of(token, job.head) = whole.lse(softmax.scale);
     }
   }
 }

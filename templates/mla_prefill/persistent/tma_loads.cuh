@@ -1,7 +1,6 @@
 // Fills the buffers from 16-bit inputs, from one warp. It follows layout.cuh.
 // Queries and keys from before the sequence come as they are: the first are never stored, and the others are masked.
 // Values from there come as zeros, because a weight of zero would not keep a NaN out.
-#pragma once
 
 __device__ inline void load_queries(Tile<64> (&tiles)[kKeyTiles], Barrier& filled, const Call&, const Maps& maps,
                                     const Job& job) {

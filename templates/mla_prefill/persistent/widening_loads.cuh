@@ -1,6 +1,5 @@
 // Fills the buffers from e4m3 inputs, as fp16, from one warpgroup. It follows layout.cuh.
 // Rows from before the sequence become zeros.
-#pragma once
 
 constexpr int kRowsAtOnce = kLoadingThreads / 4;  // four threads share 64 channels of a row
 constexpr int kMostInFlight = 8;                  // vectors of one thread

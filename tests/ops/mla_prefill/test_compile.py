@@ -1,8 +1,10 @@
 """Every variant compiles for each card that it claims, with no GPU."""
 
 import re
+import subprocess
 
 import pytest
+from triton import knobs
 
 from autotune.ops import Scope
 from autotune.runtime.plans import load_plan
@@ -28,10 +30,14 @@ def test_every_knob_value_compiles_within_its_shared_memory_and_scratch(builder,
     for candidate, form, build in builds:
         kernel, top = build.result(), usual_shapes(form)[-1]
         shared = max(map(int, re.findall(r"shared=(\d+),", (kernel.folder / "plan.py").read_text())))
-        assert shared <= SPACE.traits(candidate, top, gpu)["shared_bytes"], candidate
+        traits = SPACE.traits(candidate, top, gpu)
+        assert shared <= max(traits["shared_bytes"], traits.get("split_shared_bytes", 0)), candidate
         assert not kernel.spills or name == "portable" or form["kv_dtype"] == "fp8", candidate
         if name != "portable" and candidate.config["tile_rows"] == 128:
             assert kernel.registers == 168, candidate  # with fewer, setmaxnreg would wait for ever
+        if name != "portable":
+            usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", kernel.folder / "attend.cubin"])
+            assert re.search(rb"attend_in_parts:\s+REG:168 ", usage), candidate  # likewise
         call = SPACE.op.signature.dense_call(**top)
         assert load_plan(kernel.folder).scratch_bytes(call, gpu) <= 4 * (call.batch + 1)
 
