@@ -138,6 +138,8 @@ variants:
       tiles: sharers * cdiv(m, tile_m * weight_sharers) * cdiv(n, tile_n * token_sharers)
       blocks: min(tiles, gpu.sms // sharers * sharers)
       area_of_an_sm: cdiv(tiles, blocks) * tile_m * tile_n
+      # Each tile also pays for its edges, and narrow groups for their many scales.
+      estimate: cdiv(tiles, blocks) * (tile_m + 48) * (tile_n + 48) * (9 if group == 8 else 8)
       # TMA is slow to fill in the rows past a tensor's end, so the codes have whole tiles. Their spare rows hold junk.
       code_rows: cdiv(m, tile_m * weight_sharers) * tile_m * weight_sharers
     constraints:
@@ -152,7 +154,9 @@ variants:
       many_tokens: m >= tile_m * weight_sharers // 2 + 1
       deep_ring: >-
         stages == 12 or shared_bytes + stage_bytes * (1 if stages < 6 else stages - 4) > gpu.shared_bytes_per_block
-      few_idle_sms: 4 * area_of_an_sm * gpu.sms <= 5 * m * n or (tiles <= gpu.sms and tile_n * tile_m < 8192)
+      few_idle_sms: >-
+        4 * area_of_an_sm * gpu.sms <= 5 * cdiv(m, 128 if m > 64 else 64) * (128 if m > 64 else 64) * n
+        or (tiles <= gpu.sms and tile_n * tile_m < 8192)
       large_tiles_where_there_are_waves: tiles <= gpu.sms or tile_m * tile_n >= min(16384, area_of_an_sm // 3)
       band_matters: band == 1024 or m > 1024
     scratch:

@@ -55,6 +55,7 @@ variants:
       shared_bytes: 1024 * cdiv(ring_bytes + 16 * stages + inbox_bytes, 1024)
       columns_in_flight: stages * tile_k * split
       blocks: *blocks
+      estimate: cdiv(blocks, gpu.sms) * (cdiv(tall, 64) * (64 + wide) // split + 40 * (split > 1))
       tokens: cdiv(m, cdiv(m, tile_m))
       rows: min(n, tile_n)
     constraints:

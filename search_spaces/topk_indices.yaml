@@ -17,7 +17,7 @@ variants:
       sharers: tokens * blocks * segments
       # Blocks that start while the kernel before still runs crowd onto the first SMs to fall free. Unused shared
       # memory keeps them to one an SM. Large clusters then need SMs to spare, as each must fit one part of the chip.
-      shared_bytes: &shared_bytes 81920 if gpu.arch == 90 and sharers * (1 if blocks <= 2 else 2) <= gpu.sms else 0
+      shared_bytes: 81920 if gpu.arch == 90 and sharers * (1 if blocks <= 2 else 2) <= gpu.sms else 0
       shortlist_words: 2 * tokens * segments * k if segments > 1 else 1
     constraints:
       picks_fit_shared_memory: k <= 4096
@@ -49,25 +49,19 @@ variants:
   teams:
     template: topk_indices/teams.cu.j2
     knobs:
-      threads: [256, 512, 1024]
+      threads: [256, 512]
       items: [16, 24, 32]
-      blocks: [2, 4, 8, 16]
-      rows: [1, 2, 4, 8]
-      lead: [4096, 12288]
+      blocks: [4, 8]
     derived:
       resident: 1024 // threads
-      sharers: cdiv(tokens, rows) * blocks
-      shared_bytes: *shared_bytes
+      sharers: cdiv(tokens, blocks) * blocks
+      shared_bytes: 0
     constraints:
       has_clusters: gpu.arch >= 90
-      a_block_for_each_row: rows <= blocks
       picks_fit_shared_memory: k <= 4096
       sizes_fit_30_bits: max(kv_len, sharers) < 1000000000
     heuristics:
-      lengths_may_differ: kv_len > 32768
-      holds_a_long_row: threads * items * blocks >= (131072 if 8 * tokens <= gpu.sms else 32768)
-      holds_little_more: threads * items * blocks <= 262144
-      fills_the_card_once: (rows == blocks or sharers <= resident * gpu.sms) and (rows == 1 or 2 * sharers > gpu.sms)
+      many_rows_of_any_length: tokens > gpu.sms and kv_len > 32768
     launches:
       - {<<: *shortlist, entry: choose, when: true}
 

@@ -61,13 +61,15 @@ def benchmark(
         error = gate.verify(case, function, shape, "cuda", question=stage.question)
     except gate.Wrong as wrong:
         return Failure(f"wrong: {wrong}")
-    served = case.as_served(function)
+    served, stage = case.as_served(function), stage.with_whole_rotation()
     entries = _enter_peers(stage, served, peers) if peers else []
     rivals = [_replay(stage, calls, chained) for _, calls in entries if calls for chained in (False, True)]
-    race = on_gpu.race_functions(op, shape, [served], reader, baseline, rivals=rivals)
-    times = (round(timing.time_us, 3) for timing in race.kernels[1:])
+    own = [stage.replay(served, on_gpu.RACE_CALLS, chained=chained) for chained in (False, True)]
+    race = on_gpu.race_replays(stage, [*own, *rivals], reader, baseline, on_gpu.RACE_TURNS)
+    serial, overlapped, *others = race.kernels
+    ours, times = serial._replace(chained_us=overlapped.time_us), (round(timing.time_us, 3) for timing in others)
     results = [one._replace(time_us=next(times), chained_us=next(times)) if calls else one for one, calls in entries]
     inputs = {name: stage.sets[0][name] for name in stage.sets[0].keys() - case.outputs(shape, "cuda").keys()}
     eager = functools.partial(pinned(op, baseline), **inputs) if baseline else case.eager_baseline(**inputs)
     hosts = host_us([functools.partial(function, **inputs), eager])
-    return Benchmark(race._replace(kernels=race.kernels[:1]), error, hosts[0], hosts[1], results)
+    return Benchmark(race._replace(kernels=[ours]), error, hosts[0], hosts[1], results)

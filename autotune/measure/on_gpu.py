@@ -23,12 +23,14 @@ from .reports import Failure, Host, Probe, Race, Timing
 
 TRIAL_CALLS, TRIAL_TURNS = 40, 5
 HEAT_CALLS, HEAT_TURNS = 20, 3
-RACE_CALLS, RACE_TURNS = 200, 9
+RACE_CALLS, RACE_TURNS, PLAY_OFF_TURNS = 100, 9, 5
 LONG_TRIAL_TURNS, LONG_RACE_TURNS = 1, 5  # where a trial's replay, or a race's one rotation, is over the limit
+QUICK_SETS = 30  # the most of a trial or a heat. If these fit in L2, it is emptied before each replay.
 REPLAY_LIMIT_US = 2000  # a replay of slow calls has fewer of them
 BYTES_PER_US = 3e6  # roughly, and only for choosing the length of a replay
 REST = 1.5  # times the compute floor. So the card stays under its power limit.
 CLEAR_LOSS = 1.15  # a candidate this much slower than the best gets no second replay
+CLOSE = 1.05  # in a play-off, only a kernel this near to the best is timed chained too
 
 
 def identify_gpu() -> str | None:
@@ -62,7 +64,7 @@ class Stage(NamedTuple):
     op: str
     shape: Shape
     question: gate.Question
-    sets: list[Tensors]
+    sets: list[Tensors]  # at first, no more than the quick ones
     least_us: float  # of the mean call, by its bytes or its FLOPs
     rest_us: float = 0  # for each call
 
@@ -70,12 +72,29 @@ class Stage(NamedTuple):
     def is_long(self) -> bool:
         return self.least_us * len(self.sets) > REPLAY_LIMIT_US
 
+    def with_whole_rotation(self) -> "Stage":
+        self.sets[:] = timer.rotation(problem(self.op), self.shape, self.sets)
+        return self
+
     def replay(
         self, function: Function, calls: int, *, chained: bool = False, sets: Sequence[Tensors] = ()
     ) -> timer.Replay:
         """`sets` stand in for the stage's own, one for each."""
         rounds = math.ceil(min(calls, REPLAY_LIMIT_US / self.least_us) / len(self.sets))
         return timer.Replay(function, sets or self.sets, rounds, chained=chained)
+
+    def quick_replay(self, function: Function, calls: int) -> timer.Replay:
+        if len(self.sets) < QUICK_SETS:
+            return self.replay(function, calls)
+        return timer.Replay(function, self.sets[: QUICK_SETS + -QUICK_SETS % turns(problem(self.op))], 1)
+
+    def quick_times(self, replays: Sequence[timer.Replay], times: int) -> list[float]:
+        samples = timer.interleave(replays, times, self.rest_us, len(self.sets) >= QUICK_SETS)
+        return list(map(statistics.median, samples))
+
+    def timings(self, replays: Sequence[timer.Replay], times: int) -> list[Timing]:
+        samples = timer.interleave(replays, min(times, LONG_RACE_TURNS) if self.is_long else times, self.rest_us)
+        return [Timing(statistics.median(times), timer.spread(times)) for times in samples]
 
 
 _staged: list[Stage] = []  # the last one
@@ -85,7 +104,7 @@ def stage(op: str, shape: Shape) -> Stage:
     if not _staged or (_staged[0].op, _staged[0].shape) != (op, shape):
         _staged.clear()  # so that two shapes never need memory at once
         case = problem(op)
-        question, sets = gate.pose(case, shape, "cuda"), timer.rotation(case, shape)
+        question, sets = gate.pose(case, shape, "cuda"), timer.rotation(case, shape, most=QUICK_SETS)
         reading_us = statistics.mean(case.streamed(tensors).nbytes for tensors in sets) / BYTES_PER_US
         computing_us = floor.compute_floor_us(operation(op).flops(shape))
         _staged.append(Stage(op, shape, question, sets, max(reading_us, computing_us), REST * computing_us))
@@ -127,52 +146,41 @@ def trial(op: str, shape: Shape, kernel: Path, best_us: float) -> float | Failur
     least_us = timer.glance(function, here.sets[0]) / turns(problem(op))
     if least_us > max(REPLAY_LIMIT_US, 2 * best_us):
         return least_us
-    replay = here.replay(function, TRIAL_CALLS)
-    [[first]] = timer.interleave([replay], 1, here.rest_us)
+    replay = here.quick_replay(function, TRIAL_CALLS)
+    [first] = here.quick_times([replay], 1)
     if first > CLEAR_LOSS * best_us:
         return first
-    times = LONG_TRIAL_TURNS if first * replay.calls > REPLAY_LIMIT_US else TRIAL_TURNS
-    return statistics.median(timer.interleave([replay], times, here.rest_us)[0])
+    return here.quick_times([replay], LONG_TRIAL_TURNS if first * replay.calls > REPLAY_LIMIT_US else TRIAL_TURNS)[0]
 
 
 def heat(op: str, shape: Shape, kernels: Sequence[Path]) -> list[float | Failure]:
     """The gate, and a short race of those that pass."""
     verdicts, here = {kernel: verify(op, [Probe(kernel, shape)]) for kernel in kernels}, stage(op, shape)
     passed = [kernel for kernel in kernels if not isinstance(verdicts[kernel], Failure)]
-    replays = [here.replay(_served(op, kernel), HEAT_CALLS) for kernel in passed]
-    verdicts |= zip(passed, map(statistics.median, timer.interleave(replays, HEAT_TURNS, here.rest_us)), strict=True)
+    replays = [here.quick_replay(_served(op, kernel), HEAT_CALLS) for kernel in passed]
+    verdicts |= zip(passed, here.quick_times(replays, HEAT_TURNS), strict=True)
     return [verdicts[kernel] for kernel in kernels]
 
 
 def race(op: str, shape: Shape, kernels: Sequence[Path], reader: Path, baseline: Path | None = None) -> Race:
     """Overlap with the call before gains a microsecond, so long calls are not timed chained."""
-    functions = [_served(op, kernel) for kernel in kernels]
-    return race_functions(op, shape, functions, reader, baseline, chained=not stage(op, shape).is_long)
+    here, functions = stage(op, shape).with_whole_rotation(), [_served(op, kernel) for kernel in kernels]
+    serial = race_replays(here, [here.replay(one, RACE_CALLS) for one in functions], reader, baseline, PLAY_OFF_TURNS)
+    timings, best_us = list(serial.kernels), min((timing.time_us for timing in serial.kernels), default=0)
+    if close := [i for i, timing in enumerate(timings) if timing.time_us <= CLOSE * best_us and not here.is_long]:
+        replays = [here.replay(functions[i], RACE_CALLS, chained=True) for i in close]
+        for i, chained in zip(close, here.timings(replays, PLAY_OFF_TURNS), strict=True):
+            timings[i] = timings[i]._replace(chained_us=chained.time_us)
+    return serial._replace(kernels=timings)
 
 
-def race_functions(
-    op: str,
-    shape: Shape,
-    functions: Sequence[Function],
-    reader: Path,
-    baseline: Path | None = None,
-    *,
-    chained: bool = True,
-    rivals: Sequence[timer.Replay] = (),
-) -> Race:
-    """`baseline` is the kernel that stands in for a library. The times of `rivals` follow those of `functions`."""
-    here, case = stage(op, shape), problem(op)
+def race_replays(here: Stage, replays: Sequence[timer.Replay], reader: Path, baseline: Path | None, times: int) -> Race:
+    """Beside the baseline and the floor. `baseline` is the kernel that stands in for a library."""
+    case = problem(here.op)
     sources = [{"source": case.streamed(tensors)} for tensors in here.sets]
-    serial = [
-        *(here.replay(function, RACE_CALLS) for function in functions),
-        *rivals,
-        here.replay(_served(op, baseline) if baseline else case.baseline, RACE_CALLS),
+    yardsticks = (
+        here.replay(_served(here.op, baseline) if baseline else case.baseline, RACE_CALLS),
         here.replay(floor.reader(reader), RACE_CALLS, sets=sources),
-    ]
-    overlapping = [here.replay(function, RACE_CALLS, chained=True) for function in functions if chained]
-    samples = timer.interleave([*serial, *overlapping], LONG_RACE_TURNS if here.is_long else RACE_TURNS, here.rest_us)
-    timings = [Timing(statistics.median(times), timer.spread(times)) for times in samples]
-    *kernels, library, read = timings[: len(serial)]
-    for i, overlapped in enumerate(timings[len(serial) :]):
-        kernels[i] = kernels[i]._replace(chained_us=overlapped.time_us)
-    return Race(kernels, library, max(read.time_us, floor.compute_floor_us(operation(op).flops(shape))))
+    )
+    *kernels, library, read = here.timings([*replays, *yardsticks], times)
+    return Race(kernels, library, max(read.time_us, floor.compute_floor_us(operation(here.op).flops(here.shape))))

@@ -24,14 +24,24 @@ def touched_bytes(problem: Problem, tensors: Tensors) -> int:
     return streamed.nbytes + sum(other.nbytes for other in others if other.untyped_storage().data_ptr() != storage)
 
 
-def rotation(problem: Problem, shape: Shape) -> list[Tensors]:
-    """Sets of tensors that push each other out of L2. Only below 1/64 of L2 a set does MAX_SETS leave some in."""
-    sets: list[Tensors] = []
-    lacking = L2_MULTIPLE * torch.cuda.get_device_properties().L2_cache_size
-    while len(sets) < 2 or len(sets) % turns(problem) or (lacking > 0 and len(sets) < MAX_SETS):
+def rotation(problem: Problem, shape: Shape, made: Sequence[Tensors] = (), most: int = MAX_SETS) -> list[Tensors]:
+    """Sets of tensors that push each other out of L2, unless that takes more than `most`. It starts with `made`."""
+    sets = list(made)
+    lacking = _l2_bytes() * L2_MULTIPLE - sum(touched_bytes(problem, tensors) for tensors in sets)
+    while len(sets) < 2 or len(sets) % turns(problem) or (lacking > 0 and len(sets) < most):
         sets.append({**timing_inputs(problem, shape, "cuda", len(sets)), **problem.outputs(shape, "cuda")})
         lacking -= touched_bytes(problem, sets[-1])
     return sets
+
+
+def _l2_bytes() -> int:
+    return int(torch.cuda.get_device_properties().L2_cache_size)
+
+
+@functools.cache
+def _filler() -> torch.Tensor:
+    """Reading it leaves nothing else in L2."""
+    return torch.zeros(L2_MULTIPLE * _l2_bytes() // 4, device="cuda")
 
 
 def glance(function: Function, tensors: Tensors) -> float:
@@ -130,7 +140,9 @@ class Replay:
         self._graph.replay()
 
 
-def interleave(replays: Sequence[Replay], times: int, rest_us: float = 0) -> list[list[float]]:
+def interleave(
+    replays: Sequence[Replay], times: int, rest_us: float = 0, empties_l2: bool = False
+) -> list[list[float]]:
     """Microseconds a call, for each replay each of `times` times.
 
     Taking turns in a changing order shares any drift of the clock among them. Before a replay the GPU idles for
@@ -144,6 +156,8 @@ def interleave(replays: Sequence[Replay], times: int, rest_us: float = 0) -> lis
         replay.run()
     for i, (start, end) in zip(order, marks, strict=True):
         torch.cuda._sleep(int(cycles * replays[i].calls))
+        if empties_l2:
+            _filler().sum()
         start.record()
         replays[i].run()
         end.record()

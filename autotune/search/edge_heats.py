@@ -1,9 +1,9 @@
 """Times drawn calls of one searched row on the GPU, and gives an edge to each that its kernel loses."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ..codegen.recipe import CompileError
 from ..measure.reports import Failure, TooLarge
@@ -13,11 +13,13 @@ from ..spaces.space import Candidate
 from ..tables.format import Result
 from ..workloads.calls import is_worth_timing
 from .edges import Heat, Sizes, challenger, from_the_top, next_call, octaves
+from .guesses import ESTIMATE, best_estimated, most_like
 from .playoff import Judge
 
-NEIGHBOURS, STRANGERS, SEARCHES, FINALISTS = 2, 2, 2, 2  # in a heat, the last of each search
+LEADERS, NEIGHBOURS, STRANGERS, SEARCHES, FINALISTS = 2, 2, 2, 2, 2  # in a heat, the last of each search
 MOST_GROWTH = 6  # of the heats, in a range that has cliffs
 
+Placed = TypeVar("Placed")
 Winners = list[tuple[Sizes, Candidate]]
 
 
@@ -41,6 +43,7 @@ class Range:
         self._judge, self._row, self._lowest, self._field = judge, row, lowest, field
         self._space, self._op, self._gpu = judge.space, judge.space.op, judge.worker.host.gpu
         self._limits, self._faulty, self._heats = self._op.sizes(row.shape), set[Candidate](), list[Heat]()
+        self._sound = set[Candidate]()  # those that have passed the gate at both ends of the range
 
     def divide(self, calls: Sequence[Shape], count: int) -> Division:
         """Times `count` of `calls`, and as many more for each that shows a cliff."""
@@ -68,16 +71,26 @@ class Range:
 
     def _contenders(self, call: Shape) -> list[Candidate]:
         """All but the row's own must pass the heuristics there. That is how a tile that suits the size gets in."""
-        sizes, offered = self._op.sizes(call), set(self._space.offered(call, self._gpu)) - self._faulty
+        space, sizes = self._space, self._op.sizes(call)
+        offered = dict.fromkeys(one for one in space.offered(call, self._gpu) if one not in self._faulty)
 
-        def first(kernels: Sequence[Candidate], count: int) -> list[Candidate]:
+        def by_distance(places: Iterable[tuple[Sizes, Placed]]) -> list[Placed]:
+            return [placed for _, placed in sorted(places, key=lambda one: octaves(sizes, one[0]))]
+
+        def first(kernels: Iterable[Candidate | None], count: int) -> list[Candidate]:
             return [kernel for kernel in dict.fromkeys(kernels) if kernel in offered and kernel not in found][:count]
 
+        leaders = by_distance((heat.sizes, heat.leader) for heat in self._cliffs())
+        neighbours, strangers = by_distance(self._field.neighbours), by_distance(self._field.strangers)
         found = [self._kernel(self._row)]
-        found += first([*self._space.vendors(), *(heat.leader for heat in self._cliffs())], len(offered))
-        for winners, count in ((self._field.neighbours, NEIGHBOURS), (self._field.strangers, STRANGERS)):
-            found += first([kernel for _, kernel in sorted(winners, key=lambda one: octaves(sizes, one[0]))], count)
-        for _, ranking in sorted(self._field.rankings, key=lambda one: octaves(sizes, one[0]))[:SEARCHES]:
+        found += first(space.vendors(), len(offered))
+        found += first(leaders, LEADERS)
+        found += first((most_like(one, [*offered]) for one in [*dict.fromkeys(neighbours)][:NEIGHBOURS]), NEIGHBOURS)
+        found += first(strangers, STRANGERS)
+        estimating = {variant.name for variant in space.searched if ESTIMATE in variant.derived}
+        traits = {one: space.traits(one, call, self._gpu) for one in offered if one.variant in estimating}
+        found += first(best_estimated(traits, [*leaders, *neighbours, *strangers]), len(traits))
+        for ranking in by_distance(self._field.rankings)[:SEARCHES]:
             found += first(ranking, FINALISTS)
         return [kernel for kernel in found if kernel not in self._faulty]
 
@@ -146,7 +159,8 @@ class Range:
         if not edge or self._kernel(edge) != best:
             return []
         is_taken = not self._space.broken_constraint(best, self._row.shape, self._gpu)
-        if all(judge.is_right(best, top, self._lowest) for top in (heat.call, *[self._row.shape] * is_taken)):
+        if best in self._sound or judge.is_right(best, self._row.shape if is_taken else heat.call, self._lowest):
+            self._sound |= {best} if is_taken else set()
             return [replace(edge, edge=True)]
         self._faulty.add(best)
         self._forget_the_faulty()

@@ -17,6 +17,7 @@ from ..tables.store import Results
 from .claims import Task, Team
 from .edge_heats import Field
 from .edge_rows import EdgeFinder, with_searched_row
+from .guesses import best_estimated
 from .playoff import Judge
 from .sampler import Sampler
 from .schedule import tops_above, tops_first
@@ -192,8 +193,9 @@ class Tuner:
 
     def _search(self, shape: Shape, study: Study, feasible: list[Candidate]) -> None:
         judge, budget = self._judge, self._budget
-        warm_starts = [*self._nearest([*self._stored(), *self._known], shape)[:WARM_ROWS], *self._last_finalists]
         traits = {candidate: self._space.traits(candidate, shape, self._host.gpu) for candidate in feasible}
+        winners = self._nearest([*self._stored(), *self._known], shape)
+        warm_starts = [*winners[:WARM_ROWS], *best_estimated(traits, winners), *self._last_finalists]
         sampler = Sampler(traits, budget.seed, [c for c in warm_starts if c not in study.outcomes])
         for candidate, outcome in study.outcomes.items():
             sampler.learn(candidate, outcome)

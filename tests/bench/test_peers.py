@@ -80,6 +80,17 @@ def test_flashinfer_plans_once_for_equal_tables_and_lengths_and_has_one_scratch(
     assert len(scratches) == 4
 
 
+def test_flashinfer_is_given_only_the_pages_that_hold_keys(monkeypatch):
+    planned = []
+    wrapper = SimpleNamespace(plan=lambda *arguments, **_: planned.extend(arguments))
+    library = SimpleNamespace(mla=SimpleNamespace(BatchMLAPagedAttentionWrapper=lambda *_, **__: wrapper))
+    monkeypatch.setitem(sys.modules, "flashinfer", library)
+
+    PEERS["FlashInfer"].prepare(**step(lengths=(64, 65), block_table=torch.arange(6).int().view(2, 3)))
+
+    assert [one.tolist() for one in planned] == [[0, 1, 2], [0, 1, 3], [0, 3, 4], [64, 65]]
+
+
 @pytest.mark.parametrize("kv_scale", [0.5, torch.tensor(0.5)], ids=["host", "device"])
 def test_flash_mla_gets_an_e4m3_query_and_the_caches_scale(monkeypatch, kv_scale):
     def attend(q, cache, table, lengths, width, plan, descale_k, **_):

@@ -32,7 +32,7 @@ def replays(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: SimpleNamespace(L2_cache_size=1))
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     monkeypatch.setattr(timer, "Replay", replay)
-    monkeypatch.setattr(timer, "interleave", lambda replays, turns, _: [[replay.us] * turns for replay in replays])
+    monkeypatch.setattr(timer, "interleave", lambda replays, turns, *_: [[replay.us] * turns for replay in replays])
     monkeypatch.setattr(floor, "compute_floor_us", lambda flops: 1e-3)
     monkeypatch.setattr(floor, "reader", lambda folder: lambda source: None)
     monkeypatch.setattr(on_gpu, "_staged", [])
@@ -46,7 +46,7 @@ def test_only_a_kernel_that_is_slow_and_far_behind_gets_no_replay(replays, monke
     assert (on_gpu.trial(OP, SHAPE, KERNEL, best_us), len(replays)) == (answer, answer == 1)
 
 
-@pytest.mark.parametrize(("bytes_per_us", "calls", "chained_us"), [(3e6, 201, 4), (100, 3, None)])
+@pytest.mark.parametrize(("bytes_per_us", "calls", "chained_us"), [(3e6, 102, 4), (100, 3, None)])
 def test_a_race_of_calls_that_read_much_is_short(replays, monkeypatch, bytes_per_us, calls, chained_us):
     monkeypatch.setattr(on_gpu, "BYTES_PER_US", bytes_per_us)
 
@@ -56,6 +56,32 @@ def test_a_race_of_calls_that_read_much_is_short(replays, monkeypatch, bytes_per
     assert {replay.calls for replay in replays} == {calls}
 
 
+@pytest.mark.parametrize(("l2_bytes", "quick", "whole"), [(1, (42, False), 3), (1 << 40, (30, True), 258)])
+def test_a_trial_of_a_small_call_empties_l2_and_only_a_race_makes_all_the_sets(
+    replays, monkeypatch, l2_bytes, quick, whole
+):
+    seen, interleave = [], timer.interleave
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: SimpleNamespace(L2_cache_size=l2_bytes))
+    monkeypatch.setattr(timer, "glance", lambda *_: 1.0)
+
+    def noting(replays, turns, rest_us, empties_l2=False):
+        seen.append((replays[0].calls, empties_l2))
+        return interleave(replays, turns)
+
+    monkeypatch.setattr(timer, "interleave", noting)
+    on_gpu.trial(OP, SHAPE, KERNEL, 0.5)
+    assert len(on_gpu.stage(OP, SHAPE).sets) == min(whole, 30)
+    on_gpu.race(OP, SHAPE, [KERNEL], KERNEL, KERNEL), on_gpu.trial(OP, SHAPE, KERNEL, 0.5)
+
+    assert len(on_gpu.stage(OP, SHAPE).sets) == whole
+    assert seen == [quick, *[(max(whole, 102), False)] * 2, quick]
+
+
+def test_only_the_kernels_that_may_win_a_play_off_are_timed_chained(replays):
+    race = on_gpu.race(OP, SHAPE, [KERNEL, KERNEL], KERNEL, KERNEL)
+    assert race.kernels == [(1, 0, 5), (2, 0, None)]
+
+
 def test_the_gpu_rests_for_longer_than_the_products_of_a_trial_or_a_race_take(replays, monkeypatch):
     rests, interleave = [], timer.interleave
     monkeypatch.setattr(timer, "interleave", lambda *arguments: rests.append(arguments[2]) or interleave(*arguments))
@@ -63,7 +89,7 @@ def test_the_gpu_rests_for_longer_than_the_products_of_a_trial_or_a_race_take(re
 
     on_gpu.trial(OP, SHAPE, KERNEL, 1.0), on_gpu.race(OP, SHAPE, [KERNEL], KERNEL, KERNEL)
 
-    assert len(rests) == 3 and min(rests) > floor.compute_floor_us(0)
+    assert len(rests) == 4 and min(rests) > floor.compute_floor_us(0)
 
 
 def test_each_peer_gets_its_own_time_whatever_became_of_the_others(replays, monkeypatch):
@@ -85,4 +111,4 @@ def test_each_peer_gets_its_own_time_whatever_became_of_the_others(replays, monk
     assert [peer.chained_us for peer in result.peers] == [None, 2, None, 4]
     assert [replay.chained for replay in replays[:4]] == [False, True, False, True]
     assert (right.error, rough.error) == (right.our_error, pytest.approx(0.05, 0.1))
-    assert result.race == ([(5, 0, 8)], (6, 0, None), 7)
+    assert result.race == ([(5, 0, 6)], (7, 0, None), 8)

@@ -126,13 +126,15 @@ def is_hopper(device: torch.device) -> bool:
 
 def _flashinfer_plan(library: Any, step: DecodeInputs, dtype: torch.dtype, causal: bool, **options: str) -> Plan:
     """It holds the page table too. `dtype` is that of both the query and the cache."""
-    (_, q_len, heads, _), table = step.q.shape, step.table
+    (_, q_len, heads, _), table, page_size = step.q.shape, step.table, step.cache.shape[1]
 
     def wrapper() -> Any:
         made = library.mla.BatchMLAPagedAttentionWrapper(flashinfer_scratch(table.device), backend="fa3", **options)
+        used = torch.arange(table.shape[1], device=table.device) * page_size < step.lengths[:, None]
+        page_offsets = torch.nn.functional.pad(used.sum(1).cumsum(0), (1, 0)).int()
         made.plan(
-            step.offsets(q_len), step.offsets(table.shape[1]), table.flatten(), step.lengths, num_heads=heads,
-            head_dim_ckv=MLA.latent, head_dim_kpe=MLA.rope, page_size=step.cache.shape[1], causal=causal,
+            step.offsets(q_len), page_offsets, table[used], step.lengths, num_heads=heads,
+            head_dim_ckv=MLA.latent, head_dim_kpe=MLA.rope, page_size=page_size, causal=causal,
             sm_scale=step.scale, q_data_type=dtype, kv_data_type=dtype,
         )  # fmt: skip
         return made

@@ -4,11 +4,14 @@ import functools
 from typing import Any
 
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ...runtime.formats import PAGE_SIZE, TOP_K
 from . import PeerCall
 from .mla_decode import is_hopper
 from .sglang_jit import build
+
+ROW_ALIGNMENT = 4  # scores
 
 
 @functools.cache
@@ -27,6 +30,8 @@ def sglang(
         return None
     kernels, plan, out = _kernels(library), ends.new_zeros(len(ends) + 1, 2), ends.new_empty(len(ends), k)
     kernels.plan(ends, plan, -1)
+    if spare := -logits.stride(0) % ROW_ALIGNMENT:
+        logits = pad(logits, (0, spare))
 
     def call(scores: Tensor = logits) -> Tensor:
         kernels.transform_paged(scores, ends, block_table, out, PAGE_SIZE, plan, None)
