@@ -86,4 +86,7 @@ variants:
 
 fallbacks:
   - {variant: portable, config: {tile_tokens: 1, tile_heads: 64, tile_keys: 64, waves: 4, warps: 4}}
+  - variant: gather
+    when: gpu.arch == 90
+    config: {tile_heads: 64, tile_tokens: 1, overlap: 0, waves: 2, least_steps: 1, stages: 1, evict_first: 0}
   - {variant: unaligned, config: {tile_tokens: 1, tile_heads: 32, tile_keys: 32, waves: 4, warps: 4}}

@@ -81,7 +81,10 @@ class Worker:
         if operation(op).has_library:
             return None
         space, gpu = load_space(operation(op)), self.host.gpu
-        if not (fallback := space.first_fitting(space.fallbacks_for(shape, gpu.arch), shape, gpu)):
+        fallbacks = space.fallbacks_for(shape, gpu.arch)
+        if space.op.baseline == "portable":
+            fallbacks.sort(key=lambda one: space.variants[one.variant].backend != "triton")
+        if not (fallback := space.first_fitting(fallbacks, shape, gpu)):
             raise UserError(f"no fallback of {op} fits {describe(shape)} on {gpu.name}. Give a smaller shape.")
         return self._builder.build(space, fallback, shape, gpu.arch).result().folder
 
