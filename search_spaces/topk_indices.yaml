@@ -46,25 +46,6 @@ variants:
         args: &args {table: block_table}
       - {<<: *shortlist, entry: choose, when: true, grid: [tokens * blocks]}
 
-  teams:
-    template: topk_indices/teams.cu.j2
-    knobs:
-      threads: [256, 512]
-      items: [16, 24, 32]
-      blocks: [4, 8]
-    derived:
-      resident: 1024 // threads
-      sharers: cdiv(tokens, blocks) * blocks
-      shared_bytes: 0
-    constraints:
-      has_clusters: gpu.arch >= 90
-      picks_fit_shared_memory: k <= 4096
-      sizes_fit_30_bits: max(kv_len, sharers) < 1000000000
-    heuristics:
-      many_rows_of_any_length: tokens > gpu.sms and kv_len > 32768
-    launches:
-      - {<<: *shortlist, entry: choose, when: true}
-
   portable:
     template: topk_indices/portable.py.j2
     knobs:

@@ -1,7 +1,7 @@
-// Finds the k-th of a team's scores. It follows scores.cuh.
+// Finds the k-th of a cluster's scores. It follows scores.cuh.
 #pragma once
 
-// Keys in the whole team, and those of them in the blocks before this one.
+// Keys in the whole cluster, and those of them in the blocks before this one.
 struct Count {
   int all, before;
 
@@ -74,41 +74,25 @@ struct Cutter {
     }
   }
 
-  // From the whole block, before each further row.
-  __device__ void prepare_again() {
-    __syncthreads();
-    if (kCluster > 1 && threadIdx.x == 0) {
-      for (Barrier& barrier : summed) invalidate(barrier);
-      invalidate(listed);
-    }
-    prepare();
-  }
-
   // Peers may go on reading this block's histograms until they next arrive at the cluster's barrier.
-  template <int kBlocks>
-  __device__ Cut run(Items<kBlocks>& own, int k) {
-    if constexpr (kBlocks > 1) arrive_at_cluster();
+  __device__ Cut run(Items& own, int k) {
+    if constexpr (kCluster > 1) arrive_at_cluster();
     __syncthreads();
     const Ruler own_ruler = ruler;
     own.for_each_score([&](float score) { atomicAdd(&bins[0][own_ruler.bin(score)], 1); }, true);
-    if constexpr (kBlocks > 1) wait_for_cluster();
-    const Cut rough = narrowed<kBlocks>({0, k}, 0, 0);
+    if constexpr (kCluster > 1) wait_for_cluster();
+    const Cut rough = narrowed({0, k}, 0, 0);
     return rough.tied.all <= kMostRivals ? among_rivals(own, own_ruler, rough) : by_digits(own, k);
   }
 
  private:
-  static __device__ void invalidate(Barrier& barrier) {
-    asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
-  }
-
   __device__ void clear(int pass) {
     for (int i = threadIdx.x; i < kBins / 4; i += kThreads) reinterpret_cast<int4*>(bins[pass % 2])[i] = {};
   }
 
-  // From the whole team, once it has counted: the cut in one bin. Its prefix is that bin plus `first_prefix`.
-  template <int kBlocks>
+  // From the whole cluster, once it has counted: the cut in one bin. Its prefix is that bin plus `first_prefix`.
   __device__ Cut narrowed(Cut old, int pass, u32 first_prefix) {
-    const int warp = threadIdx.x / 32, lane = lane_index(), own_rank = block_rank<kBlocks>();
+    const int warp = threadIdx.x / 32, lane = lane_index(), own_rank = block_rank();
     const int2* pairs = reinterpret_cast<const int2*>(bins[pass % 2]);
     __syncthreads();
     if (warp < 8) {
@@ -118,19 +102,21 @@ struct Cutter {
       };
       const uint4 sums = {sum(0), sum(1), sum(2), sum(3)};
       uint4* to = reinterpret_cast<uint4*>(groups[pass % 2][own_rank]) + warp;
-      if (kBlocks == 1 && lane == 0) *to = sums;
-      if (kBlocks > 1 && lane < kBlocks) send(address_in_block(to, lane), sums, address_in_block(&summed[pass], lane));
+      if (kCluster == 1 && lane == 0) *to = sums;
+      if (kCluster > 1 && lane < kCluster) {
+        send(address_in_block(to, lane), sums, address_in_block(&summed[pass], lane));
+      }
     }
-    if constexpr (kBlocks == 1) __syncthreads();
+    if constexpr (kCluster == 1) __syncthreads();
     if (warp == 0) {
-      if constexpr (kBlocks > 1) summed[pass].wait(0), acquire_from_cluster();
+      if constexpr (kCluster > 1) summed[pass].wait(0), acquire_from_cluster();
       Count group = {}, upper = {}, lower = {};
 #pragma unroll
-      for (int rank = 0; rank < kBlocks; ++rank) group.add(groups[pass % 2][rank][31 - lane], rank < own_rank);
+      for (int rank = 0; rank < kCluster; ++rank) group.add(groups[pass % 2][rank][31 - lane], rank < own_rank);
       const int top_pair = 32 * (31 - old.find(group)) + 31;
 #pragma unroll
-      for (int rank = 0; rank < kBlocks; ++rank) {
-        const int2 pair = (kBlocks > 1 ? in_block(pairs, rank) : pairs)[top_pair - lane];
+      for (int rank = 0; rank < kCluster; ++rank) {
+        const int2 pair = (kCluster > 1 ? in_block(pairs, rank) : pairs)[top_pair - lane];
         upper.add(pair.y, rank < own_rank), lower.add(pair.x, rank < own_rank);
       }
       const int holder = old.find(upper + lower);
@@ -145,18 +131,17 @@ struct Cutter {
   }
 
   // Every block gets all the keys of the bin, and ranks them.
-  template <int kBlocks>
-  __device__ Cut among_rivals(Items<kBlocks>& own, Ruler own_ruler, Cut rough) {
+  __device__ Cut among_rivals(Items& own, Ruler own_ruler, Cut rough) {
     const auto [count, before] = rough.tied;
     own.for_each_score([&](float score) {
       if (own_ruler.bin(score) == rough.prefix) rivals[before + atomicAdd(&own_rivals, 1)] = key_of(score);
     });
     __syncthreads();
-    if constexpr (kBlocks > 1) {
-      const int sent = own_rivals, rank = threadIdx.x % kBlocks;
+    if constexpr (kCluster > 1) {
+      const int sent = own_rivals, rank = threadIdx.x % kCluster;
       if (threadIdx.x == 0) listed.arrive_expecting(4 * (count - sent));
-      for (int i = before + threadIdx.x / kBlocks; i < before + sent; i += kThreads / kBlocks) {
-        if (rank == block_rank<kBlocks>()) break;
+      for (int i = before + threadIdx.x / kCluster; i < before + sent; i += kThreads / kCluster) {
+        if (rank == block_rank()) break;
         send(address_in_block(&rivals[i], rank), rivals[i], address_in_block(&listed, rank));
       }
       listed.wait(0);
@@ -179,20 +164,19 @@ struct Cutter {
   }
 
   // Digits of 11, 11 and 10 bits, for scores that the ruler cannot tell apart.
-  template <int kBlocks>
-  __device__ Cut by_digits(Items<kBlocks>& own, int k) {
+  __device__ Cut by_digits(Items& own, int k) {
     Cut found = {0, k};
 #pragma unroll 1
     for (int pass = 1; pass < kPasses; ++pass) {
       const u32 shift = max(32 - 11 * pass, 0), digits = pass < 3 ? kBins : kBins / 2, first = found.prefix * digits;
       clear(pass);
-      if constexpr (kBlocks > 1) sync_cluster();  // racecheck takes no order from st.async
+      if constexpr (kCluster > 1) sync_cluster();  // racecheck takes no order from st.async
       else __syncthreads();
       own.for_each_score([&](float score) {
         const u32 digit = (key_of(score) >> shift) - first;
         atomicAdd(&bins[pass % 2][digit < digits ? digit : kBins], 1);
       });
-      found = narrowed<kBlocks>(found, pass, first);
+      found = narrowed(found, pass, first);
     }
     return found;
   }

@@ -1,4 +1,4 @@
-// A token's scores, and how a team turns them into its list. It follows the template's constants.
+// A token's scores, and how its cluster turns them into its list. It follows the template's constants.
 #pragma once
 #include "common/cluster.cuh"
 #include "common/copy.cuh"
@@ -37,23 +37,21 @@ struct Row {
   }
 };
 
-// Fills a list of k from a whole team, where there is no choice to make.
-template <int kBlocks, class Store>
+// Fills a list of k from a whole cluster, where there is no choice to make.
+template <class Store>
 __device__ inline void take_all(int length, int k, Store store) {
-  for (int i = block_rank<kBlocks>() * kThreads + threadIdx.x; i < k; i += kBlocks * kThreads) store(i, i < length);
+  for (int i = block_rank() * kThreads + threadIdx.x; i < k; i += kCluster * kThreads) store(i, i < length);
 }
 
-template <int kBlocks>
 __device__ inline void list_all(const Row& row, int k, int page_size, int* out) {
-  take_all<kBlocks>(row.length, k, [&](int i, bool is_real) { out[i] = is_real ? row.result(i, page_size) : -1; });
+  take_all(row.length, k, [&](int i, bool is_real) { out[i] = is_real ? row.result(i, page_size) : -1; });
 }
 
 // The row has more than k scores.
-template <int kBlocks>
 __device__ inline void list_best(Selection& selection, const Row& row, int k, int page_size, int* out) {
   const auto store = [&](int i, int position) { out[i] = row.result(position, page_size); };
   const auto bring_into_l1 = [&](u32 position) {
     if (row.pages) load_now(row.pages + position / page_size);
   };
-  selection.run<kBlocks>(row.scores, row.length, k, store, bring_into_l1);
+  selection.run(row.scores, row.length, k, store, bring_into_l1);
 }

@@ -1,13 +1,11 @@
 // The scores that a thread holds, and two ways to order them. It follows the template's constants.
-// A team is the kBlocks blocks that share a row: a whole cluster of kCluster, or one block.
 #pragma once
 
 constexpr int kWarps = kThreads / 32, kBins = 2048;
 constexpr int kItemGroup = 4;  // a short row skips this many of a thread's items at a time
 static_assert(kItems <= 32 && kItems % kItemGroup == 0, "a lane keeps the ballot of one item");
 
-template <int kBlocks>
-__device__ inline int block_rank() { return blockIdx.x % kBlocks; }
+__device__ inline int block_rank() { return blockIdx.x % kCluster; }
 
 // Keys are integers that sort as the scores do. Both zeros are one key, and NaN's is just below minus infinity's.
 constexpr u32 kNan = 0xffffffff, kKeyOfNan = 0x007ffffe;
@@ -57,7 +55,6 @@ struct Ruler {
 };
 
 // In each round a warp has 32 * items neighbouring places, and the blocks' places follow each other.
-template <int kBlocks>
 struct Items {
   const float* row;
   int length, rounds, items;
@@ -65,13 +62,13 @@ struct Items {
 
   // Starts the loads of the first round.
   __device__ Items(const float* row, int length) : row(row), length(length) {
-    const int groups = cdiv(length, kBlocks * kThreads * kItemGroup);
+    const int groups = cdiv(length, kCluster * kThreads * kItemGroup);
     rounds = cdiv(groups, kItems / kItemGroup);
     items = kItemGroup * (rounds > 1 ? cdiv(groups, rounds) : groups);
     load(0);
   }
   __device__ int warp_start(int round) const {
-    return ((block_rank<kBlocks>() * rounds + round) * kWarps + threadIdx.x / 32) * 32 * items;
+    return ((block_rank() * rounds + round) * kWarps + threadIdx.x / 32) * 32 * items;
   }
 
   // Each round in turn, with its scores at hand. Once, at the start, they are `fresh` from the constructor.

@@ -1,4 +1,4 @@
-// Selects the k largest of more than k scores, in a team. It follows the template's constants.
+// Selects the k largest of more than k scores, in a cluster. It follows the template's constants.
 #pragma once
 #include "topk_indices/scores.cuh"
 #include "topk_indices/cut.cuh"
@@ -13,10 +13,10 @@ struct Selection {
 
   // Calls store(i, place) for each i below k, in some block. The places ascend with i.
   // Long before that, a warp calls foresee(place) for every 32nd place of its first round.
-  template <int kBlocks, class Store, class Foresee>
+  template <class Store, class Foresee>
   __device__ void run(const float* scores, int length, int k, Store store, Foresee foresee) {
     const Samples samples(scores, length);
-    Items<kBlocks> own(scores, length);
+    Items own(scores, length);
     if (threadIdx.x < 32) {
       if (const Ruler ruler = Ruler::measure(samples, length, k); threadIdx.x == 0) cutter.ruler = ruler;
     }
@@ -24,7 +24,7 @@ struct Selection {
       foresee(place);
     }
     Cut cut = cutter.run(own, k);
-    if constexpr (kBlocks > 1) arrive_at_cluster();
+    if constexpr (kCluster > 1) arrive_at_cluster();
 
     const bool splits_ties = cut.tied.all > cut.wanted;
     const float least = score_of(cut.prefix + splits_ties);
@@ -39,7 +39,7 @@ struct Selection {
       deliver(first, own.warp_start(round) + 32 * lane_index(), sure, ties, cut.wanted - ties_before, store);
       above += counts.y & 0xffff, tied += counts.y >> 16;
     });
-    if constexpr (kBlocks > 1) wait_for_cluster();  // peers may still be reading this block's histograms
+    if constexpr (kCluster > 1) wait_for_cluster();  // peers may still be reading this block's histograms
   }
 
  private:
