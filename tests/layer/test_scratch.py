@@ -40,19 +40,19 @@ def steps(count):
 
 
 @pytest.mark.parametrize(
-    ("model", "heads", "is_fp8"),
+    ("model", "heads", "is_fp8", "chunk_size"),
     [
-        ("deepseek-v3", 16, False), ("deepseek-v3", 16, True), ("deepseek-v3", 128, True), ("glm-4.7-flash", 20, False),
-        ("glm-5", 8, True),
+        ("deepseek-v3", 16, False, None), ("deepseek-v3", 16, True, None), ("deepseek-v3", 16, True, 32768),
+        ("deepseek-v3", 128, True, None), ("glm-4.7-flash", 20, False, None), ("glm-5", 8, True, None),
     ],
 )  # fmt: skip
-def test_no_step_takes_more_and_the_largest_takes_most_of_it(kernels, dispatchers, model, heads, is_fp8):
+def test_no_step_takes_more_and_the_largest_takes_most_of_it(kernels, dispatchers, model, heads, is_fp8, chunk_size):
     config, card = config_of(model, num_attention_heads=heads, hidden_size=256), Unbacked()
     weights = checkpoint(config, torch.bfloat16)
     layer = kernels.MLALayer.from_state_dict(config, quantized(weights)[0] if is_fp8 else weights)
     layer.kernels = Kernels(dispatchers, {}, lambda device: card)
     kv_dtype = torch.uint8 if is_fp8 else torch.bfloat16
-    stated = layer.scratch_bytes(**LIMITS, kv_dtype=kv_dtype)
+    stated = layer.scratch_bytes(**LIMITS, kv_dtype=kv_dtype, chunk_size=chunk_size)
     assert not card.launches and not card.allocations
 
     cache = torch.empty(8, 64, 656 if layer.sparse else 576, dtype=kv_dtype)
@@ -62,7 +62,7 @@ def test_no_step_takes_more_and_the_largest_takes_most_of_it(kernels, dispatcher
         if layer.sparse:
             selection = unbacked(sum(counts) * 4 * 2048).view(torch.int32).view(-1, 2048)
             bounds |= dict(index_cache=torch.empty(8, 64, 132, dtype=torch.uint8), selection=selection)
-        layer(hidden, cache, *indices, max_seqlen_q=max(counts), **bounds)
+        layer(hidden, cache, *indices, max_seqlen_q=max(counts), chunk_size=chunk_size, **bounds)
     assert 0.75 * stated < max(card.allocations) <= stated
 
 

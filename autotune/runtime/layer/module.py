@@ -144,11 +144,12 @@ class Layer(torch.nn.Module):
 
     def scratch_bytes(
         self, *, tokens: int, batch: int, max_seq_len: int, kv_dtype: torch.dtype | None = None,
-        page_size: int = PAGE_SIZE, decode_seqlen_q: int = 1,
+        page_size: int = PAGE_SIZE, decode_seqlen_q: int = 1, chunk_size: int | None = None,
     ) -> int:  # fmt: skip
         """The `scratch` that the largest calls within these limits need. It launches nothing."""
         limits = Limits(tokens, batch, max_seq_len, page_size, decode_seqlen_q).checked()
-        return largest_scratch(self.kernels, self.shape, self.sparse, self._weights(self.has_indexer), limits, kv_dtype)
+        weights = self._weights(self.has_indexer)
+        return largest_scratch(self.kernels, self.shape, self.sparse, weights, limits, kv_dtype, chunk_size)
 
     def forward(
         self,

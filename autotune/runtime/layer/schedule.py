@@ -11,6 +11,7 @@ from ..symbols import Number, cdiv, either, least, most
 from .rows import SwitchRow
 
 CHUNK_BYTES = 512 << 20  # of expanded keys and values, and of a sparse layer's logits or absorbed heads
+PADDING_BYTES = 128 << 20  # of the absorbed form's rows that hold no token
 FEW_TOKENS = 8  # decodes with up to this many new tokens, as speculation gives, are padded to one size
 CHEAP_KEYS = 4  # for each new token. Expanding that many costs about as much as the launches of a form with no work.
 # The keys that a call with no bound can expand. Unused passes take time too, so their number follows the new tokens.
@@ -174,7 +175,7 @@ def _should_absorb(shape: Shape, tokens: int, batch: int, q_len: int, total: int
     """
     if q_len == 1:
         return True
-    if (batch * q_len - tokens) * absorbed_bytes(shape.heads) > CHUNK_BYTES:
+    if (batch * q_len - tokens) * absorbed_bytes(shape.heads) > PADDING_BYTES:
         return False
     allowed = _work_ratio(shape, switch.q_len, 1, switch.q_len, switch.kv_len) if switch else 1
     return bool(_work_ratio(shape, tokens, batch, q_len, total) <= allowed)

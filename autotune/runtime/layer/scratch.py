@@ -14,7 +14,7 @@ from ..tensors import DTYPE_NAMES
 from ..views import padded
 from .config import Sparse
 from .kernels import Kernels
-from .schedule import CHUNK_BYTES, FEW_TOKENS, KEYS_PER_UNLISTED, Options, Shape
+from .schedule import FEW_TOKENS, KEYS_PER_UNLISTED, PADDING_BYTES, Options, Shape
 from .weights import Weights
 
 # A sparse call may take one part in this many more, as a program keeps the layout that suited its first call.
@@ -37,7 +37,7 @@ class Limits(NamedTuple):
 
 def largest_scratch(
     kernels: Kernels, shape: Shape, role: Sparse | None, weights: Sequence[Tensor | None], limits: Limits,
-    kv_dtype: torch.dtype | None,
+    kv_dtype: torch.dtype | None, chunk_size: int | None,
 ) -> int:  # fmt: skip
     own, has_indexer = Weights._make(weights[: len(Weights._fields)]), len(weights) > len(Weights._fields)
     new, kv_dtype = own.wide_kv_b.new_empty, kv_dtype or own.wide_kv_b.dtype
@@ -50,9 +50,10 @@ def largest_scratch(
         indices = (batch, cdiv(limits.max_seq_len, limits.page_size)), batch + 1, batch
         tables = (new(size, dtype=torch.int32) for size in indices)
         tensors = hidden, kv_cache, *tables, None, index_cache, selection, None, None
-        return kernels.scratch_bytes(shape, role, weights, tensors, options)
+        return kernels.scratch_bytes(shape, role, weights, tensors, options._replace(chunk_size=chunk_size))
 
-    largest = max(scratch(*call) for call in _largest_calls(shape, role, limits))
+    chunk = Options(1, chunk_size=chunk_size).checked().chunk_size or shape.chunk_size
+    largest = max(scratch(*call) for call in _largest_calls(shape, role, limits, chunk))
     largest += _prefill_parts(kernels, shape, DTYPE_NAMES[hidden.dtype], limits)
     return int(padded(largest + largest // SPARSE_SLACK * bool(role)))
 
@@ -64,19 +65,19 @@ def _prefill_parts(kernels: Kernels, shape: Shape, dtype: str, limits: Limits) -
     return kernels.dispatchers["mla_prefill"].scratch_bytes({**form, **sizes})
 
 
-def _largest_calls(shape: Shape, role: Sparse | None, limits: Limits) -> Iterator[tuple[int, Options]]:
+def _largest_calls(shape: Shape, role: Sparse | None, limits: Limits, chunk: int) -> Iterator[tuple[int, Options]]:
     """Each as its batch and its bounds."""
     tokens, batch, length = limits[:3]
     if role:
         yield from ((sequences, Options(tokens, length)) for sequences in {1, batch})
-        room = min(shape.chunk_size, KEYS_PER_UNLISTED * tokens)
+        room = min(chunk, KEYS_PER_UNLISTED * tokens)
         short = Options(
             tokens, length, decode_seqlen_q=min(limits.decode_seqlen_q, FEW_TOKENS), max_prefill_len=role.topk
         )
         yield batch, short._replace(max_prefill_total=room)
         return
-    total = 2 * max(shape.chunk_size, tokens) + 1  # so a whole chunk follows another. More take no more memory.
+    total = 2 * max(chunk, tokens) + 1  # so a whole chunk follows another. More take no more memory.
     yield batch, Options(tokens, length, total, decode_seqlen_q=limits.decode_seqlen_q)
     yield batch, Options(tokens, length, decode_seqlen_q=limits.decode_seqlen_q, max_prefill_total=total)
-    padding = min(CHUNK_BYTES // absorbed_bytes(shape.heads), max(tokens, batch * FEW_TOKENS))
+    padding = min(PADDING_BYTES // absorbed_bytes(shape.heads), max(tokens, batch * FEW_TOKENS))
     yield batch, Options(min(cdiv(tokens + padding, batch), length), length, form="absorbed")

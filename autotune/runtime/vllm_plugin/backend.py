@@ -28,6 +28,7 @@ class Step(MLACommonMetadata):
     block_table: Tensor
     seq_lens: Tensor
     bounds: dict[str, Any]  # arguments of MLALayer.forward
+    scratch: Tensor | None = None  # a view of vLLM's workspace
 
 
 def rounded_up(size: int) -> int:

@@ -19,6 +19,8 @@ from .model_config import layer_config
 FUSED = "fused_qkv_a_proj"
 LINEARS = (FUSED, "kv_a_proj_with_mqa", "q_proj", "q_b_proj", "kv_b_proj", "o_proj")
 BLOCK = 128  # rows of a weight that share a scale
+# With few heads the layer would expand more rows at once, which takes memory from the cache and gains nothing.
+FEW_HEADS, THEIR_CHUNK = 16, 32768
 
 _scratch_bytes: dict[tuple[Any, ...], int] = {}  # most layers of a model need the same
 
@@ -85,7 +87,7 @@ class Serving:
         **_: Any,
     ) -> None:
         """It has the arguments of MLAAttention.forward_impl. Rows past the batch are padding, and get zeros."""
-        [scratch] = current_workspace_manager().get_simultaneous(self._scratch_layout)
+        scratch = self._scratch(step)
         if step is None:  # the run by which vLLM sizes its cache, which now counts the scratch
             output.zero_()
             return
@@ -94,7 +96,18 @@ class Serving:
         else:
             extras = {"kv_scale": self.attention._k_scale} if kv_cache.itemsize == 1 else {}
         tables = step.block_table, step.query_start_loc, step.seq_lens
-        self.layer.forward(hidden, kv_cache, *tables, **step.bounds, **extras, out=output, scratch=scratch)
+        memory = dict(out=output, scratch=scratch, chunk_size=self._chunk_size)
+        self.layer.forward(hidden, kv_cache, *tables, **step.bounds, **extras, **memory)
+
+    def _scratch(self, step: Step | None) -> Tensor:
+        """A view takes the host several microseconds, so a step's layers share one once the workspace cannot move."""
+        if step and step.scratch is not None and step.scratch.numel() >= self._scratch_bytes:
+            return step.scratch
+        workspace = current_workspace_manager()
+        scratch: Tensor = workspace.get_simultaneous(((self._scratch_bytes,), torch.uint8))[0]
+        if step and workspace.is_locked():
+            step.scratch = scratch
+        return scratch
 
     def _sparse_arguments(self, tokens: int) -> dict[str, Any]:
         """vLLM's shared buffer holds the selection. A draft layer is given the model's, and told when to reuse it."""
@@ -116,7 +129,11 @@ class Serving:
         self._has_checked_pages = True
 
     @functools.cached_property
-    def _scratch_layout(self) -> tuple[tuple[int], torch.dtype]:
+    def _chunk_size(self) -> int | None:
+        return THEIR_CHUNK if self.attention.num_heads <= FEW_HEADS and not self.layer.sparse else None
+
+    @functools.cached_property
+    def _scratch_bytes(self) -> int:
         """For the largest call. Allocations of each call's own size would pile up in torch's cache."""
         engine, is_fp8 = self.engine, self.attention.kv_cache_dtype.startswith("fp8")
         limits = dict(
@@ -126,8 +143,9 @@ class Serving:
             kv_dtype=torch.uint8 if is_fp8 else None,
             page_size=PAGE_SIZE,
             decode_seqlen_q=max_decode_query_len(engine),
+            chunk_size=self._chunk_size,
         )
         key = *limits.values(), *((name, one.shape, one.dtype) for name, one in self.layer.named_buffers())
         if key not in _scratch_bytes:
             _scratch_bytes[key] = self.layer.scratch_bytes(**limits)
-        return (_scratch_bytes[key],), torch.uint8
+        return _scratch_bytes[key]
