@@ -121,6 +121,8 @@ variants:
       counts_fit_32_bits: *counts_fit_32_bits
     heuristics:
       fits_registers: v_head_dim + 2 * tile_keys <= 384
+      # A row also serves calls with a long context, which only the CUDA kernels split.
+      cuda_does_not_run: gpu.arch != 90
     divisible: {q: 16, k: 16, k_rope: 16, v: 16, out: 16, rope_offset: 64,
                 q_token_stride: 8, q_head_stride: 8, k_token_stride: 8, k_head_stride: 8, rope_token_stride: 8,
                 rope_head_stride: 8, v_token_stride: 8, v_head_stride: 8, out_token_stride: 8, out_head_stride: 8}

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from ..codegen.recipe import CompileError
 from ..measure.reports import Failure, TooLarge
 from ..runtime.selection import Row, round_up
-from ..runtime.signature import Shape
+from ..runtime.signature import Shape, describe
 from ..spaces.space import Candidate
 from ..tables.format import Result
 from ..workloads.calls import is_worth_timing
@@ -18,6 +18,7 @@ from .playoff import Judge
 
 LEADERS, NEIGHBOURS, STRANGERS, SEARCHES, FINALISTS = 2, 2, 2, 2, 2  # in a heat, the last of each search
 MOST_GROWTH = 6  # of the heats, in a range that has cliffs
+SUSPECT = 0.08  # the excess of the row's estimate that makes a call worth a heat
 
 Placed = TypeVar("Placed")
 Winners = list[tuple[Sizes, Candidate]]
@@ -44,13 +45,20 @@ class Range:
         self._space, self._op, self._gpu = judge.space, judge.space.op, judge.worker.host.gpu
         self._limits, self._faulty, self._heats = self._op.sizes(row.shape), set[Candidate](), list[Heat]()
         self._sound = set[Candidate]()  # those that have passed the gate at both ends of the range
+        self._offers: dict[str, list[Candidate]] = {}
 
     def divide(self, calls: Sequence[Shape], count: int) -> Division:
-        """Times `count` of `calls`, and as many more for each that shows a cliff."""
+        """Times `count` of `calls`, and as many more for each that shows a cliff. Up to half are suspected ones."""
         untimed = {tuple(own.items()): call for call in calls if (own := self._op.sizes(call)) != self._limits}
+        excess = {place: self._estimated_excess(call) for place, call in untimed.items()}
+        suspected = sorted((place for place in excess if excess[place] > SUSPECT), key=excess.__getitem__)
         while len(self._heats) < count * min(1 + len(self._cliffs()), MOST_GROWTH):
             top = Heat(self._row.shape, self._limits, {self._kernel(self._row): self._row.time_us})
-            if not (sizes := next_call([*map(dict, untimed)], [top, *self._heats], bool(self._cliffs()))):
+            suspected = [place for place in suspected if place in untimed]
+            sizes = next_call([*map(dict, untimed)], [top, *self._heats], bool(self._cliffs()))
+            if suspected and (len(self._heats) % 2 or not sizes):
+                sizes = dict(suspected.pop())
+            if not sizes:
                 break
             if is_worth_timing(self._op, call := untimed.pop(tuple(sizes.items()))):
                 self._run(Heat(call, sizes, {}), self._contenders(call))
@@ -69,10 +77,24 @@ class Range:
     def _cliffs(self) -> list[Heat]:
         return [heat for heat in self._heats if not heat.suits(self._kernel(self._row))]
 
+    def _offered(self, call: Shape) -> list[Candidate]:
+        if (name := describe(call)) not in self._offers:
+            self._offers[name] = self._space.offered(call, self._gpu)
+        return [kernel for kernel in self._offers[name] if kernel not in self._faulty]
+
+    def _estimated_excess(self, call: Shape) -> float:
+        """The share by which the row's kernel is expected to be behind there. That is 0 if it has no estimate."""
+        space, own = self._space, self._kernel(self._row)
+        if ESTIMATE not in space.variants[own.variant].derived:
+            return 0
+        kin = (kernel for kernel in self._offered(call) if kernel.variant == own.variant)
+        estimates = [space.traits(kernel, call, self._gpu).get(ESTIMATE, 0) for kernel in (own, *kin)]
+        return estimates[0] / max(min(estimates), 1) - 1
+
     def _contenders(self, call: Shape) -> list[Candidate]:
         """All but the row's own must pass the heuristics there. That is how a tile that suits the size gets in."""
         space, sizes = self._space, self._op.sizes(call)
-        offered = dict.fromkeys(one for one in space.offered(call, self._gpu) if one not in self._faulty)
+        offered = dict.fromkeys(self._offered(call))
 
         def by_distance(places: Iterable[tuple[Sizes, Placed]]) -> list[Placed]:
             return [placed for _, placed in sorted(places, key=lambda one: octaves(sizes, one[0]))]

@@ -2,6 +2,7 @@
 
 A kernel's entry in the script may have:
   us, per_m    its time is us + per_m * m, where a batch stands in for m
+  slow_at      an m at which it takes twice `us`
   us_at        other times, by m
   tile         its time is that of m rounded up to a multiple of this
   us_on        other times, by device
@@ -74,6 +75,8 @@ def time_us(name, shape):
         return entry["us_at"][str(m)]
     if device() in entry.get("us_on", {}):
         return entry["us_on"][device()]
+    if m == entry.get("slow_at"):
+        return 2 * entry["us"]
     return entry.get("us", 50.0) + entry.get("per_m", 0) * (m + -m % entry.get("tile", 1))
 
 

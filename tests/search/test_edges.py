@@ -53,6 +53,16 @@ def test_the_end_of_a_wave_is_found_in_a_wide_range(card):
     assert report["regrets"]["qkv_a_gemm"]["worst"] <= 0.04
 
 
+@pytest.mark.parametrize(("estimate", "edges"), [("1", []), ("2 if id == 1 and m == 2304 else 1", [2304])])
+def test_a_narrow_cliff_is_found_where_the_estimate_points_to_it(card, estimate, edges):
+    card.write_space([1, 2], vendor=False, derived={"estimate": estimate})
+    card.script({1: {"us": 10.0, "slow_at": 2304}, 2: {"us": 10.2}})
+
+    card.tune(sizes=[64])
+
+    assert [row.shape["m"] for row in card.rows() if row.edge] == edges
+
+
 def test_a_finalist_that_won_no_row_can_get_an_edge(card):
     card.script({1: {"us": 10.0, "us_at": {24: 15.0}}, 2: {"us": 11.0}, 3: {"us": 30.0}})
 

@@ -153,3 +153,9 @@ def test_parts_far_below_the_top_count_for_nothing(gpu_functions):
 def test_random_chunks_pass_the_gate(gpu_functions, variant, sizes):
     for function, form in gpu_functions("mla_prefill", variant):
         gate.verify(PROBLEM, function, sizes | form, "cuda", gaps=True)
+
+
+def test_a_row_on_hopper_always_gets_a_kernel_that_can_split():
+    space = space_of("mla_prefill")
+    shape = space.op.checked_shape({"heads": 16, "batch": 6, "q_len": 28}, "a test")
+    assert {one.variant for one in space.feasible(shape, H100)} <= {"persistent", "folded"}
