@@ -134,10 +134,11 @@ class Operation:
     def facts(self, shape: Shape) -> Mapping[str, int]:
         return self.signature.form_facts(self.form(shape))
 
-    def heirs(self, shape: Shape) -> list[Shape]:
+    def heirs(self, shape: Shape, *, beyond_its_family: bool = True) -> list[Shape]:
         """The same shape in the other forms that inherit its config, unless they are tuned themselves."""
         own = self.form(shape)
-        kin = (form for form in self.forms if self.family(form) == self.family(own) or self.inherits_from_all(form))
+        kin = [form for form in self.forms if self.family(form) == self.family(own)]
+        kin += [form for form in self.forms if beyond_its_family and self.inherits_from_all(form) and form not in kin]
         return [{**shape, **form} for form in kin if form != own]
 
     def order(self, shape: Shape) -> tuple[int | str, ...]:

@@ -63,6 +63,10 @@ class Space:
         except LookupError:
             return None
 
+    def heirs(self, candidate: Candidate, shape: Shape) -> list[Shape]:
+        """The first of the operation's. Nothing says that a user's template has any form of another family."""
+        return self.op.heirs(shape, beyond_its_family=self.variants[candidate.variant].file == _built_in(self.op))
+
     def vendors(self) -> list[Candidate]:
         return [Candidate(variant.name, ()) for variant in self.searched if variant.backend == "vendor"]
 

@@ -43,7 +43,7 @@ class Variant:
         self.arguments = {*buffers, *signature.scalars, *self.numbers, *facts, *entry.knobs, *self.derived}  # by name
         self._check_buffers()
         self._check_launches()
-        self.constraints |= self._grid_limits() | self._cluster_limits()
+        self.constraints |= self._grid_limits() | self._cluster_limits() | self._some_launch()
         self.rules = self.constraints | {f"the heuristic {name}": rule for name, rule in self.heuristics.items()}
 
     def expression(self, source: Source, where: str = "launches", *, fixed: bool = False) -> Expression:
@@ -149,6 +149,14 @@ class Variant:
             for i, launch in enumerate(self.entry.launches)
             for axis, size in enumerate(launch.grid[1:], 1)
         }
+
+    def _some_launch(self) -> dict[str, Expression]:
+        """A call that launched nothing would give junk. One `when` and its negation leave no such call."""
+        whens = [str(launch.when) for launch in self.entry.launches]
+        follows_the_call = any(self.expression(when).names & {*self.numbers, *GPU_NAMES[1:]} for when in whens)
+        if not follows_the_call or any(when.isidentifier() and f"not {when}" in whens for when in whens):
+            return {}
+        return {"a launch whose `when` holds": self.expression(" or ".join(f"({when})" for when in whens))}
 
     def _cluster_limits(self) -> dict[str, Expression]:
         limits: dict[str, Expression] = {}

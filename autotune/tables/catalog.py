@@ -94,7 +94,7 @@ class Listing:
         kernels = row_kernels(self.space.op, row, self._spaces(), gpu)
         for space, candidate, shape in kernels.values():
             if self._builder and not space.variants[candidate.variant].lists(candidate.config):
-                forms = shape, *space.op.heirs(shape)
+                forms = shape, *space.heirs(candidate, shape)
                 if any(self._builder.compile_error(space, candidate, form, gpu.arch) for form in forms):
                     raise LookupError(f"{candidate} is outside its search space, and does not compile")
         return kernels
@@ -108,9 +108,10 @@ class Listing:
     def _kernel_name(self, row: Result, shape: Shape, gpu: Gpu) -> str:
         try:
             [kernel] = self.kernels(row, gpu).values()
-            return self.order(kernel.candidate, self.space.op.form(shape), gpu.arch)
         except LookupError:
             return GONE
+        is_served = shape in (row.shape, *self.space.heirs(kernel.candidate, row.shape))
+        return self.order(kernel.candidate, self.space.op.form(shape), gpu.arch) if is_served else GONE
 
     def _invariant(self, arch: int) -> list[Series]:
         return [

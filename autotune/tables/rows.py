@@ -21,7 +21,7 @@ def build_row(builder: Builder, op: Operation, kernels: RowKernels, arch: int) -
     return [
         builder.build(space, candidate, form, arch)
         for space, candidate, shape in kernels.values()
-        for form in (shape, *(op.heirs(shape) if space.op.name == op.name else ()))
+        for form in (shape, *(space.heirs(candidate, shape) if space.op.name == op.name else ()))
     ]
 
 
@@ -55,8 +55,8 @@ def lowest_served(op: Operation, shape: Shape, others: Iterable[Shape]) -> Shape
 
 
 def probes(op: Operation, kernels: Sequence[Kernel], shape: Shape, lowest: Shape) -> list[Probe]:
-    """Both ends of a row's range in every form: the top on whole tensors, the bottom on slices."""
-    ends = zip(kernels, (shape, *op.heirs(shape)), (lowest, *op.heirs(lowest)), strict=True)
+    """Both ends of a row's range in each kernel's form: the top on whole tensors, the bottom on slices."""
+    ends = zip(kernels, (shape, *op.heirs(shape)), (lowest, *op.heirs(lowest)), strict=False)
     return [
         probe for kernel, top, low in ends for probe in (Probe(kernel.folder, top), Probe(kernel.folder, low, True))
     ]

@@ -51,6 +51,8 @@ def test_a_launch_may_depend_on_the_call(plan):
         plan.bind(call(batch), H100, device)(**dict.fromkeys(OP.signature.tensors), softmax_scale=2.0, kv_factor=1.0)
 
     assert seen == [6]
+    assert "a launch whose `when` holds" in plan.broken_constraint(call(4), H100)
+    assert not plan.broken_constraint(call(6), H100)
 
 
 @pytest.mark.parametrize(

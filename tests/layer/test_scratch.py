@@ -66,6 +66,19 @@ def test_no_step_takes_more_and_the_largest_takes_most_of_it(kernels, dispatcher
     assert 0.75 * stated < max(card.allocations) <= stated
 
 
+def test_a_large_batch_of_padded_drafts_is_counted(kernels, dispatchers):
+    config, card = config_of("deepseek-v3", num_attention_heads=64, hidden_size=256), Unbacked()
+    layer = kernels.MLALayer.from_state_dict(config, checkpoint(config, torch.bfloat16))
+    layer.kernels = Kernels(dispatchers, {}, lambda device: card)
+    stated = layer.scratch_bytes(tokens=2048, batch=1024, max_seq_len=131072, decode_seqlen_q=8)
+    hidden, cache = (torch.empty(size, dtype=torch.bfloat16) for size in ((2048, 256), (8, 64, 576)))
+    indices = (torch.empty(size, dtype=torch.int32) for size in ((1024, 2048), 1025, 1024))
+
+    layer(hidden, cache, *indices, max_seqlen_q=8, form="absorbed")
+
+    assert 1 << 30 < max(card.allocations) <= stated
+
+
 def test_a_limit_of_zero_is_refused(kernels):
     layer = kernels.MLALayer.from_state_dict(config := config_of("deepseek-v3"), checkpoint(config))
     with pytest.raises(ValueError, match="batch must be at least 1"):

@@ -1,4 +1,5 @@
 import pytest
+import yaml
 
 from autotune.errors import UserError
 from autotune.ops import operation
@@ -70,3 +71,16 @@ def test_e4m3_activations_inherit_the_rows_of_16_bit_ones_but_lend_them_none():
     assert donors == {
         (128, "fp16"): "bf16", (128, "fp8"): "bf16", (256, "fp16"): "bf16", (256, "fp8"): "fp8", (512, "fp8"): "fp8"
     }  # fmt: skip
+
+
+def test_a_users_16_bit_variant_is_never_built_for_e4m3_activations(tmp_path):
+    launch = {"entry": "multiply", "when": "x_bytes == 2", "grid": [1], "args": ["out"]}
+    variant = {"template": "mine.cu.j2", "launches": [launch]}
+    (tmp_path / "mine.cu.j2").write_text('extern "C" __global__ void multiply(void* out) {}')
+    (tmp_path / "mine.yaml").write_text(yaml.safe_dump({"op": "fp8_block_gemm", "variants": {"mine": variant}}))
+    space = load_space(operation("fp8_block_gemm"), [tmp_path / "mine.yaml"])
+    own = Result({"m": 8, "n": 128, "k": 256, "dtype": "bf16", "x_dtype": "bf16"}, "mine", "cuda", {}, 1, 1, 1)
+
+    orders = Listing(space, {"h100": Table(FORMAT, space.op.name, Card(*H100), [own])}).orders.values()
+
+    assert [order.form["x_dtype"] for order in orders if order.candidate.variant == "mine"] == ["bf16", "fp16"]

@@ -81,3 +81,4 @@ def _largest_calls(shape: Shape, role: Sparse | None, limits: Limits, chunk: int
     yield batch, Options(tokens, length, decode_seqlen_q=limits.decode_seqlen_q, max_prefill_total=total)
     padding = min(PADDING_BYTES // absorbed_bytes(shape.heads), max(tokens, batch * FEW_TOKENS))
     yield batch, Options(min(cdiv(tokens + padding, batch), length), length, form="absorbed")
+    yield batch, Options(min(limits.decode_seqlen_q, length), length, form="absorbed")  # however much it pads
