@@ -5,7 +5,7 @@ op: layer_prepare
 variants:
   portable:
     template: layer/prepare.py.j2
-    knobs: {tile: [512, 2048], warps: [1, 4], mixes: [0, 1]}
+    knobs: {tile: [1024, 2048], warps: [1, 4], mixes: [0, 1]}
     derived:
       chained: gpu.arch >= 90
       planners: passes + batch if mixes else passes if passes > 0 else batch
@@ -26,5 +26,5 @@ variants:
 fallbacks:
   - {variant: portable, config: {tile: 2048, warps: 4, mixes: 0}}
   - {variant: portable, config: {tile: 2048, warps: 4, mixes: 1}}
-  - {variant: portable, config: {tile: 512, warps: 1, mixes: 0}}
-  - {variant: portable, config: {tile: 512, warps: 1, mixes: 1}}
+  - {variant: portable, config: {tile: 1024, warps: 1, mixes: 0}}
+  - {variant: portable, config: {tile: 1024, warps: 1, mixes: 1}}

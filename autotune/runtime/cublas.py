@@ -26,6 +26,8 @@ PREF_MAX_WORKSPACE_BYTES, PREF_REDUCTION_SCHEME_MASK, PREF_MIN_ALIGNMENTS = 1, 3
 REDUCTION_SCHEME_COMPUTE_TYPE = 2
 
 WORKSPACE_BYTES = 32 << 20  # what torch offers on Hopper, so that the heuristic chooses as it does for torch.mm
+# So little holds only a count of tiles. Clearing it is a launch, and the kernel is as fast without it.
+COUNTER_BYTES = 16
 
 
 class Heuristic(ctypes.Structure):
@@ -106,7 +108,10 @@ class Planned:
             self._create("MatrixLayout", DATA_TYPES[dtype], *map(c_uint64, sizes), c_int64(stride))
             for sizes, stride in zip([(k, m), (k, n) if k_major else (n, k), (n, m)], strides, strict=True)
         )
-        self._is_usable = self._choose(handle, operation, weights, tokens, outputs, outputs)
+        problem = handle, operation, weights, tokens, outputs, outputs
+        self._is_usable = self._choose(WORKSPACE_BYTES, *problem)
+        if self._is_usable and 0 < self._choice.workspace_bytes <= COUNTER_BYTES:
+            self._is_usable = self._choose(0, *problem)
         self._places = x, weight, out, stream = c_void_p(), c_void_p(), c_void_p(), c_void_p()
         self._matmul = functools.partial(
             self._library.cublasLtMatmul, handle, operation, byref(c_float(1)), weight, weights, x, tokens,
@@ -123,11 +128,11 @@ class Planned:
         if status := self._matmul():
             _check(status, "cublasLtMatmul")
 
-    def _choose(self, *problem: c_void_p) -> bool:
+    def _choose(self, workspace_bytes: int, *problem: c_void_p) -> bool:
         """Whether the heuristic has an algorithm that keeps every sum in float32."""
         kind = "MatmulPreference"
         preference, found = self._create(kind), c_int()
-        self._set(kind, preference, PREF_MAX_WORKSPACE_BYTES, c_uint64(WORKSPACE_BYTES))
+        self._set(kind, preference, PREF_MAX_WORKSPACE_BYTES, c_uint64(workspace_bytes))
         self._set(kind, preference, PREF_REDUCTION_SCHEME_MASK, c_uint32(REDUCTION_SCHEME_COMPUTE_TYPE))
         for attribute in PREF_MIN_ALIGNMENTS:
             self._set(kind, preference, attribute, c_uint32(ALIGNMENT))
