@@ -1,4 +1,4 @@
-"""The shipped tables hold every row that `tune` plans for a preset, but for those listed here."""
+"""The shipped tables hold every row that `tune` plans for a preset."""
 
 import pytest
 
@@ -9,7 +9,6 @@ from autotune.workloads.models import presets
 
 WHOLE_ON_ONE_GPU = ("glm-4.7-flash", "deepseek-v2-lite", "qwen4-exp")
 ON_THE_H200 = ("deepseek-v3", "deepseek-v3.2", "qwen4-exp")
-NOT_MEASURED = {"topk_indices": {(2048, 4096, 131072), *((2048, tokens, 1 << 20) for tokens in (32, 64, 256, 4096))}}
 
 
 @pytest.mark.parametrize(
@@ -24,5 +23,16 @@ def test_a_card_has_a_row_for_each_shape_of_its_presets(cli, card, model):
     for op in map(operation, names):
         rows = Results(SHIPPED_RESULTS).tables(op)[card].rows
         wanted = {op.order(job["shape"]) for job in planned if job["op"] == op.name}
-        assert wanted - {op.order(row.shape) for row in rows} == wanted & NOT_MEASURED.get(op.name, set())
+        assert wanted - {op.order(row.shape) for row in rows} == set()
         assert op.name != "qkv_a_gemm" or all(row.edges_measured for row in rows if not row.edge)
+
+
+@pytest.mark.parametrize("tp", [8, 1])
+@pytest.mark.parametrize("model", ["deepseek-v3.2", "kimi-k2", "glm-5"])
+def test_the_h100_has_rows_and_edges_for_each_fp8_projection(cli, model, tp):
+    op = operation("fp8_block_gemm")
+    planned = cli("tune", op.name, f"--model={model}", f"--tp={tp}", "--weights=fp8", "--dry-run", "--json").json()
+    rows = Results(SHIPPED_RESULTS).tables(op)["h100-sxm"].rows
+
+    assert planned
+    assert {op.order(job["shape"]) for job in planned} <= {op.order(row.shape) for row in rows if row.edges_measured}
