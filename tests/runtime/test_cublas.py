@@ -72,8 +72,9 @@ class CpuLibrary:
         return getattr(LIBRARY if name.startswith("cublasLt") else PLAIN, name)
 
     def cublasLtMatmulAlgoGetHeuristic(self, *arguments):
-        *_, choice, found = arguments
-        choice._obj.workspace_bytes, found._obj.value = self.workspace_bytes, self.found
+        *_, preference, _, choice, found = arguments
+        offered = read("MatmulPreference", preference, cublas.PREF_MAX_WORKSPACE_BYTES, c_int64)
+        choice._obj.workspace_bytes, found._obj.value = min(self.workspace_bytes, offered), self.found
         return 0
 
     def multiply(self, handle, product, alpha, a, a_layout, b, b_layout, beta, c, c_layout, d, d_layout, *rest):
@@ -127,13 +128,21 @@ def test_each_call_uses_its_own_tensors_and_stream(library, dtype):
     assert library.products == [(HANDLE, STREAM), (HANDLE, STREAM + 1)]
 
 
-@pytest.mark.parametrize(("workspace_bytes", "found"), [(4, 1), (0, 0)])
+@pytest.mark.parametrize(("workspace_bytes", "found"), [(61456, 1), (0, 0)])
 def test_torchs_handle_serves_what_needs_a_workspace_or_has_no_algorithm(library, workspace_bytes, found):
     library.workspace_bytes, library.found, tensors = workspace_bytes, found, slices()
 
     assert_multiplies(bound(*tensors), *tensors)
 
     assert (library.products, library.modes) == ([(HANDLE + 1, "unplanned")], [0, 16, 0])
+
+
+def test_a_product_that_would_only_count_its_tiles_is_planned_with_no_workspace(library):
+    library.workspace_bytes, tensors = 4, slices()
+
+    assert_multiplies(bound(*tensors), *tensors, STREAM)
+
+    assert library.products == [(HANDLE, STREAM)]
 
 
 @pytest.mark.parametrize("k_major", [False, True])
