@@ -269,7 +269,7 @@ def test_the_grid_follows_q_len(cli, flags, sizes):
     assert [(row["shape"]["q_len"], row["shape"]["batch"]) for row in listed] == sizes
 
 
-@pytest.mark.parametrize(("model", "rows"), [("deepseek-v3", 22), ("glm-5", 0)])
+@pytest.mark.parametrize(("model", "rows"), [("deepseek-v3", 25), ("glm-5", 0)])
 def test_a_model_keeps_its_shipped_rows_whatever_the_tensor_parallel_size(model, rows):
     table = Results(SHIPPED_RESULTS).tables(OPERATION)["h100-sxm"]
     kept = narrowed(OPERATION, table, [deploy(model, tp=1)]).rows

@@ -73,7 +73,7 @@ class CpuLibrary:
 
     def cublasLtMatmulAlgoGetHeuristic(self, *arguments):
         *_, preference, _, choice, found = arguments
-        offered = read("MatmulPreference", preference, cublas.PREF_MAX_WORKSPACE_BYTES, c_int64)
+        offered = read("MatmulPreference", preference.value, cublas.PREF_MAX_WORKSPACE_BYTES, c_int64)
         choice._obj.workspace_bytes, found._obj.value = min(self.workspace_bytes, offered), self.found
         return 0
 

@@ -1,12 +1,12 @@
 """What the gate tells apart, and what the peer is given."""
 
+import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from autotune.bench.peers import peers_for
-from autotune.bench.peers.fp8_block_gemm import deep_gemm
 from autotune.bench.rivals import error_of
 from autotune.measure import gate
 from tests.covering import space_of
@@ -41,31 +41,45 @@ def test_the_gate_catches(kernels, fault):
         gate.verify(PROBLEM, lambda **given: kernels.fp8_block_gemm(**FAULTS[fault](given)), SHAPE | FORMS[0], "cpu")
 
 
-@pytest.mark.parametrize("form", FORMS[::2])
-def test_deep_gemm_gets_its_inputs_quantised_before_it_is_timed(kernels, form):
+@pytest.fixture
+def library(kernels, monkeypatch):
+    """It stands in for both DeepGEMM and sglang-kernel."""
+
     def multiply(x, weight, out, compiled_dims):
         assert x[1].T.is_contiguous()
         kernels.fp8_block_gemm(x[0], *weight, x_scale=x[1], out=out)
 
-    library = SimpleNamespace(
-        set_pdl=bool, get_mn_major_tma_aligned_tensor=lambda scales: scales.T.contiguous().T, fp8_gemm_nt=multiply
-    )
-    given = timed(SHAPE | form)
-    call, answer = deep_gemm(library, **given), kernels.fp8_block_gemm(**given)
-    del library.get_mn_major_tma_aligned_tensor
+    def quantize(x, codes, scales, *_):
+        for target, made in zip((codes, scales), kernels.quantize_fp8(x), strict=True):
+            target.copy_(made)
 
-    assert call() is not given["out"] and torch.equal(call(), answer)
+    both = SimpleNamespace(set_pdl=bool, fp8_gemm_nt=multiply, sgl_per_token_group_quant_8bit=quantize)
+    both.get_mn_major_tma_aligned_tensor = lambda scales: scales.T.contiguous().T
+    for name in ("deep_gemm", "sgl_kernel"):
+        monkeypatch.setitem(sys.modules, name, both)
+    return both
+
+
+@pytest.mark.parametrize("form", FORMS[::2])
+def test_one_peer_takes_each_form_and_quantises_a_16_bit_x_within_its_time(kernels, library, form):
+    given = timed(SHAPE | form | {"k": 256})
+    [call] = filter(None, (peer.prepare(**given) for peer in peers_for(OP)))
+    del library.get_mn_major_tma_aligned_tensor
+    if form["x_dtype"] != "fp8":
+        given["x"].neg_()
+
+    assert call() is not given["out"] and torch.equal(call(), kernels.fp8_block_gemm(**given))
 
 
 @pytest.mark.parametrize("change", [FORMS[1], FORMS[3], {"n": 140}, {"k": 200}], ids=str)
-def test_deep_gemm_declines_fp16_and_rows_that_are_not_aligned(change):
-    assert deep_gemm(None, **timed(SHAPE | FORMS[0] | change)) is None
+def test_deep_gemm_declines_fp16_and_rows_that_are_not_aligned(library, change):
+    given = timed(SHAPE | FORMS[0] | {"k": 256} | change)
+    assert [peer.prepare(**given) for peer in peers_for(OP)] == [None, None]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("form", FORMS[::2])
-def test_an_installed_peer_computes_what_we_do(form):
-    (peer,) = peers_for(OP)
+@pytest.mark.parametrize(("form", "peer"), zip(FORMS[::2], peers_for(OP)[::-1], strict=True))
+def test_an_installed_peer_computes_what_we_do(form, peer):
     if reason := peer.missing():
         pytest.skip(f"{peer.name}: {reason}")
     given = timed({"m": 16, "n": 2112, "k": 7168} | form, "cuda")
