@@ -171,9 +171,8 @@ def rows_serving(catalog: Catalog, signature: Signature, call: Any, gpu: Gpu) ->
 
     def nearest(rows: Sequence[Found]) -> list[Found]:
         searched = (one for one in rows if not one.row.within)
-        if not (
-            best := min(searched, key=lambda one: (one.card != gpu, _distances(one.row, sizes, sizes)), default=None)
-        ):
+        best = min(searched, key=lambda one: (one.card != gpu, _distances(one.row, sizes, sizes)), default=None)
+        if not best:
             return []
         group = [one.row for one in rows if one.group is best.group and (one is best or one.row.kernel != GONE)]
         return [best._replace(row=round_up(group, sizes, signature.axes))]

@@ -53,10 +53,9 @@ class Range:
         excess = {place: self._estimated_excess(call) for place, call in untimed.items()}
         suspected = sorted((place for place in excess if excess[place] > SUSPECT), key=excess.__getitem__)
         while len(self._heats) < count * min(1 + len(self._cliffs()), MOST_GROWTH):
-            top = Heat(self._row.shape, self._limits, {self._kernel(self._row): self._row.time_us})
             suspected = [place for place in suspected if place in untimed]
-            sizes = next_call([*map(dict, untimed)], [top, *self._heats], bool(self._cliffs()))
-            if suspected and (len(self._heats) % 2 or not sizes):
+            sizes = None if suspected and len(self._heats) % 2 else self._farthest([*map(dict, untimed)])
+            if suspected and not sizes:
                 sizes = dict(suspected.pop())
             if not sizes:
                 break
@@ -76,6 +75,10 @@ class Range:
 
     def _cliffs(self) -> list[Heat]:
         return [heat for heat in self._heats if not heat.suits(self._kernel(self._row))]
+
+    def _farthest(self, untimed: Sequence[Sizes]) -> Sizes | None:
+        top = Heat(self._row.shape, self._limits, {self._kernel(self._row): self._row.time_us})
+        return next_call(untimed, [top, *self._heats], bool(self._cliffs()))
 
     def _offered(self, call: Shape) -> list[Candidate]:
         if (name := describe(call)) not in self._offers:
@@ -127,7 +130,8 @@ class Range:
             outcomes = self._judge.worker.heat(self._op.name, call, [*folders.values()]) if folders else []
         except TooLarge:
             return
-        self._heats += [heat] * (heat not in self._heats)
+        if heat not in self._heats:
+            self._heats.append(heat)
         for kernel, outcome in zip(folders, outcomes, strict=True):
             if isinstance(outcome, Failure):
                 self._judge.report(kernel, call, outcome)
@@ -182,7 +186,8 @@ class Range:
             return []
         is_taken = not self._space.broken_constraint(best, self._row.shape, self._gpu)
         if best in self._sound or judge.is_right(best, self._row.shape if is_taken else heat.call, self._lowest):
-            self._sound |= {best} if is_taken else set()
+            if is_taken:
+                self._sound.add(best)
             return [replace(edge, edge=True)]
         self._faulty.add(best)
         self._forget_the_faulty()

@@ -110,7 +110,7 @@ class Listing:
             [kernel] = self.kernels(row, gpu).values()
         except LookupError:
             return GONE
-        is_served = shape in (row.shape, *self.space.heirs(kernel.candidate, row.shape))
+        is_served = shape == row.shape or shape in self.space.heirs(kernel.candidate, row.shape)
         return self.order(kernel.candidate, self.space.op.form(shape), gpu.arch) if is_served else GONE
 
     def _invariant(self, arch: int) -> list[Series]:

@@ -11,9 +11,8 @@ MAX_SCORES = 1 << 28  # of the gate's longest sequence, over all heads. It keeps
 AWKWARD = (0, 1, 63, 64, 65, 127, 128, 129, 257)
 MOST_OTHERS = 48  # more sequences than a warp looks at in one step
 LONG_CONTEXT = 1000  # the gate never leaves out one of this many keys, since kernels may split it
-MOST_EARLIER = (
-    700  # keys in all, with a shorter one. More would bring in the kernel that splits, in place of that timed.
-)
+# Earlier keys in all, where the context is shorter. More would run the kernel that splits, and not the timed one.
+MOST_EARLIER = 700
 
 
 def timed_lengths(shape: Shape) -> Lengths:

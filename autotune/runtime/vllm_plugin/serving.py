@@ -22,7 +22,7 @@ BLOCK = 128  # rows of a weight that share a scale
 # With few heads the layer would expand more rows at once, which takes memory from the cache and gains nothing.
 FEW_HEADS, THEIR_CHUNK = 16, 32768
 
-_scratch_bytes: dict[tuple[Any, ...], int] = {}  # most layers of a model need the same
+_known_scratch_bytes: dict[tuple[Any, ...], int] = {}  # most layers of a model need the same
 
 
 def projections(owner: Any) -> dict[str, Any]:
@@ -146,6 +146,6 @@ class Serving:
             chunk_size=self._chunk_size,
         )
         key = *limits.values(), *((name, one.shape, one.dtype) for name, one in self.layer.named_buffers())
-        if key not in _scratch_bytes:
-            _scratch_bytes[key] = self.layer.scratch_bytes(**limits)
-        return _scratch_bytes[key]
+        if key not in _known_scratch_bytes:
+            _known_scratch_bytes[key] = self.layer.scratch_bytes(**limits)
+        return _known_scratch_bytes[key]

@@ -156,6 +156,5 @@ def test_random_chunks_pass_the_gate(gpu_functions, variant, sizes):
 
 
 def test_a_row_on_hopper_always_gets_a_kernel_that_can_split():
-    space = space_of("mla_prefill")
-    shape = space.op.checked_shape({"heads": 16, "batch": 6, "q_len": 28}, "a test")
-    assert {one.variant for one in space.feasible(shape, H100)} <= {"persistent", "folded"}
+    shape = OP.checked_shape({"heads": 16, "batch": 6, "q_len": 28}, "a test")
+    assert {one.variant for one in SPACE.feasible(shape, H100)} <= {"persistent", "folded"}
