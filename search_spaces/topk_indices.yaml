@@ -20,7 +20,7 @@ variants:
       shared_bytes: 81920 if gpu.arch == 90 and sharers * (1 if blocks <= 2 else 2) <= gpu.sms else 0
       shortlist_words: 2 * tokens * segments * k if segments > 1 else 1
     constraints:
-      picks_fit_shared_memory: k <= 4096
+      picks_fit_shared_memory: &picks_fit_shared_memory k <= 4096
       shortlists_fit_64_mib: shortlist_words <= 16777216
       sizes_fit_30_bits: max(kv_len, sharers) < 1000000000
     heuristics:
@@ -45,6 +45,27 @@ variants:
         chained: gpu.arch >= 90
         args: &args {table: block_table}
       - {<<: *shortlist, entry: choose, when: true, grid: [tokens * blocks]}
+
+  sieve:
+    template: topk_indices/sieve.cu.j2
+    knobs:
+      threads: [512, 1024]
+      items: [16, 32]
+      listed: [6144, 8192]
+      ahead: [0, 1]
+    derived:
+      resident: 1024 // threads
+      shared_bytes: 34816 + 8 * listed
+    constraints:
+      picks_fit_shared_memory: *picks_fit_shared_memory
+      fits_shared_memory: shared_bytes <= gpu.shared_bytes_per_block
+      sizes_fit_30_bits: max(kv_len, tokens) < 1000000000
+    heuristics:
+      rows_outgrow_the_registers: kv_len > threads * items
+      rows_fill_the_card: 4 * tokens >= resident * gpu.sms
+      room_for_a_rough_bar: 2 * k <= listed
+    launches:
+      - {entry: choose, grid: [tokens], threads: threads, shared: shared_bytes, chained: gpu.arch >= 90, args: *args}
 
   portable:
     template: topk_indices/portable.py.j2

@@ -48,15 +48,14 @@ def without_idle_work():
         yield
 
 
-class Interpreter:
-    """Takes the place of the launcher's Card. It needs a process that has not imported Triton yet."""
+class HostCard:
+    """Takes the place of the launcher's Card. A subclass says how to launch."""
 
     gpu, index, has_others = A100, 0, False
 
     def __init__(self, folder, ops=None):
         """References serve any operation but `ops`."""
-        os.environ["TRITON_INTERPRET"] = "1"
-        self.folder, self.ops, self.sources = folder, ops, {}
+        self.folder, self.ops, self.recipes = folder, ops, {}
         self._words = ctypes.create_string_buffer(Reports.SIZE)
         self.reports = Reports(ctypes.addressof(self._words))
 
@@ -65,7 +64,7 @@ class Interpreter:
         recipe, folder = recipe_for(space, candidate, form, A100.arch), Path(tempfile.mkdtemp(dir=self.folder))
         (folder / "plan.py").write_text(string.Template(recipe.plan).substitute(defaultdict(int)))
         (folder / "source.py").write_text(recipe.source)
-        self.sources[folder] = {entry.name: entry.pointers for entry in recipe.entries}
+        self.recipes[folder] = recipe
         return folder
 
     def runs(self, op):
@@ -83,12 +82,23 @@ class Interpreter:
     def scratch(self, size):
         return gate.poison(torch.empty(size, dtype=torch.uint8))
 
+    def launcher(self, run, grid):
+        return SimpleNamespace(may_not_fit=False, write=lambda trace, _, *given: trace.do(run, tuple(grid), *given))
+
+
+class Interpreter(HostCard):
+    """It needs a process that has not imported Triton yet."""
+
+    def __init__(self, folder, ops=None):
+        os.environ["TRITON_INTERPRET"] = "1"
+        super().__init__(folder, ops)
+
     def launch(self, cubin, grid, **_):
         source = cubin.parent / "source.py"
         if (text := source.read_text()) not in MODULES:
             MODULES[text] = runpy.run_path(str(source))
         kernel = MODULES[text][cubin.stem]
-        pointers = self.sources[cubin.parent][cubin.stem]
+        pointers = next(entry.pointers for entry in self.recipes[cubin.parent].entries if entry.name == cubin.stem)
         declared = [parameter.annotation for parameter in inspect.signature(kernel.fn).parameters.values()]
 
         @without_idle_work()
@@ -96,7 +106,7 @@ class Interpreter:
             own = map(_scalar, arguments[: -len(TRITON_HIDDEN_ARGUMENTS)], declared)
             kernel[grid](*(_pointer(arguments[i], pointers[i]) if i in pointers else one for i, one in enumerate(own)))
 
-        return SimpleNamespace(may_not_fit=False, write=lambda trace, _, *given: trace.do(run, tuple(grid), *given))
+        return self.launcher(run, grid)
 
 
 def _scalar(value, declared):
@@ -139,8 +149,8 @@ class Interpreted:
 
     __name__ = "autotune"  # as a package's, which holds its runtime
 
-    def __init__(self, folder, candidate=None, ops=None):
-        self.card = Interpreter(folder, ops)
+    def __init__(self, folder, candidate=None, ops=None, card=Interpreter):
+        self.card = card(folder, ops)
         self.check_promises = self.card.reports.raise_any
         self.dispatchers = {op: Portable(op, self.card, candidate) for op in operation_names() if op != TABLE}
 

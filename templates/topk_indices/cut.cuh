@@ -75,7 +75,7 @@ struct Cutter {
   }
 
   // Peers may go on reading this block's histograms until they next arrive at the cluster's barrier.
-  __device__ Cut run(Items& own, int k) {
+  __device__ Cut run(auto& own, int k) {
     if constexpr (kCluster > 1) arrive_at_cluster();
     __syncthreads();
     const Ruler own_ruler = ruler;
@@ -131,7 +131,7 @@ struct Cutter {
   }
 
   // Every block gets all the keys of the bin, and ranks them.
-  __device__ Cut among_rivals(Items& own, Ruler own_ruler, Cut rough) {
+  __device__ Cut among_rivals(auto& own, Ruler own_ruler, Cut rough) {
     const auto [count, before] = rough.tied;
     own.for_each_score([&](float score) {
       if (own_ruler.bin(score) == rough.prefix) rivals[before + atomicAdd(&own_rivals, 1)] = key_of(score);
@@ -164,7 +164,7 @@ struct Cutter {
   }
 
   // Digits of 11, 11 and 10 bits, for scores that the ruler cannot tell apart.
-  __device__ Cut by_digits(Items& own, int k) {
+  __device__ Cut by_digits(auto& own, int k) {
     Cut found = {0, k};
 #pragma unroll 1
     for (int pass = 1; pass < kPasses; ++pass) {

@@ -35,6 +35,10 @@ struct Row {
     const int page = pages[position / page_size];
     return page < 0 ? -1 : page * page_size + position % page_size;
   }
+
+  __device__ void bring_page_into_l1(u32 position, u32 page_size) const {
+    if (pages) load_now(pages + position / page_size);
+  }
 };
 
 // Fills a list of k from a whole cluster, where there is no choice to make.
@@ -50,8 +54,5 @@ __device__ inline void list_all(const Row& row, int k, int page_size, int* out) 
 // The row has more than k scores.
 __device__ inline void list_best(Selection& selection, const Row& row, int k, int page_size, int* out) {
   const auto store = [&](int i, int position) { out[i] = row.result(position, page_size); };
-  const auto bring_into_l1 = [&](u32 position) {
-    if (row.pages) load_now(row.pages + position / page_size);
-  };
-  selection.run(row.scores, row.length, k, store, bring_into_l1);
+  selection.run(row.scores, row.length, k, store, [&](int position) { row.bring_page_into_l1(position, page_size); });
 }

@@ -15,16 +15,29 @@ __device__ inline u32 key_of(float score) {
 }
 __device__ inline float score_of(u32 key) { return __uint_as_float(key ^ (~int(key) >> 31 | 0x80000000)); }
 
+// A score in shared memory. A plain float is in global memory.
+struct SharedScore {
+  float value;
+};
+
+// The bits `other`, and no read, unless `inside`.
+__device__ inline float load_score(const float* score, bool inside, u32 other = 0) {
+  return __uint_as_float(load_word(score, inside, other));
+}
+__device__ inline float load_score(const SharedScore* score, bool inside, u32 other = 0) {
+  return inside ? score->value : __uint_as_float(other);
+}
+
 // Scores at even steps along the row, in warp 0 alone.
 struct Samples {
   static constexpr int kEach = 4;
   float scores[kEach];
 
-  __device__ Samples(const float* row, int length) {
+  __device__ Samples(const auto* row, int length) {
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       const u32 place = __umulhi((32 * i + lane_index()) * u32((1ull << 32) / (32 * kEach)), length);
-      scores[i] = __uint_as_float(load_word(row + place, threadIdx.x < 32));
+      scores[i] = load_score(row + place, threadIdx.x < 32);
     }
   }
 };
@@ -55,13 +68,14 @@ struct Ruler {
 };
 
 // In each round a warp has 32 * items neighbouring places, and the blocks' places follow each other.
+template <class Score>
 struct Items {
-  const float* row;
+  const Score* row;
   int length, rounds, items;
   float scores[kItems];
 
   // Starts the loads of the first round.
-  __device__ Items(const float* row, int length) : row(row), length(length) {
+  __device__ Items(const Score* row, int length) : row(row), length(length) {
     const int groups = cdiv(length, kCluster * kThreads * kItemGroup);
     rounds = cdiv(groups, kItems / kItemGroup);
     items = kItemGroup * (rounds > 1 ? cdiv(groups, rounds) : groups);
@@ -97,7 +111,6 @@ struct Items {
     return own;
   }
 
- private:
   template <class Visit>
   __device__ void for_each_item(Visit visit) const {
 #pragma unroll
@@ -110,8 +123,8 @@ struct Items {
   // Places past the end get NaN. They are never picked, because ties go to the lower place.
   __device__ void load(int round) {
     const int first = warp_start(round), end = min(32 * items, length - first) - lane_index();
-    const float* from = row + first + lane_index();
+    const Score* from = row + first + lane_index();
 #pragma unroll
-    for (int i = 0; i < kItems; ++i) scores[i] = __uint_as_float(load_word(from + 32 * i, 32 * i < end, kNan));
+    for (int i = 0; i < kItems; ++i) scores[i] = load_score(from + 32 * i, 32 * i < end, kNan);
   }
 };

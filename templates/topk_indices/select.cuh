@@ -5,18 +5,33 @@
 
 constexpr int kMostPicks = 4096;
 
+// Lies in shared memory. Two rounds take turns at it, so that each needs only one barrier.
+struct BlockScan {
+  u32 warp_counts[2][kWarps];
+
+  // From the whole block: the sum over the threads before this one, and over all.
+  __device__ uint2 operator()(u32 value, int round) {
+    const u32 running = running_sum(value), warp = threadIdx.x / 32;
+    if (lane_index() == 31) warp_counts[round % 2][warp] = running;
+    __syncthreads();
+    const u32 count = lane_index() < kWarps ? warp_counts[round % 2][lane_index()] : 0;
+    return {running - value + __reduce_add_sync(kAllLanes, lane_index() < warp ? count : 0),
+            __reduce_add_sync(kAllLanes, count)};
+  }
+};
+
 // Lies in shared memory. The whole block first calls cutter.prepare().
 struct Selection {
   Cutter cutter;
   int picks[kMostPicks];
-  u32 warp_counts[2][kWarps];
+  BlockScan scan;
 
   // Calls store(i, place) for each i below k, in some block. The places ascend with i.
   // Long before that, a warp calls foresee(place) for every 32nd place of its first round.
-  template <class Store, class Foresee>
-  __device__ void run(const float* scores, int length, int k, Store store, Foresee foresee) {
+  template <class Score, class Store, class Foresee>
+  __device__ void run(const Score* scores, int length, int k, Store store, Foresee foresee) {
     const Samples samples(scores, length);
-    Items own(scores, length);
+    Items<Score> own(scores, length);
     if (threadIdx.x < 32) {
       if (const Ruler ruler = Ruler::measure(samples, length, k); threadIdx.x == 0) cutter.ruler = ruler;
     }
@@ -43,16 +58,6 @@ struct Selection {
   }
 
  private:
-  // From the whole block: the sum over the threads before this one, and over all.
-  __device__ uint2 scan(u32 value, int round) {
-    const u32 running = running_sum(value), warp = threadIdx.x / 32;
-    if (lane_index() == 31) warp_counts[round % 2][warp] = running;
-    __syncthreads();
-    const u32 count = lane_index() < kWarps ? warp_counts[round % 2][lane_index()] : 0;
-    return {running - value + __reduce_add_sync(kAllLanes, lane_index() < warp ? count : 0),
-            __reduce_add_sync(kAllLanes, count)};
-  }
-
   // From a whole warp. A thread's picks are the bits of `sure` and the lowest `ties_left` of `ties`, from `place` on.
   template <class Store>
   __device__ void deliver(int first, int place, u32 sure, u32 ties, int ties_left, Store store) {

@@ -19,7 +19,7 @@ from tests.tensors import require_right
 SHAPES = {
     "indexer_logits": {"heads": 20, "tokens": 6, "kv_len": 900},
     "paged_indexer_logits": {"heads": 20, "q_len": 2, "batch": 3, "kv_len": 900, "page_size": 64},
-    "topk_indices": {"tokens": 3, "kv_len": 9001, "k": 512},
+    "topk_indices": {"tokens": 3, "kv_len": 40_001, "k": 512},
     "sparse_mla": {"heads": 20, "tokens": 3, "k": 500},
     "sparse_gqa": {"heads": 24, "kv_heads": 2, "batch": 2, "q_len": 14, "k": 211},
     "qsa_scores": {"heads": 3, "q_len": 1, "batch": 3, "kv_len": 3000, "head_dim": 128},

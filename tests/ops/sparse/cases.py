@@ -5,6 +5,7 @@ Each takes one operation's function, a device, and the form that the function wa
 
 import contextlib
 import itertools
+import os
 
 import torch
 
@@ -24,6 +25,11 @@ def case(op):
         return function
 
     return register
+
+
+def is_interpreted():
+    """Triton's interpreter takes too long over a long row."""
+    return "TRITON_INTERPRET" in os.environ
 
 
 @contextlib.contextmanager
@@ -61,7 +67,7 @@ def scores_rank_from_infinity_down_to_nan(topk, device, form):
 
 @case("topk_indices")
 def a_flood_of_ties_goes_to_the_lowest_columns(topk, device, form):
-    length = 300_000 if device == "cuda" else 9000
+    length = 9000 if is_interpreted() else 300_000
     logits = torch.full((2, length), 100.0, device=device)
     logits[0, -5:], logits[1, 1::2] = 100 + 8e-6, 100 + 8e-6
 
@@ -73,7 +79,7 @@ def a_flood_of_ties_goes_to_the_lowest_columns(topk, device, form):
 @case("topk_indices")
 def a_few_ties_all_along_the_row_are_cut_in_column_order(topk, device, form):
     """Up to 128 scores near the cut are ranked one by one. The last rows have theirs at the bottom."""
-    length, counts = 40_000 if device == "cuda" else 5000, [2, 100, 127, 128, 129]
+    length, counts = 5000 if is_interpreted() else 40_000, [2, 100, 127, 128, 129]
     logits = torch.rand(len(counts) + 2, length)
     for row, count in zip(logits, [*counts, 5, 5], strict=True):
         columns = torch.randperm(length)
@@ -114,7 +120,7 @@ def positions_become_slots_of_the_named_sequence(topk, device, form):
 
 @case("topk_indices")
 def long_and_short_rows_may_lie_side_by_side_in_any_order(topk, device, form):
-    long, k = (150_000, 2048) if device == "cuda" else (2100, 8)
+    long, k = (2100, 8) if is_interpreted() else (150_000, 2048)
     lengths = [0, k, long, long - 7, long // 30, k + 1, long // 3, long, long, 5, long // 8]
     logits = torch.randn(len(lengths), long, device=device)
     logits[2::3].round_()  # so that a row of ties comes before one with none, and after one
@@ -124,9 +130,27 @@ def long_and_short_rows_may_lie_side_by_side_in_any_order(topk, device, form):
 
 
 @case("topk_indices")
+def rows_that_mislead_a_sample_are_exact(topk, device, form):
+    """Samples fall on the best scores or the worst, and a tie at the top ends near k or far from it."""
+    length, k = (700, 40) if is_interpreted() else (40_001, 2048)
+    column, noise = torch.arange(length), torch.randn(length)
+    rows = [noise + 9 * sign * (column % period == 0) for period in (4, 16) for sign in (1, -1)]
+    rows += [noise.sort().values, noise.sort(descending=True).values, noise.masked_fill(column % 4 == 0, -INF)]
+    rows += [(noise >= noise.topk(count).values[-1]).float() for count in (k - 1, k, k + 1, 3 * k, 4 * k, 4 * k + 1)]
+    logits, table = torch.stack(rows), torch.randperm(length, dtype=torch.int32)
+    best = logits.sort(descending=True, stable=True).indices[:, :k].sort().values
+    paging = {"block_table": table[None].to(device), "page_size": 1, "seq_ids": ints(device, *[0] * len(rows))}
+
+    out = topk(logits.to(device), ints(device, *[length] * len(rows)), k, **paging)
+
+    assert torch.equal(out.cpu(), table[best])
+
+
+@case("topk_indices")
 def every_kind_of_score_is_selected_exactly(topk, device, form):
     sizes = [(18, 4500, 2048), (18, 333, 7)]
-    sizes += [(9, 1 << 20, 4096), (40, 40000, 2047), (1, 131072, 2048), (64, 8192, 1)] if device == "cuda" else []
+    sizes += [] if is_interpreted() else [(18, 40000, 2047), (1, 131072, 2048)]
+    sizes += [(9, 1 << 20, 4096), (40, 40000, 2047), (64, 8192, 1)] if device == "cuda" else []
     for tokens, length, k in sizes:
         passes_the_gate("topk_indices", topk, device, {"tokens": tokens, "kv_len": length, "k": k})
 
