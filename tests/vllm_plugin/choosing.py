@@ -9,15 +9,18 @@ from benchmarks.serving.engine import settings_for
 def chosen_backend(model, device, *, is_draft=False, **settings):
     """Its name, and whether the config still asks for one. A draft's layer here has no MLA."""
     from vllm.config import set_current_vllm_config
+    from vllm.config.utils import replace
     from vllm.engine.arg_utils import EngineArgs
     from vllm.v1.attention.selector import get_attn_backend
 
-    config = EngineArgs(str(model), **settings_for(device, settings)).create_engine_config()
+    config = served = EngineArgs(str(model), **settings_for(device, settings)).create_engine_config()
+    if is_draft and (draft := served.speculative_config):
+        config = replace(served, model_config=draft.draft_model_config)
     is_sparse = not is_draft and hasattr(config.model_config.hf_text_config, "index_topk")
     layer = 128 if is_draft else 576, config.model_config.dtype, config.cache_config.cache_dtype
     with set_current_vllm_config(config):
         backend = get_attn_backend(*layer, use_mla=not is_draft, use_sparse=is_sparse)
-    return backend.get_name(), config.attention_config.backend is not None
+    return backend.get_name(), served.attention_config.backend is not None
 
 
 def pretend_version(version):

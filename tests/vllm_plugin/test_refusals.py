@@ -1,6 +1,7 @@
 """What the plug-in does not serve: vLLM keeps its own attention, or stops, and one line says why."""
 
 import pytest
+import transformers
 
 from benchmarks.serving.checkpoints import yarn
 from benchmarks.serving.children import ChildError
@@ -73,6 +74,18 @@ def test_what_leaves_attention_alone_is_served(launch, model):
     child, asked = launch.child(), {"attention_backend": BACKEND}
     assert child(chosen_backend, model(DENSE), "cpu", **asked, **MLP_LORA) == (BACKEND, True)
     name, is_asked = child(chosen_backend, model(DENSE), "cpu", **asked, is_draft=True)
+    assert name != BACKEND and is_asked and KEEPS not in child.log
+
+
+def test_a_draft_model_of_another_family_leaves_the_server_its_backend(launch, model, tmp_path):
+    """The backend is in the key of vLLM's compile cache."""
+    sizes = dict(hidden_size=256, intermediate_size=256, num_attention_heads=4, num_hidden_layers=1, vocab_size=512)
+    transformers.LlamaConfig(**sizes, architectures=["LlamaForCausalLM"], dtype="bfloat16").save_pretrained(tmp_path)
+    child, draft = launch.child(), {"method": "draft_model", "model": str(tmp_path), "num_speculative_tokens": 2}
+    asked = {"attention_backend": BACKEND, "speculative_config": draft, "max_model_len": 384}
+
+    name, is_asked = child(chosen_backend, model(DENSE), "cpu", **asked, is_draft=True)
+
     assert name != BACKEND and is_asked and KEEPS not in child.log
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from vllm.config import get_current_vllm_config
+from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.v1.attention.selector import AttentionSelectorConfig
@@ -14,6 +14,12 @@ from .refusals import refusal
 logger = init_logger("vllm.tilefit")
 
 
+def _is_a_drafts(engine: VllmConfig) -> bool:
+    """A separate draft model shares the server's attention_config, so a refusal there would count for both."""
+    draft = engine.speculative_config
+    return bool(draft and engine.model_config is not draft.target_model_config)
+
+
 class Choice:
     """vLLM validates a backend for a layer, and then asks for the name of the class to import."""
 
@@ -22,7 +28,7 @@ class Choice:
     @classmethod
     def validate_configuration(cls, *, device_capability: Any, **layer: Any) -> list[str]:
         engine, ours = get_current_vllm_config(), SparseBackend if layer["use_sparse"] else DenseBackend
-        reason = refusal(engine)
+        reason = None if _is_a_drafts(engine) and not layer["use_mla"] else refusal(engine)
         if not reason and layer["use_mla"]:  # any other layer is a draft model's
             reason = ", ".join(ours.validate_configuration(device_capability=device_capability, **layer))
             if not reason:
