@@ -3,11 +3,13 @@
 import copy
 import itertools
 
+import numpy as np
 import pytest
 import torch
 
 import autotune
 from autotune.runtime.layer import MIXED_GLUE
+from autotune.runtime.vllm_plugin.bounds import Requests
 from tests.layer import mixed_cases as cases
 from tests.layer.mixed_cases import CONFIG, COUNTS, PLANS, primed
 from tests.layer.models import checkpoint, config_of, quantized
@@ -91,6 +93,30 @@ def test_the_layer_expands_only_the_chunks_that_are_long(layer, work):
     server.done = [899, 0, 0]
     server.step(layer, (1, 171, 3))
     assert work == {"expanded": [171], "absorbed": [900, 3]}
+
+
+@pytest.mark.parametrize(
+    ("counts", "contexts", "expanded"),
+    [
+        ((3, 40, 9), (1100, 1100, 1100), []),
+        ((1, 40, 9), (5, 1100, 1100), []),
+        ((3, 200, 40, 1, 20), (1100, 0, 1100, 50, 0), [200]),
+        ((3, 200), (100, 0), [103, 200]),
+        ((3, 40, 9), (0, 0, 0), [3, 40, 9]),
+    ],
+    ids=["hits", "hits and a short decode", "hits and a long prompt", "one small hit", "no hit"],
+)
+def test_hits_in_a_prefix_cache_are_not_expanded_under_vllms_bounds(layer, work, counts, contexts, expanded):
+    lengths = np.add(counts, contexts)
+    server = Server(requests_for(CONFIG, [lengths.tolist()]))
+    server.cache.normal_()
+    server.done = list(contexts)
+    wanted = copy.deepcopy(server).serve(layer, [counts], form="absorbed")
+    bounds = Requests(np.array(counts), lengths, np.array(counts) == 1).with_short_chunks().bounds()
+
+    found = server.serve(layer, [counts], **bounds)
+
+    assert work["expanded"] == expanded and error(found, wanted) < FP16_ERROR
 
 
 def test_prefills_that_a_call_with_no_bound_has_no_room_for_are_absorbed(layer, work):

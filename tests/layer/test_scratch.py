@@ -25,6 +25,10 @@ def steps(count):
     yield [32] * 256, dict(max_seq_len=4096, decode_seqlen_q=0, max_prefill_total=256 * 4096)  # one cached prefix
     yield [1] * 224 + [249] * 32, dict(max_seq_len=131072, max_prefill_total=32 * 2048, max_prefill_len=2048)
     yield [1] * 128 + [8064], dict(max_seq_len=131072, max_prefill_total=131072)  # two whole chunks
+    for hits, new in [(255, 31), (60, 128)]:  # in a prefix cache, beside a long chunk
+        split = dict(decode_seqlen_q=new, max_prefill_total=131072)
+        yield [new] * hits + [LIMITS["tokens"] - new * hits], dict(max_seq_len=131072, **split)
+    yield [10, 54] * 128, dict(max_seq_len=131072, decode_seqlen_q=0, max_prefill_total=256 * 131072)
     for _ in range(count):
         decodes = [draw.choice([1, 4])] * draw.choice([0, 1, 30, 190])
         room, pieces = LIMITS["tokens"] - sum(decodes), draw.choice([0, 1, 1, 3, 64] if decodes else [1, 3, 64])

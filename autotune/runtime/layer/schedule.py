@@ -121,9 +121,11 @@ def schedule_for(
     in_groups = absorbed._replace(is_mixed=True, decode_len=q_len, span=span)
 
     if prefills is not None:
+        # Short chunks over long contexts are absorbed. Those that pad little have been weighed above.
         if total <= prefills:
-            return expanded(total)
-        if (q_len <= limit) & (prefills > 2 * tokens):  # short chunks over long contexts
+            are_short = not pads_little and (q_len <= limit) & (total > CHEAP_KEYS * tokens)
+            return in_groups if are_short else expanded(total)
+        if (q_len <= limit) & (prefills > 2 * tokens):
             return in_groups
         return expanded(prefills)._replace(is_mixed=True, decode_len=decode_len, span=span if decode_len > few else 0)
 

@@ -3,7 +3,7 @@
 vLLM calls `register` in every process, so that adds a name and nothing more. Once the name is chosen:
 
 1. `choice` decides between our backend and vLLM's own, by what `refusals` finds in the engine's config.
-2. `backend` describes the caches to vLLM, and turns each step's batch into the layer's bounds.
+2. `backend` describes the caches to vLLM, and gives the layers each step's batch with its `bounds`.
 3. `adoption` takes over each attention module as vLLM builds it, and `serving` then runs it as an MLALayer.
 """
 

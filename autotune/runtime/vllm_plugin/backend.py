@@ -17,6 +17,7 @@ from vllm.v1.attention.backend import (
 )
 
 from . import NAME, package
+from .bounds import Requests, rounded_up
 
 PAGE_SIZE = 64  # that of the tuned rows, and of vLLM's own indexer
 
@@ -31,12 +32,6 @@ class Step(MLACommonMetadata):
     scratch: Tensor | None = None  # a view of vLLM's workspace
 
 
-def rounded_up(size: int) -> int:
-    """To one of eight sizes in an octave. cuBLAS takes a third of a millisecond over each size that is new to it."""
-    step = 1 << max(int(size).bit_length() - 4, 6)
-    return -(-int(size) // step) * step
-
-
 class Builder(AttentionMetadataBuilder):
     """It launches nothing, and a Step holds only vLLM's own buffers. So a graph follows them with no help."""
 
@@ -46,6 +41,7 @@ class Builder(AttentionMetadataBuilder):
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: VllmConfig, device: Any) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self.decode_seqlen_q = max_decode_query_len(vllm_config)
+        self.is_sparse = bool(getattr(vllm_config.model_config.hf_text_config, "index_topk", None))
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
@@ -68,27 +64,22 @@ class Builder(AttentionMetadataBuilder):
             num_prefills=int((~is_decode).sum()),
             block_table=batch.block_table_tensor[: len(counts)],
             seq_lens=batch.seq_lens[: len(counts)],
-            bounds=_bounds(batch, counts, is_decode),
+            bounds=self._bounds(batch, counts, is_decode),
         )
 
     def update_draft_decode_metadata(self, metadata: Step) -> None:
         """vLLM advances the lengths in place, within the max_seq_len of the first draft step."""
 
-
-def _bounds(batch: CommonAttentionMetadata, counts: Any, is_decode: Any) -> dict[str, Any]:
-    """A graph is captured for decodes alone, with the model's whole length as max_seq_len."""
-    longest = max(int(batch.max_seq_len), 1)
-    bounds: dict[str, Any] = dict(max_seqlen_q=max(int(batch.max_query_len), 1), max_seq_len=rounded_up(longest))
-    if is_decode.all():
-        return bounds | {"form": "absorbed"}
-    known = batch.seq_lens_cpu_upper_bound
-    lengths = np.full(len(counts), longest) if known is None else known.numpy()[: len(counts)]
-    return bounds | dict(
-        max_total_len=rounded_up(lengths.sum()),
-        decode_seqlen_q=int(counts[is_decode].max(initial=0)),
-        max_prefill_total=rounded_up(lengths[~is_decode].sum()),
-        max_prefill_len=1 << int(lengths[~is_decode].max() - 1).bit_length(),  # it only meets index_topk
-    )
+    def _bounds(self, batch: CommonAttentionMetadata, counts: Any, is_decode: Any) -> dict[str, Any]:
+        """A graph is captured for decodes alone, with the model's whole length as max_seq_len."""
+        longest = max(int(batch.max_seq_len), 1)
+        bounds: dict[str, Any] = dict(max_seqlen_q=max(int(batch.max_query_len), 1), max_seq_len=rounded_up(longest))
+        if is_decode.all():
+            return bounds | {"form": "absorbed"}
+        known = batch.seq_lens_cpu_upper_bound
+        lengths = np.full(len(counts), longest) if known is None else known.numpy()[: len(counts)]
+        requests = Requests(counts, lengths, is_decode)
+        return bounds | (requests if self.is_sparse else requests.with_short_chunks()).bounds()
 
 
 class Impl(MLAAttentionImpl):
