@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-import autotune
 from autotune.measure import gate, timer
 from autotune.ops import operation
 from autotune.ops.mla_decode.lengths import timed_lengths
@@ -72,10 +71,10 @@ def test_top_ks_wide_rows_take_little_memory_and_count_only_their_scores():
     assert topk.streamed(sets[0]).nbytes == 8 * 2048 * 4
 
 
-def test_the_function_takes_top_ks_wide_rows_and_they_share_no_score_or_slot():
+def test_the_function_takes_top_ks_wide_rows_and_they_share_no_score_or_slot(kernels):
     inputs = topk.timing_inputs({**wide(3, "500"), "kv_len": 163840, "k": 100}, "cpu", 0)
 
-    slots = autotune.load().topk_indices(**inputs).long()
+    slots = kernels.topk_indices(**inputs).long()
 
     position = inputs["block_table"].flatten().argsort()[slots // 64] % inputs["block_table"].shape[1] * 64 + slots % 64
     picked = inputs["logits"].gather(1, position).sort(descending=True).values
