@@ -250,31 +250,41 @@ variants:
       nothing_else_fits: not aligned
     launches: [*from_codes, *from_16_bits]
 
-fallbacks:
-  - &portable {variant: portable, config: {tile_m: 64, tile_n: 64, apart: 1, warps: 4, stages: 3}}
-  - &unaligned {variant: unaligned, config: {tile_m: 16, tile_n: 32, apart: 0, warps: 8, stages: 1}}
-
 invariant:
   # With no split and one team, both variants multiply a block of 128 columns in four steps, and add the blocks in order
   # by one fma each. The limits keep a call near one wave of blocks.
-  - when: gpu.arch == 90
+  - when: &hopper gpu.arch == 90
     kernels:
       - &fewest
         variant: wgmma
         config: {tile_m: 8, tile_n: 32, tile_k: 512, stages: 6, split: 1, teams: 1, apart: 0}
         up_to: {m: 16, n: 2112}
-      - {<<: *fewest, up_to: {m: 8, n: 4224}}
+      - &fewest_wider {<<: *fewest, up_to: {m: 8, n: 4224}}
       - &narrow
         variant: wgmma
         config: {tile_m: 24, tile_n: 48, tile_k: 512, stages: 4, split: 1, teams: 1, apart: 1}
         up_to: {m: 72, n: 2112}
-      - {<<: *narrow, up_to: {m: 48, n: 3168}}
-      - variant: wgmma
+      - &narrow_wider {<<: *narrow, up_to: {m: 48, n: 3168}}
+      - &wide
+        variant: wgmma
         config: {tile_m: 16, tile_n: 128, tile_k: 256, stages: 4, split: 1, teams: 1, apart: 0}
         up_to: {m: 32}
-      - variant: persistent
+      - &middling
+        variant: persistent
         config: {tile_m: 64, tile_n: 64, stages: 12, pair: 0, band: 1024, turns: 0}
         up_to: {m: 256}
-      - {variant: persistent, config: {tile_m: 256, tile_n: 64, stages: 4, pair: 0, band: 1024, turns: 1}}
-  - kernels: [*portable]
-  - kernels: [*unaligned]
+      - &tall {variant: persistent, config: {tile_m: 256, tile_n: 64, stages: 4, pair: 0, band: 1024, turns: 1}}
+  - kernels: [&portable {variant: portable, config: {tile_m: 64, tile_n: 64, apart: 1, warps: 4, stages: 3}}]
+  - kernels: [&unaligned {variant: unaligned, config: {tile_m: 16, tile_n: 32, apart: 0, warps: 8, stages: 1}}]
+
+fallbacks:
+  - {<<: *fewest, when: *hopper}
+  - {<<: *fewest_wider, when: *hopper}
+  - {<<: *narrow, when: *hopper}
+  - {<<: *narrow_wider, when: *hopper}
+  - {<<: *wide, when: *hopper, up_to: {m: 16}}
+  - {<<: *wide, when: *hopper, up_to: {m: 32, n: 8192}}
+  - {<<: *middling, when: *hopper}
+  - {<<: *tall, when: *hopper}
+  - *portable
+  - *unaligned

@@ -103,5 +103,5 @@ class LayerJudge:
             return {gpu: [group._replace(rows=list(map(built, group.rows))) for group in cards[gpu]] for gpu in cards}
 
         catalog, arch = listing.catalog, self.gpu.arch
-        fallbacks = [str(builds[name].result().folder) for name in catalog.fallbacks[arch]]
+        fallbacks = [row._replace(kernel=str(builds[row.kernel].result().folder)) for row in catalog.fallbacks[arch]]
         return Catalog(tables(catalog.tables), {arch: fallbacks}, own=tables(catalog.own))

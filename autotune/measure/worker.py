@@ -81,7 +81,7 @@ class Worker:
         if operation(op).has_library:
             return None
         space, gpu = load_space(operation(op)), self.host.gpu
-        fallbacks = space.fallbacks_for(shape, gpu.arch)
+        fallbacks = [one.candidate for one in space.limited_fallbacks_for(shape, gpu.arch) if not one.up_to]
         if space.op.baseline == "portable":
             fallbacks.sort(key=lambda one: space.variants[one.variant].backend != "triton")
         if not (fallback := space.first_fitting(fallbacks, shape, gpu)):

@@ -46,25 +46,24 @@ class Dispatcher:
             return self.kernels / select_invariant(self.catalog, self.op, call, gpu, broken)
         if wishes.kernel and not broken(wishes.kernel):
             return self.kernels / wishes.kernel
-        choice = select(self.catalog, self.op, self._between_rows(call), gpu, broken)
+        self._keep_between_rows(call)
+        choice = select(self.catalog, self.op, call, gpu, broken)
         if wishes.warns and choice.warning and choice.warning not in self._warned:
             self._warned.add(choice.warning)
             warnings.warn(choice.warning, UntunedWarning, stacklevel=_levels_to_the_caller())
         return self.kernels / choice.kernel
 
-    def _between_rows(self, call: Any) -> Any:
-        """The call in plain numbers, with guards that keep its key and the rows' limits on either side of it."""
+    def _keep_between_rows(self, call: Any) -> None:
+        """Adds guards that keep the call's key and the rows' limits on either side of it."""
         op, tables = self.op, (*self.catalog.tables.values(), *self.catalog.own.values())
         for name in (*op.keys, *{"heads"} & {*op.names}) if op.tuned else ():
             keep_between(size := getattr(call, name), value_of(size), value_of(size))
-        plain = call._make(map(value_of, call))
-        keys = op.serving_keys({name: getattr(plain, name) for name in op.keys})
+        keys = op.serving_keys({name: value_of(getattr(call, name)) for name in op.keys})
         rows = [row for groups in tables for group in groups if group.key in keys for row in group.rows]
         for axis in op.axes:
-            limits, size = {row.up_to[axis] for row in rows}, getattr(plain, axis)
+            limits, size = {row.up_to[axis] for row in rows}, value_of(getattr(call, axis))
             low = max((limit + 1 for limit in limits if limit < size), default=0)
             keep_between(getattr(call, axis), low, min((limit for limit in limits if limit >= size), default=math.inf))
-        return plain
 
     def has_rows(self, gpu: Gpu) -> bool:
         """Whether they were measured on that card, or on one like it."""
@@ -90,8 +89,8 @@ class Dispatcher:
         for gpu in cards | {card._replace(name="one that borrows") for card in cards}:
             rows = rows_serving(self.catalog, self.op, call, gpu)
             uses += [(found.row.kernel, gpu) for found in rows if found.row.kernel != GONE]
-        for arch, kernels in self.catalog.fallbacks.items():
-            uses += itertools.product(kernels, _any_cards(arch))
+        for arch, fallbacks in self.catalog.fallbacks.items():
+            uses += itertools.product({row.kernel for row in fallbacks}, _any_cards(arch))
         plans = {kernel: load_plan(self.kernels / kernel) for kernel in dict(uses)}
         # A kernel may take only the smaller values of an open size, and so it counts if it takes the least.
         least, most = call._replace(**dict.fromkeys(open_sizes, 1)), call._replace(**open_sizes)

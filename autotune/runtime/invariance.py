@@ -38,7 +38,7 @@ def select_invariant(catalog: Catalog, signature: Signature, call: Any, gpu: Gpu
             + arch_advice(gpu, fix)
         )
     for row in series:
-        if all(getattr(call, name) <= most for name, most in row.up_to.items()) and not broken(row.kernel, call):
+        if row.holds(call) and not broken(row.kernel, call):
             return row.kernel
     sizes = describe({name: getattr(call, name) for name in signature.axes})
     raise ValueError(

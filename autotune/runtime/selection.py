@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .signature import Shape, Signature, describe
+from .symbols import value_of
 
 ARCHS = (80, 86, 87, 89, 90, 100, 103, 120, 121)  # those that tilefit compiles for
 GONE = ""  # in place of a row's kernel that could no longer be built
@@ -30,9 +31,12 @@ class Gpu(NamedTuple):
 
 
 class Row(NamedTuple):
-    up_to: Mapping[str, int]  # one limit for each axis, or in a series for any numbers of the call
+    up_to: Mapping[str, int]  # one limit for each axis, or in a series or a fallback for any numbers of the call
     kernel: str
     within: Mapping[str, int] | None = None  # in an edge: the limits of the searched row whose calls it takes some of
+
+    def holds(self, call: Any) -> bool:
+        return all(getattr(call, name) <= most for name, most in self.up_to.items())
 
 
 class Group(NamedTuple):
@@ -54,7 +58,7 @@ class Catalog(NamedTuple):
     """All that a package knows about one operation."""
 
     tables: Tables  # those that ship with tilefit
-    fallbacks: Mapping[int, Sequence[str]]  # by architecture, in the order to try them
+    fallbacks: Mapping[int, Sequence[Row]]  # by architecture, in the order to try them
     invariant: Mapping[int, Sequence[Series]] = {}  # likewise, for batch_invariant=True
     own: Mapping[Gpu, Sequence[Group]] = {}  # the user's, which lie over `tables`
 
@@ -156,9 +160,9 @@ def _is_as_near(own: Found, base: Found, key: Shape, sizes: Shape) -> bool:
 
 
 def _parts(signature: Signature, call: Any) -> tuple[Shape, Shape, int]:
-    """A call's key, its sizes and its heads."""
-    key, sizes = ({name: getattr(call, name) for name in names} for names in (signature.keys, signature.axes))
-    return key, sizes, call.heads if signature.tuned and "heads" in signature.names else 0
+    """A call's key, its sizes and its heads. They are plain numbers, so a Symbol gets no guard from a row."""
+    key, sizes = ({name: value_of(getattr(call, name)) for name in part} for part in (signature.keys, signature.axes))
+    return key, sizes, value_of(call.heads) if signature.tuned and "heads" in signature.names else 0
 
 
 def rows_serving(catalog: Catalog, signature: Signature, call: Any, gpu: Gpu) -> list[Found]:
@@ -232,9 +236,9 @@ def select(
             is_tuned = card == gpu or (own and _heads_met(own, heads) == heads)  # the fix has been followed
             borrowed = f"{subject} uses the table of {card.name} on {gpu.name}. {fix}"
             return Choice(row.kernel, found, steps, None if is_tuned else borrowed)
-    for kernel in catalog.fallbacks.get(gpu.arch, ()):
-        if not broken_constraint(kernel):
+    for fallback in catalog.fallbacks.get(gpu.arch, ()):
+        if fallback.holds(call) and not broken_constraint(fallback.kernel):
             steps.append(f"the first fallback that fits serves it{', with a warning' if warning else ''}")
-            return Choice(kernel, None, steps, warning)
+            return Choice(fallback.kernel, None, steps, warning)
     fix = f"Run `tilefit emit --arch sm_{gpu.arch}` to add untuned ones, or `tilefit tune` on this card first."
     raise NotTunedError(f"this package holds no kernel for {subject} on {gpu.name}. {arch_advice(gpu, fix)}")

@@ -59,6 +59,7 @@ class VariantEntry:
 class Listed:
     variant: str
     config: dict[str, int] = field(default_factory=dict)
+    up_to: dict[str, int] = field(default_factory=dict)  # the most that it is chosen for, of any numbers of the call
 
 
 @dataclass(frozen=True)
@@ -67,15 +68,10 @@ class Fallback(Listed):
 
 
 @dataclass(frozen=True)
-class Member(Listed):
-    up_to: dict[str, int] = field(default_factory=dict)  # the most that it is chosen for, of any numbers of the call
-
-
-@dataclass(frozen=True)
 class Series:
     """Kernels that give a row the same bits as each other, in any batch."""
 
-    kernels: list[Member]
+    kernels: list[Listed]
     when: Source = True
 
 

@@ -33,9 +33,14 @@ class Candidate(NamedTuple):
         return ".".join([self.variant, *(f"{knob}{value}" for knob, value in self.settings)])
 
 
+class Limited(NamedTuple):
+    up_to: Mapping[str, int]  # the most that it is chosen for, of any numbers of the call
+    candidate: Candidate
+
+
 class InvariantSeries(NamedTuple):
     when: Expression  # of gpu.arch and of what follows from the compiled keys
-    kernels: Sequence[tuple[Mapping[str, int], Candidate]]  # each after its limits
+    kernels: Sequence[Limited]
 
 
 @dataclass(frozen=True)
@@ -43,9 +48,13 @@ class Space:
     op: Operation
     variants: Mapping[str, Variant]
     searched: Sequence[Variant]
-    fallbacks: Sequence[Candidate] = ()  # of any card
-    fallback_conditions: Sequence[Expression] = ()  # the `when` of each
+    listed_fallbacks: Sequence[tuple[Expression, Limited]] = ()  # each after its `when`
     invariant: Sequence[InvariantSeries] = ()
+
+    @property
+    def fallbacks(self) -> list[Candidate]:
+        """Of any card and size."""
+        return list(dict.fromkeys(one.candidate for _, one in self.listed_fallbacks))
 
     def candidate(self, variant: str, config: Config) -> Candidate:
         """Raises LookupError, with the reason, if this space cannot build it."""
@@ -77,10 +86,13 @@ class Space:
     def first_fitting(self, candidates: Iterable[Candidate], shape: Shape, gpu: Gpu) -> Candidate | None:
         return next((c for c in candidates if not self.broken_constraint(c, shape, gpu)), None)
 
-    def fallbacks_for(self, form: Shape, arch: int) -> list[Candidate]:
+    def limited_fallbacks_for(self, form: Shape, arch: int) -> list[Limited]:
         """Those that a package holds for this form and architecture."""
-        known = {**self.op.facts(form), "gpu.arch": arch}
-        return [one for one, when in zip(self.fallbacks, self.fallback_conditions, strict=True) if when(known)]
+        return [one for when, one in self.listed_fallbacks if when({**self.op.facts(form), "gpu.arch": arch})]
+
+    def fallbacks_for(self, form: Shape, arch: int) -> list[Candidate]:
+        """The same, for any size."""
+        return list(dict.fromkeys(one.candidate for one in self.limited_fallbacks_for(form, arch)))
 
     def invariant_for(self, form: Shape, arch: int) -> list[InvariantSeries]:
         return [series for series in self.invariant if series.when({**self.op.facts(form), "gpu.arch": arch})]
@@ -228,23 +240,25 @@ def _read(path: Path) -> tuple[SpaceFile, dict[str, Variant]]:
 _read_built_in = functools.cache(_read)
 
 
-def _listed(space: Space, entry: Listed, subject: str) -> Candidate:
+def _listed(space: Space, entry: Listed, place: str, noun: str) -> Limited:
     try:
-        return space.candidate(entry.variant, entry.config)
+        candidate = space.candidate(entry.variant, entry.config)
     except LookupError as error:
-        raise UserError(f"{subject} is unusable: {error}. {choices(entry.variant, space.variants)}") from None
+        raise UserError(f"{place}: {noun} is unusable: {error}. {choices(entry.variant, space.variants)}") from None
+    numbers = space.variants[entry.variant].numbers
+    if unknown := sorted(entry.up_to.keys() - numbers):
+        raise UserError(f"{place}: a call has no number {unknown[0]}. {choices(unknown[0], numbers)}")
+    return Limited(entry.up_to, candidate)
 
 
 def _series(space: Space, series: Series, place: str) -> InvariantSeries:
-    kernels = [(member.up_to, _listed(space, member, f"{place}: a kernel")) for member in series.kernels]
-    if not kernels or kernels[-1][0]:
+    kernels = [_listed(space, member, place, "a kernel") for member in series.kernels]
+    if not kernels or kernels[-1].up_to:
         raise UserError(f"{place}: the last kernel serves every size that is left. End with one that has no `up_to`.")
-    for limits, candidate in kernels:
+    for _, candidate in kernels:
         variant = space.variants[candidate.variant]
         if variant.backend == "vendor":
             raise UserError(f"{place}: {variant.name} picks its order of summing by size. List a generated kernel.")
-        if unknown := sorted(limits.keys() - variant.numbers):
-            raise UserError(f"{place}: a call has no number {unknown[0]}. {choices(unknown[0], variant.numbers)}")
     return InvariantSeries(_condition(space, series.when, place), kernels)
 
 
@@ -269,12 +283,14 @@ def load_space(op: Operation, additions: Sequence[Path] = ()) -> Space:
         if file.op == op.name:
             path, variants, whole = addition, variants | added, _extended(whole, file)
             searched = added if file.only else searched | added
+    if whole.fallbacks and whole.fallbacks[-1].up_to:
+        raise UserError(f"{path}: the last fallback serves every size that is left. End with one that has no `up_to`.")
     space = Space(op, variants, list(searched.values()))
     return replace(
         space,
-        fallbacks=[_listed(space, fallback, f"{path}: a fallback") for fallback in whole.fallbacks],
-        fallback_conditions=[
-            _condition(space, one.when, f"{path}: fallbacks[{i}]") for i, one in enumerate(whole.fallbacks)
+        listed_fallbacks=[
+            (_condition(space, one.when, f"{path}: fallbacks[{i}]"), _listed(space, one, str(path), "a fallback"))
+            for i, one in enumerate(whole.fallbacks)
         ],
         invariant=[_series(space, series, f"{path}: invariant[{i}]") for i, series in enumerate(whole.invariant)],
     )

@@ -61,10 +61,8 @@ class Listing:
                 raise UserError(f"two folders hold tables for {table.gpu.name}, one being {slug}. Choose with --gpu.")
             groups[is_own][gpu] = self._groups(table)
             self._results |= {(is_own, gpu, *space.op.order(row.shape)): row for row in table.rows}
-        fallbacks = {
-            arch: [self.order(one, form, arch) for form in space.op.forms for one in space.fallbacks_for(form, arch)]
-            for arch in sorted({*archs, *(gpu.arch for layer in groups for gpu in layer)})
-        }
+        archs = sorted({*archs, *(gpu.arch for layer in groups for gpu in layer)})
+        fallbacks = {arch: self._fallbacks(arch) for arch in archs}
         self.catalog = Catalog(groups[0], fallbacks, {arch: self._invariant(arch) for arch in fallbacks}, groups[1])
 
     def choose(self, shape: Shape, gpu: Gpu) -> Choice:
@@ -112,6 +110,13 @@ class Listing:
             return GONE
         is_served = shape == row.shape or shape in self.space.heirs(kernel.candidate, row.shape)
         return self.order(kernel.candidate, self.space.op.form(shape), gpu.arch) if is_served else GONE
+
+    def _fallbacks(self, arch: int) -> list[Row]:
+        return [
+            Row(limits, self.order(candidate, form, arch))
+            for form in self.space.op.forms
+            for limits, candidate in self.space.limited_fallbacks_for(form, arch)
+        ]
 
     def _invariant(self, arch: int) -> list[Series]:
         return [

@@ -143,6 +143,19 @@ def test_a_replayed_trace_launches_what_a_new_one_would_on_its_stream_and_within
     assert replays >= CALLS / 4
 
 
+@pytest.mark.filterwarnings("ignore:.*runs a fallback")
+def test_a_replay_changes_its_fallback_at_that_ones_limit(tmp_path):
+    small, large = ({"variant": "tiny", "config": {"tile": tile}} for tile in (8, 16))
+    file = write_space(tmp_path, file={"fallbacks": [small | {"up_to": {"m": 5}}, large]})
+    dispatchers, card = {OP.name: dispatcher_for(Listing(load_space(OP, [file]), {}, [90]), tmp_path)}, Recorder()
+    function = function_of(OP.name, dispatchers, lambda device: card)
+
+    for m in (3, 5, 6, 7, 4):
+        function(zeros(m, 8), zeros(16, 8))
+
+    assert ["tile8" in cubin.parent.name for _, cubin, *_ in card.launches] == [True, True, False, False, True]
+
+
 def test_scratch_bytes_counts_the_gaps_between_a_kernels_buffers(tmp_path):
     scratch = {name: {"dtype": "fp32", "shape": ["m"]} for name in ("first", "second")}
     file = write_space(tmp_path, scratch=scratch, file={"fallbacks": [{"variant": "tiny", "config": {"tile": 8}}]})

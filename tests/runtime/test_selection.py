@@ -11,7 +11,7 @@ from tests.samples import A100, H100, OP, shape
 AXES = ("heads", "batch", "kv_len")
 POINTS = st.tuples(*[st.integers(1, 6)] * len(AXES))
 ROWS = [Row({"m": 8}, "small"), Row({"m": 64}, "large")]
-CATALOG = Catalog({H100: [Group(OP.key(shape(1)), ROWS)]}, {90: ["vendor", "last"]})
+CATALOG = Catalog({H100: [Group(OP.key(shape(1)), ROWS)]}, {90: [Row({}, "vendor"), Row({}, "last")]})
 
 
 def choose(at, gpu=H100, unfit=()):
@@ -78,7 +78,9 @@ def test_the_warning_is_the_same_for_any_number_of_tokens():
     op = operation("topk_indices")
     calls = (op.signature.dense_call(tokens=tokens, kv_len=4096, k=2048) for tokens in (100, 101))
 
-    [warning] = {select(Catalog({}, {90: ["any"]}), op.signature, call, H100, lambda _: None).warning for call in calls}
+    [warning] = {
+        select(Catalog({}, {90: [Row({}, "any")]}), op.signature, call, H100, lambda _: None).warning for call in calls
+    }
 
     assert "tune topk_indices --shape k=2048`" in warning
 
@@ -87,7 +89,7 @@ def test_the_warning_is_the_same_for_any_number_of_tokens():
 def test_every_operation_reaches_its_fallback_with_only_the_fields_of_its_call(op):
     call = types.SimpleNamespace(**dict.fromkeys(op.signature.variables, 1))
 
-    choice = select(Catalog({}, {90: ["any"]}), op.signature, call, H100, lambda _: None)
+    choice = select(Catalog({}, {90: [Row({}, "any")]}), op.signature, call, H100, lambda _: None)
 
     assert choice.kernel == "any" and bool(choice.warning) == op.signature.tuned
 
@@ -120,7 +122,9 @@ def test_an_edge_takes_the_calls_of_its_row_that_it_holds(sizes, kernel):
 
 
 def test_a_call_that_an_edges_kernel_declines_goes_to_its_searched_row():
-    catalog = Catalog({H100: [Group(OP.key(shape(1)), [Row({"m": 32}, "edge", {"m": 64}), *ROWS])]}, {90: ["last"]})
+    catalog = Catalog(
+        {H100: [Group(OP.key(shape(1)), [Row({"m": 32}, "edge", {"m": 64}), *ROWS])]}, {90: [Row({}, "last")]}
+    )
     call = OP.signature.dense_call(**shape(20))
     choices = [select(catalog, OP.signature, call, H100, {unfit: "aligned"}.get) for unfit in ("other", "edge")]
     assert [(choice.kernel, choice.warning) for choice in choices] == [("edge", None), ("large", None)]
@@ -129,5 +133,5 @@ def test_a_call_that_an_edges_kernel_declines_goes_to_its_searched_row():
 def test_an_edge_whose_kernel_is_gone_leaves_its_calls_to_its_row_and_not_to_a_far_one_of_the_user():
     key = OP.key(shape(1))
     shipped, own = [Row({"m": 32}, GONE, {"m": 64}), *ROWS], [Row({"m": 4096}, "far")]
-    catalog = Catalog({H100: [Group(key, shipped)]}, {90: ["last"]}, own={H100: [Group(key, own)]})
+    catalog = Catalog({H100: [Group(key, shipped)]}, {90: [Row({}, "last")]}, own={H100: [Group(key, own)]})
     assert select(catalog, OP.signature, OP.signature.dense_call(**shape(20)), H100, {}.get).kernel == "large"

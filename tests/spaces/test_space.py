@@ -65,6 +65,8 @@ def test_a_users_file_must_fit_one_of_the_planned_shapes(tmp_path):
         ({"file": {"format": 2}}, "reads format 1, not 2"),
         ({"file": {"fallbacks": [{"variant": "tiny"}]}}, r"a fallback is unusable: the knobs of tiny are \['tile'\]"),
         ({"file": {"fallbacks": [{"variant": "cublas", "when": "m > 1"}]}}, r"fallbacks\[0\].when: m is not known"),
+        ({"file": {"fallbacks": [{"variant": "cublas", "up_to": {"m": 8}}]}}, "the last fallback serves every size"),
+        ({"file": {"fallbacks": [{"variant": "cublas", "up_to": {"mm": 8}}, {"variant": "cublas"}]}}, "no number mm"),
         ({"file": {"invariant": [{"kernels": [{"variant": "tiny", "when": True}]}]}}, "unknown key 'when'"),
         ({"file": {"variants": {"../up": TINY}}}, "'../up' is not a usable name"),
         ({"knob": {}}, "unknown key 'knob'. Did you mean knobs"),

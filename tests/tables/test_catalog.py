@@ -57,7 +57,7 @@ def test_a_form_inherits_from_the_most_similar_tuned_one_and_never_from_two():
 
 def test_e4m3_activations_inherit_the_rows_of_16_bit_ones_but_lend_them_none():
     space = load_space(operation("fp8_block_gemm"))
-    kernel = space.fallbacks[0]
+    kernel = space.fallbacks[-1]
     rows = [
         Result(
             {"m": 8, "n": n, "k": 256, "dtype": "bf16", "x_dtype": x}, kernel.variant, "triton", kernel.config, 1, 1, 1

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from autotune.ops import operation
 from autotune.paths import SHIPPED_RESULTS
 from autotune.runtime.layer.rows import DecodeRow, LayerRows, SwitchRow, rows_on
-from autotune.runtime.selection import GONE, Catalog, select
+from autotune.runtime.selection import GONE, Catalog, Row, select
 from autotune.runtime.signature import describe
 from autotune.tables.format import FORMAT, Card, Result, Table
 from autotune.tables.overlay import groups_of
@@ -53,7 +53,7 @@ def overlaid(op, own, beneath=None):
     for card, rows in own.items():
         ordered = sorted({op.order(row.shape): row for row in rows}.items())
         groups[card] = groups_of(op, Table(FORMAT, op.name, Card(*card), [row for _, row in ordered]), label("own"))
-    return Catalog(shipped_groups(op.name) if beneath is None else beneath, {90: ["fallback"]}, own=groups)
+    return Catalog(shipped_groups(op.name) if beneath is None else beneath, {90: [Row({}, "fallback")]}, own=groups)
 
 
 def choose(op, catalog, gpu=H100, unfit=lambda kernel: None, **sizes):

@@ -6,6 +6,7 @@ import pytest
 
 from autotune.ops import Scope
 from autotune.runtime.plans import load_plan
+from autotune.tables.catalog import Listing
 from autotune.workloads.models import deploy
 from tests.covering import covering, space_of
 from tests.ops.fp8_block_gemm.cases import OP
@@ -14,6 +15,10 @@ from tests.samples import A100, H100, L4
 SPACE = space_of(OP)
 FORMS = SPACE.op.forms
 SHAPE = {"m": 300, "n": 2112, "k": 7168}
+
+
+def untuned(shape, gpu):
+    return Listing(SPACE, {}, [gpu.arch]).explain(shape, gpu).winner
 
 
 def few(pairs):
@@ -51,7 +56,7 @@ def test_every_knob_value_compiles_for_hopper(builder, name):
 
 
 def test_earlier_cards_get_kernels_too(builder):
-    portable, unaligned = SPACE.fallbacks
+    portable, unaligned = SPACE.fallbacks_for(FORMS[0], L4.arch)
     ring = next(c for c in SPACE.feasible(SHAPE | FORMS[0] | {"m": 8}, L4) if c.variant == "ring")
     require_builds(builder, [(ring, FORMS[0]), (ring, FORMS[3]), (portable, FORMS[2])], L4)
     require_builds(builder, [(portable, FORMS[0]), (unaligned, FORMS[3])], A100)
@@ -68,13 +73,24 @@ def test_every_shape_of_the_presets_has_candidates_and_a_fast_fallback(gpu):
     for shape in SPACE.op.distinct(shapes):
         backends = {SPACE.variants[candidate.variant].backend for candidate in SPACE.feasible(shape, gpu)}
         assert "triton" in backends and ("cuda" in backends or gpu is not H100), shape
-        assert SPACE.first_fitting(SPACE.fallbacks, shape, gpu).variant == "portable"
+        assert untuned(shape, gpu).variant in (("wgmma", "persistent") if gpu is H100 else ("portable",))
 
 
-def test_only_triton_runs_untuned_and_it_takes_any_size():
-    assert {SPACE.variants[candidate.variant].backend for candidate in SPACE.fallbacks} == {"triton"}
-    for sizes, name in [({"n": 1001, "k": 77}, "unaligned"), ({"m": 2**30}, "portable")]:
-        assert SPACE.first_fitting(SPACE.fallbacks, SHAPE | sizes | FORMS[0], H100).variant == name
+@pytest.mark.parametrize(
+    ("sizes", "start"),
+    [
+        ({"m": 16}, "wgmma.tile_m8."),
+        ({"m": 17}, "wgmma.tile_m24."),
+        ({"m": 32, "n": 7168}, "wgmma.tile_m16."),
+        ({"m": 32, "n": 24576}, "persistent.tile_m64."),
+        ({"m": 1, "n": 1000}, "persistent.tile_m64."),
+        ({"m": 257}, "persistent.tile_m256."),
+        ({"m": 2**30}, "portable"),
+        ({"n": 1001, "k": 77}, "unaligned"),
+    ],
+)
+def test_an_untuned_call_on_hopper_gets_a_kernel_for_its_size(sizes, start):
+    assert str(untuned(SHAPE | sizes | FORMS[0], H100)).startswith(start)
 
 
 @pytest.mark.parametrize("name", ["ring", "wgmma"])
