@@ -1,5 +1,7 @@
 """The tests' models and engine sizes. A GPU gets real widths and long prompts, so that its tuned kernels serve."""
 
+import transformers
+
 from benchmarks.serving.checkpoints import MODELS, config_of
 from benchmarks.serving.engine import prompt_of
 
@@ -21,6 +23,17 @@ def small_config(name, device, **changes):
     if name == "glm-5":
         config |= {"layers": 3, "first_k_dense_replace": 2, "indexer_types": ["full", "shared", "full"]}
     return config_of(name, **config | changes)
+
+
+def llama_draft(folder, method):
+    """The speculative_config of a draft with no MLA and dummy weights, for a CPU's model. eagle3 needs three layers."""
+    config = dict(hidden_size=256, intermediate_size=256, num_attention_heads=4, num_hidden_layers=1, dtype="bfloat16")
+    config["architectures"] = ["LlamaForCausalLMEagle3" if method == "eagle3" else "LlamaForCausalLM"]
+    if method == "eagle3":
+        config |= {"eagle_aux_hidden_state_layer_ids": [1, 2], "num_aux_hidden_states": 2}
+    transformers.LlamaConfig(**config, vocab_size=VOCABULARY).save_pretrained(folder)
+    dummy = {"load_format": "dummy"}
+    return {"method": method, "model": str(folder), "num_speculative_tokens": 2, "draft_load_config": dummy}
 
 
 def engine_sizes(device):

@@ -1,14 +1,13 @@
 """What the plug-in does not serve: vLLM keeps its own attention, or stops, and one line says why."""
 
 import pytest
-import transformers
 
 from benchmarks.serving.checkpoints import yarn
 from benchmarks.serving.children import ChildError
 from benchmarks.serving.environment import BACKEND
 from tests.vllm_plugin.choosing import add_a_second_package, chosen_backend, pretend_version, traces_of_the_plugin
 from tests.vllm_plugin.judging import Judge
-from tests.vllm_plugin.models import DENSE, SPARSE, prompts_of
+from tests.vllm_plugin.models import DENSE, SPARSE, llama_draft, prompts_of
 
 pytestmark = pytest.mark.parametrize("device", ["cpu"], indirect=True)
 
@@ -33,6 +32,7 @@ def require_kept(child, folder, cause, **settings):
         ({"enable_lora": True}, "LoRA on attention"),
         ({"enable_lora": True, "lora_target_modules": ["down_proj", "self_attn.o_proj"]}, "LoRA on attention"),
         ({"tensor_parallel_size": 2, "decode_context_parallel_size": 2}, "context parallelism"),
+        ({"enable_dbo": True, "all2all_backend": "deepep_low_latency"}, "micro-batches"),
         ({"cpu_offload_gb": 1}, "offloading weights"),
         ({"quantization": "fp8"}, "quantisation that config.json does not describe"),
         ({"attention_config": {"use_non_causal": True}}, "non-causal attention not supported"),
@@ -65,6 +65,21 @@ def test_a_draft_model_with_its_own_mla_keeps_vllms_attention(launch, model):
     require_kept(launch.child(), model(DENSE), "a draft model with MLA", speculative_config=draft)
 
 
+def test_batch_invariance_keeps_vllms_attention(launch, model):
+    require_kept(launch.child(VLLM_BATCH_INVARIANT="1"), model(DENSE), "VLLM_BATCH_INVARIANT")
+
+
+def test_hisparse_keeps_vllms_attention(launch, model):
+    asked = {"hisparse_config": {"auto_total_host_mem_gib": 1}}
+    require_kept(launch.child(), model(SPARSE), "HiSparse not supported", attention_config=asked)
+
+
+def test_adaptive_verification_keeps_vllms_attention(launch, model):
+    draft = {"method": "mtp", "num_speculative_tokens": 2, "enable_adaptive_verification": True}
+    head = model(SPARSE, num_nextn_predict_layers=1)
+    require_kept(launch.child(), head, "adaptive verification", speculative_config=draft)
+
+
 def test_two_packages_must_be_told_apart(launch, model, tmp_path):
     (child := launch.child())(add_a_second_package, tmp_path)
     require_kept(child, model(DENSE), "mla_kernels and other_kernels")
@@ -79,9 +94,7 @@ def test_what_leaves_attention_alone_is_served(launch, model):
 
 def test_a_draft_model_of_another_family_leaves_the_server_its_backend(launch, model, tmp_path):
     """The backend is in the key of vLLM's compile cache."""
-    sizes = dict(hidden_size=256, intermediate_size=256, num_attention_heads=4, num_hidden_layers=1, vocab_size=512)
-    transformers.LlamaConfig(**sizes, architectures=["LlamaForCausalLM"], dtype="bfloat16").save_pretrained(tmp_path)
-    child, draft = launch.child(), {"method": "draft_model", "model": str(tmp_path), "num_speculative_tokens": 2}
+    child, draft = launch.child(), llama_draft(tmp_path, "draft_model")
     asked = {"attention_backend": BACKEND, "speculative_config": draft, "max_model_len": 384}
 
     name, is_asked = child(chosen_backend, model(DENSE), "cpu", **asked, is_draft=True)

@@ -5,7 +5,7 @@ import torch
 
 from benchmarks.serving.checkpoints import CYCLE, in_float32, model_of
 from tests.vllm_plugin.judging import ERRORS, kind_of
-from tests.vllm_plugin.models import DENSE, SPARSE, VOCABULARY, prompts_of
+from tests.vllm_plugin.models import DENSE, SPARSE, VOCABULARY, llama_draft, prompts_of
 
 DRAFTS = 3
 
@@ -83,3 +83,15 @@ def test_a_draft_layer_proposes_what_float32_would(launch, model, device, name):
         if len(prompt) <= cached < len(tokens) and -1 not in drafts:
             regrets += drafter.regrets(tokens[: cached + 1], drafts)
     assert len(regrets) > 30 and max(regrets) < 4 * ERRORS["bf16"]
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+@pytest.mark.parametrize("method", ["eagle3", pytest.param("draft_model", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", [DENSE, pytest.param(SPARSE, marks=pytest.mark.slow)])
+def test_the_drafts_of_a_model_with_no_mla_are_verified(launch, model, device, name, method, tmp_path):
+    """Its cache has another layout, and its attention another backend."""
+    served = launch.served(model(name, layers=3), speculative_config=llama_draft(tmp_path, method))
+
+    steps = served.check(prompts_of(device, 7, 58, 200), 8)
+
+    assert {kind_of(step) for step in steps if step["speculated"]} == {"full", "piecewise"}

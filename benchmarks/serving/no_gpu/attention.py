@@ -1,4 +1,4 @@
-"""Stands in for the kernels of vLLM's own dense MLA on Hopper, so that stock runs: its cache, FA3 and FlashMLA."""
+"""Stands in for the kernels of vLLM's own dense MLA on Hopper, so that stock runs: its caches, FA3 and FlashMLA."""
 
 import itertools
 from typing import Any
@@ -29,6 +29,14 @@ def concat_and_cache_mla(
     rows, slots = torch.cat([latent, rope], 1)[: len(slots)][slots >= 0], slots[slots >= 0]
     rows = to_e4m3(rows.float() / scale).view(cache.dtype) if kind.startswith("fp8") else rows
     cache[slots // cache.shape[1], slots % cache.shape[1]] = rows
+
+
+@serves("_C_cache_ops")
+def reshape_and_cache_flash(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, *_: Any) -> None:
+    """The 16-bit cache of a draft model with no MLA."""
+    written = slots[slots >= 0]
+    for rows, cache in ((k, k_cache), (v, v_cache)):
+        cache[written // cache.shape[1], written % cache.shape[1]] = rows[: len(slots)][slots >= 0]
 
 
 @serves("_C_cache_ops")
