@@ -14,6 +14,12 @@ def rows_of(cache: Tensor, pages: Tensor, start: int, end: int) -> Tensor:
     return cache[pages[positions // cache.shape[1]], positions % cache.shape[1]]
 
 
+def write_rows(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
+    """Rows with a negative slot, or with none, are padding."""
+    rows, slots = rows[: len(slots)][slots >= 0], slots[slots >= 0]
+    cache[slots // cache.shape[1], slots % cache.shape[1]] = rows
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> tuple[Tensor, Tensor]:
     """Each is [tokens, heads, channels], and the LSE is [heads, tokens]."""
     scores = q.float().transpose(0, 1) @ k.float().permute(1, 2, 0) * scale
@@ -26,17 +32,15 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> tuple
 def concat_and_cache_mla(
     latent: Tensor, rope: Tensor, cache: Tensor, slots: Tensor, kind: str, scale: Tensor, *_: bool
 ) -> None:
-    rows, slots = torch.cat([latent, rope], 1)[: len(slots)][slots >= 0], slots[slots >= 0]
-    rows = to_e4m3(rows.float() / scale).view(cache.dtype) if kind.startswith("fp8") else rows
-    cache[slots // cache.shape[1], slots % cache.shape[1]] = rows
+    rows = torch.cat([latent, rope], 1)
+    write_rows(cache, slots, to_e4m3(rows.float() / scale).view(cache.dtype) if kind.startswith("fp8") else rows)
 
 
 @serves("_C_cache_ops")
 def reshape_and_cache_flash(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, *_: Any) -> None:
     """The 16-bit cache of a draft model with no MLA."""
-    written = slots[slots >= 0]
-    for rows, cache in ((k, k_cache), (v, v_cache)):
-        cache[written // cache.shape[1], written % cache.shape[1]] = rows[: len(slots)][slots >= 0]
+    write_rows(k_cache, slots, k)
+    write_rows(v_cache, slots, v)
 
 
 @serves("_C_cache_ops")
