@@ -10,25 +10,33 @@ The status is 1 if a call fails, or if an operation misses one of the targets be
 """
 
 import argparse
+import functools
 import itertools
 import json
+import math
+import operator
 import statistics
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from multiprocessing import get_context
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
-from autotune.bench.session import Session
+from autotune.bench.session import Findings, Session
 from autotune.cli.options import overlaid, tuned_operations
 from autotune.cli.output import print_columns, say
 from autotune.cli.shapes import Settings
 from autotune.cli.tune import TRIALS
 from autotune.codegen.builder import Builder
 from autotune.measure import worker as workers
-from autotune.measure.reports import Race
-from autotune.ops import Operation, Scope, Use
+from autotune.measure.reports import Crowded, Race
+from autotune.ops import Operation, Scope, Use, operation
+from autotune.runtime.selection import Gpu
 from autotune.runtime.signature import Shape, describe
 from autotune.search.claims import Team
 from autotune.search.playoff import Judge
@@ -76,6 +84,35 @@ def regret(judge: Judge, tuner: Tuner, listing: Listing, call: Shape) -> dict[st
         raise RuntimeError(f"{space.op.name} at {describe(call)}: {race.reason}")
     best_us, best = min((timing.time_us, str(kernel)) for timing, kernel in zip(race.kernels, kernels, strict=True))
     return {"best": best, "best_us": best_us, "regret": race.kernels[0].time_us / best_us - 1}
+
+
+class Part(NamedTuple):
+    gpu: Gpu
+    findings: Findings
+    crowded: list[Shape]  # calls that need the GPU to themselves
+
+
+def measure(options: argparse.Namespace, takes_turns: bool, name: str, calls: Sequence[Shape]) -> Part:
+    op, crowded = operation(name), []
+    with (
+        Builder() as builder,
+        workers.Worker(builder, takes_turns=takes_turns) as worker,
+        tempfile.TemporaryDirectory() as nowhere,
+    ):
+        gpu, session = worker.host.gpu, Session(builder, worker, say)
+        space, layers = load_space(op, options.space), overlaid(options.results).layers(op).for_chip(gpu)
+        [listing] = package_listings([(space, layers)], [gpu.arch], builder)
+        judge, known = Judge(space, builder, worker, say), [row for *_, one in layers.each() for row in one.rows]
+        tuner = Tuner(judge, Team(say), Results(Path(nowhere)), Budget(options.trials), [], known)
+        time_call, rows = session.timer_of(listing, options.peers), []
+        for call in itertools.takewhile(lambda _: time.monotonic() < options.deadline, calls):
+            try:
+                if row := time_call(call):
+                    own_best = regret(judge, tuner, listing, call) if options.trials else {}
+                    rows.append({**row, **own_best, "is_tuned": listing.choose(call, gpu).found is not None})
+            except Crowded:
+                crowded.append(call)
+    return Part(gpu, replace(session.findings, rows=rows), crowded)
 
 
 def behind(row: dict[str, Any]) -> tuple[float, float]:
@@ -133,25 +170,26 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--peers", action="store_true")
     parser.add_argument("--results", type=Path, help="your tables, which lie over the shipped ones")
     parser.add_argument("--space", action="append", type=Path, default=[])
-    parser.add_argument("--json", type=Path, help="gets the figures, after each call")
+    parser.add_argument("--workers", type=int, default=1, help="operations at once, which take turns at timing")
+    parser.add_argument("--time-limit", type=float, default=math.inf, metavar="S", help="then no more calls start")
+    parser.add_argument("--json", type=Path, help="gets the figures")
     options = parser.parse_intermixed_args(arguments)
-    overlay, ops = overlaid(options.results), [op for op in tuned_operations(options.ops) if op.use is not Use.LAYER]
-    with Builder() as builder, workers.Worker(builder) as worker, tempfile.TemporaryDirectory() as nowhere:
-        gpu, session = worker.host.gpu, Session(builder, worker, say)
-        for op in ops:
-            likes = [*served_shapes(op, options.model or sorted(presets()), options.tp or TPS)]
-            space, layers = load_space(op, options.space), overlay.layers(op).for_chip(gpu)
-            [listing] = package_listings([(space, layers)], [gpu.arch], builder)
-            judge, known = Judge(space, builder, worker, say), [row for *_, one in layers.each() for row in one.rows]
-            tuner = Tuner(judge, Team(say), Results(Path(nowhere)), Budget(options.trials), [], known)
-            for row in session.rows_of(listing, drawn_calls(op, likes, options.count, options.seed), options.peers):
-                row["is_tuned"] = listing.choose(row["shape"], gpu).found is not None
-                row |= regret(judge, tuner, listing, row["shape"]) if options.trials else {}
-                if options.json:
-                    options.json.write_text(json.dumps({"gpu": gpu._asdict(), **vars(session.findings)}))
-    is_met = report(session.findings.rows)
-    print(f"{gpu.name}, seed {options.seed}: {len(session.findings.failed)} calls failed.")
-    return int(not is_met or bool(session.findings.failed))
+    options.deadline, found = time.monotonic() + options.time_limit, Findings()
+    left = {}
+    for op in (op for op in tuned_operations(options.ops) if op.use is not Use.LAYER):
+        likes = [*served_shapes(op, options.model or sorted(presets()), options.tp or TPS)]
+        left[op.name] = drawn_calls(op, likes, options.count, options.seed)
+    with ProcessPoolExecutor(options.workers, get_context("spawn"), max_tasks_per_child=1) as pool:
+        for spread, takes_turns in [(pool.map, True)] * (options.workers > 1) + [(map, False)]:
+            parts = [*spread(functools.partial(measure, options, takes_turns), left, left.values())]
+            for part in parts:
+                gpu, found = part.gpu, Findings(*map(operator.add, vars(found).values(), vars(part.findings).values()))
+            left = {name: part.crowded for name, part in zip(left, parts, strict=True) if part.crowded}
+            if options.json:
+                options.json.write_text(json.dumps({"gpu": gpu._asdict(), **vars(found)}))
+    is_met = report(sorted(found.rows, key=operator.itemgetter("op")))
+    print(f"{gpu.name}, seed {options.seed}: {len(found.failed)} calls failed.")
+    return int(not is_met or bool(found.failed))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,11 +34,12 @@ class Session:
         self.findings = Findings()
 
     def time_operation(self, listing: Listing, shapes: Sequence[Shape], peers: bool) -> None:
-        for _ in self.rows_of(listing, shapes, peers):
-            pass
+        time_shape = self.timer_of(listing, peers)
+        for shape in shapes:
+            time_shape(shape)
 
-    def rows_of(self, listing: Listing, shapes: Sequence[Shape], peers: bool) -> Iterator[Row]:
-        """Each new row of the findings, while the GPU still holds its inputs."""
+    def timer_of(self, listing: Listing, peers: bool) -> Callable[[Shape], Row | None]:
+        """It gives a shape's new row of the findings, if there is one."""
         space, op, package = listing.space, listing.space.op, cached_package([listing], self._builder, self._say)
         rivals = [peer.name for peer in peers_for(op.name) if peers]
 
@@ -50,10 +51,7 @@ class Session:
             self._say(f"  {figures['time_us']} us, and {op.baseline} {figures['baseline_us']}")
             return {"kernel": str(candidate), "backend": space.variants[candidate.variant].backend, **figures}
 
-        for shape in shapes:
-            known = len(self.findings.rows)
-            self._record(op.name, shape, functools.partial(measure, shape))
-            yield from self.findings.rows[known:]
+        return lambda shape: self._record(op.name, shape, functools.partial(measure, shape))
 
     def time_layers(self, listings: Sequence[Listing], calls: Sequence[LayerCall]) -> None:
         """Those with the same weights run one after another, so that the GPU process can keep them."""
@@ -71,15 +69,18 @@ class Session:
         for call in itertools.chain(*by_weights.values()):
             self._record(LAYER, call.shape, functools.partial(measure, call))
 
-    def _record(self, op: str, shape: Shape, measure: Callable[[], Row | Failure]) -> None:
+    def _record(self, op: str, shape: Shape, measure: Callable[[], Row | Failure]) -> Row | None:
         subject = {"op": op, "shape": shape}
         self._say(f"Timing {op} {describe(shape)}")
         try:
             answer = measure()
         except TooLarge as error:
             self._say(f"Skipped: {error}.")
-            return self.findings.skipped.append({**subject, "reason": str(error)})
+            self.findings.skipped.append({**subject, "reason": str(error)})
+            return None
         if isinstance(answer, Failure):
             self._say(f"Failed: {answer.reason}")
-            return self.findings.failed.append({**subject, "reason": answer.reason})
-        return self.findings.rows.append({**subject, **answer})
+            self.findings.failed.append({**subject, "reason": answer.reason})
+            return None
+        self.findings.rows.append(row := {**subject, **answer})
+        return row

@@ -5,7 +5,7 @@ import math
 import os
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from ..search.job import Summary
 
 TRIALS, QUICK_TRIALS = 64, 24
+MOST_WORKERS, CORES_A_WORKER, SHAPES_A_WORKER = 5, 3, 8  # the first is for each GPU
 RESUME = (
     "Finished trials and rows are saved, and the same command carries on. "
     "Until then, a size with no row of its own runs a shipped row's kernel, or else the next larger row's."
@@ -66,7 +67,9 @@ def tune(
     json: options.Json = False,
     weights: options.Weights = None,
     redo: Annotated[bool, Option("--redo", help="Decide each --shape's row again, and tune no other.")] = False,
-    gpus: Annotated[str | None, Option(metavar="0,1", help="Run a worker on each. Default: the first GPU.")] = None,
+    missing: Annotated[bool, Option("--missing", help="Keep the rows in --results, and tune the rest.")] = False,
+    gpus: Annotated[str | None, Option(metavar="0,1", help="Use each of these. Default: the first GPU.")] = None,
+    workers: Annotated[int | None, Option(min=1, max=32, help="On each GPU. Default: by the cores and shapes.")] = None,
     storage: Annotated[str | None, Option(metavar="URL", help="Share the job through this PostgreSQL.")] = None,
     allow_busy: options.AllowBusy = False,
 ) -> None:
@@ -76,8 +79,11 @@ def tune(
         raise UserError("nothing to tune. Name a model, as in --model deepseek-v3 --tp 8, a --shape or a --workload.")
     lengths = None if lengths is None else checked_lengths(lengths, f"--lengths {lengths!r}", ",")
     devices = {} if gpus is None else options.read_devices(gpus)
-    if redo and len(devices) > 1:
-        raise UserError("with --redo, each worker would decide every row again. Give --gpus one GPU.")
+    if redo and missing:
+        raise UserError("--redo decides rows again, and --missing keeps them. Give one of the two.")
+    if redo and max(len(devices), workers or 1) > 1:
+        fix = "Give --gpus one GPU" if len(devices) > 1 else "Leave out --workers"
+        raise UserError(f"with --redo, each worker would decide every row again. {fix}.")
     combinations = Settings.combinations(dtypes, kv_dtypes, page_sizes, q_lens, weights)
     works = asked_work(ops, models, tps, shapes, workloads, combinations, tuning=not redo)
     layers = distinct_calls(call for work in works for call in work.layers)
@@ -125,18 +131,23 @@ def tune(
 
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the sampler's small solves would wait for busy cores
     from ..measure.worker import Worker
-    from ..search.job import Job, run_here, run_on
+    from ..search.job import Job, run
     from ..search.tuner import Budget
 
-    budget = Budget(trials or (QUICK_TRIALS if quick else TRIALS), seed, deadline, redo)
+    budget = Budget(trials or (QUICK_TRIALS if quick else TRIALS), seed, deadline, redo, missing)
     open_worker = functools.partial(Worker, admit=options.admission(allow_busy))
     job = Job(by_name, known, spaces or (), results, budget, storage, open_worker, say)
     try:
-        summary = run_on(job, devices) if devices else run_here(job)
+        summary = run(job, devices, workers or (1 if redo else _usual_workers(job.shapes, len(devices) or 1)))
     except KeyboardInterrupt:
         say(f"Interrupted. {RESUME}")
         raise Exit(130) from None
     return _print_summary(summary, results, json)
+
+
+def _usual_workers(shapes: Mapping[str, Sequence[Shape]], gpus: int) -> int:
+    wanted = min(len(os.sched_getaffinity(0)) // CORES_A_WORKER, sum(map(len, shapes.values())) // SHAPES_A_WORKER)
+    return max(1, min(wanted // gpus, MOST_WORKERS))
 
 
 def _planned(op: Operation, work: Work, scope: Scope) -> list[Shape]:

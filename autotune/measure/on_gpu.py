@@ -20,6 +20,7 @@ from . import floor, gate, timer
 from .occupancy import driver_version
 from .pinned import pinned
 from .reports import Failure, Host, Probe, Race, Timing
+from .turns import alone, join
 
 TRIAL_CALLS, TRIAL_TURNS = 40, 5
 HEAT_CALLS, HEAT_TURNS = 20, 3
@@ -27,8 +28,10 @@ RACE_CALLS, RACE_TURNS, PLAY_OFF_TURNS = 100, 9, 5
 LONG_TRIAL_TURNS, LONG_RACE_TURNS = 1, 5  # where a trial's replay, or a race's one rotation, is over the limit
 QUICK_SETS = 30  # the most of a trial or a heat. If these fit in L2, it is emptied before each replay.
 REPLAY_LIMIT_US = 2000  # a replay of slow calls has fewer of them
+FALLBACK_SLOWNESS = 4  # roughly, against a tuned kernel
 BYTES_PER_US = 3e6  # roughly, and only for choosing the length of a replay
 REST = 1.5  # times the compute floor. So the card stays under its power limit.
+MOST_KEPT_BYTES = 4 << 30  # of an earlier shape's memory, which another worker may need
 CLEAR_LOSS = 1.15  # a candidate this much slower than the best gets no second replay
 CLOSE = 1.05  # in a play-off, only a kernel this near to the best is timed chained too
 
@@ -42,6 +45,17 @@ def identify_gpu() -> str | None:
     driver.cuDeviceGet(ctypes.byref(device), 0)
     driver.cuDeviceGetUuid(identity, device)  # the later version of this function names the slice
     return f"GPU-{uuid.UUID(bytes=identity.raw)}"
+
+
+def take_turns() -> None:
+    """With the other processes of this GPU that do."""
+
+    def drain() -> None:
+        """A capture starts on an idle GPU, and launches nothing."""
+        if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
+            torch.cuda.synchronize()
+
+    join(identify_gpu() or "", drain)
 
 
 def describe_host() -> Host:
@@ -77,10 +91,10 @@ class Stage(NamedTuple):
         return self
 
     def replay(
-        self, function: Function, calls: int, *, chained: bool = False, sets: Sequence[Tensors] = ()
+        self, function: Function, calls: int, *, chained: bool = False, sets: Sequence[Tensors] = (), slowness: int = 1
     ) -> timer.Replay:
-        """`sets` stand in for the stage's own, one for each."""
-        rounds = math.ceil(min(calls, REPLAY_LIMIT_US / self.least_us) / len(self.sets))
+        """`sets` stand in for the stage's own, one for each. A function with more `slowness` makes fewer calls."""
+        rounds = math.ceil(min(calls, REPLAY_LIMIT_US / self.least_us) / slowness / len(self.sets))
         return timer.Replay(function, sets or self.sets, rounds, chained=chained)
 
     def quick_replay(self, function: Function, calls: int) -> timer.Replay:
@@ -103,6 +117,8 @@ _staged: list[Stage] = []  # the last one
 def stage(op: str, shape: Shape) -> Stage:
     if not _staged or (_staged[0].op, _staged[0].shape) != (op, shape):
         _staged.clear()  # so that two shapes never need memory at once
+        if torch.cuda.memory_reserved() > MOST_KEPT_BYTES:
+            torch.cuda.empty_cache()
         case = problem(op)
         question, sets = gate.pose(case, shape, "cuda"), timer.rotation(case, shape, most=QUICK_SETS)
         reading_us = statistics.mean(case.streamed(tensors).nbytes for tensors in sets) / BYTES_PER_US
@@ -142,15 +158,22 @@ def trial(op: str, shape: Shape, kernel: Path, best_us: float) -> float | Failur
     if isinstance(verdict := verify(op, [Probe(kernel, shape)]), Failure):
         return verdict
     here, function = stage(op, shape), _served(op, kernel)
-    # No kind of set takes longer than all kinds together, so this is a bound from below.
-    least_us = timer.glance(function, here.sets[0]) / turns(problem(op))
-    if least_us > max(REPLAY_LIMIT_US, 2 * best_us):
-        return least_us
+
+    def least_us() -> float:
+        """No kind of set takes longer than all kinds together, so this is a bound from below."""
+        return timer.glance(function, here.sets[0]) / turns(problem(op))
+
+    if least_us() > (hopeless_us := max(REPLAY_LIMIT_US, 2 * best_us)):
+        with alone():  # another worker may have held it up
+            if (undisturbed_us := least_us()) > hopeless_us:
+                return undisturbed_us
     replay = here.quick_replay(function, TRIAL_CALLS)
-    [first] = here.quick_times([replay], 1)
-    if first > CLEAR_LOSS * best_us:
-        return first
-    return here.quick_times([replay], LONG_TRIAL_TURNS if first * replay.calls > REPLAY_LIMIT_US else TRIAL_TURNS)[0]
+    with alone():
+        [first] = here.quick_times([replay], 1)
+        if first > CLEAR_LOSS * best_us:
+            return first
+        times = LONG_TRIAL_TURNS if first * replay.calls > REPLAY_LIMIT_US else TRIAL_TURNS
+        return here.quick_times([replay], times)[0]
 
 
 def heat(op: str, shape: Shape, kernels: Sequence[Path]) -> list[float | Failure]:
@@ -179,7 +202,9 @@ def race_replays(here: Stage, replays: Sequence[timer.Replay], reader: Path, bas
     case = problem(here.op)
     sources = [{"source": case.streamed(tensors)} for tensors in here.sets]
     yardsticks = (
-        here.replay(_served(here.op, baseline) if baseline else case.baseline, RACE_CALLS),
+        here.replay(_served(here.op, baseline), RACE_CALLS, slowness=FALLBACK_SLOWNESS)
+        if baseline
+        else here.replay(case.baseline, RACE_CALLS),
         here.replay(floor.reader(reader), RACE_CALLS, sets=sources),
     )
     *kernels, library, read = here.timings([*replays, *yardsticks], times)

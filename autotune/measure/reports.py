@@ -28,6 +28,10 @@ class TooLarge(Exception):
         return f"{op} at {describe(shape)} does not fit in the GPU's free memory"
 
 
+class Crowded(Exception):
+    """A worker that shares its GPU has crashed, or run out of time or memory. That may be another's doing."""
+
+
 class Host(NamedTuple):
     gpu: Gpu
     software: dict[str, str]

@@ -11,6 +11,7 @@ import torch
 
 from ..ops.problem import Function, Problem, Tensors, timing_inputs, turns
 from ..runtime.signature import Shape
+from .turns import alone
 
 L2_MULTIPLE = 4  # the inputs of one rotation total at least this many L2 sizes
 MAX_SETS = 256
@@ -152,16 +153,17 @@ def interleave(
     order = [i for _ in range(times) for i in shuffler.sample(range(len(replays)), len(replays))]
     marks = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in order]
     cycles = rest_us * torch.cuda.get_device_properties().clock_rate / 1e3
-    for replay in replays:  # uploads each graph, and keeps the GPU busy so that no launch delay is timed
-        replay.run()
-    for i, (start, end) in zip(order, marks, strict=True):
-        torch.cuda._sleep(int(cycles * replays[i].calls))
-        if empties_l2:
-            _filler().sum()
-        start.record()
-        replays[i].run()
-        end.record()
-    torch.cuda.synchronize()
+    with alone():
+        for replay in replays:  # uploads each graph, and keeps the GPU busy so that no launch delay is timed
+            replay.run()
+        for i, (start, end) in zip(order, marks, strict=True):
+            torch.cuda._sleep(int(cycles * replays[i].calls))
+            if empties_l2:
+                _filler().sum()
+            start.record()
+            replays[i].run()
+            end.record()
+        torch.cuda.synchronize()
     samples: list[list[float]] = [[] for _ in replays]
     for i, (start, end) in zip(order, marks, strict=True):
         samples[i].append(1e3 * start.elapsed_time(end) / replays[i].calls)

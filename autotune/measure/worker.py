@@ -15,7 +15,8 @@ from ..paths import TEMPLATES
 from ..process import Child, ChildFailed
 from ..runtime.signature import Shape, describe
 from ..spaces.space import load_space
-from .reports import Failure, Host, LayerRace, Probe, Race, TooLarge
+from .reports import Crowded, Failure, Host, LayerRace, Probe, Race, TooLarge
+from .turns import sharing
 
 START_LIMIT_S = 180
 TRIAL_LIMIT_S = 20.0
@@ -25,7 +26,9 @@ LAYER_LIMITS = 9  # in those limits. Its first call also makes the weights.
 def _forward(own: Sequence[OwnFile], module: str, function: str, *arguments: Any) -> Any:
     """Lets the parent name a function without importing its module, and torch with it."""
     adopt(own)
-    return getattr(importlib.import_module(module), function)(*arguments)
+    answer = getattr(importlib.import_module(module), function)
+    with sharing():
+        return answer(*arguments)
 
 
 def reader_recipe(arch: int) -> Recipe:
@@ -42,22 +45,24 @@ class Worker:
         *,
         layer_module: str = f"{__package__}.layer_on_gpu",
         admit: Callable[[str], None] | None = None,
+        takes_turns: bool = False,
     ) -> None:
         """`limit_s` is what one kernel may take. `module` and `layer_module` name the modules that answer.
 
-        `admit` gets the GPU's UUID before anything is put on it, and raises to refuse it.
+        `admit` gets the GPU's UUID before anything is put on it, and raises to refuse it. One that `takes_turns`
+        shares its GPU with others, so it blames no kernel or shape for a mishap, and raises Crowded.
         """
         self._builder, self._child, self._limit_s, self._module = builder, Child(), limit_s, module
         self._layer_module, self._own = layer_module, [op.file for op in OWN.values()]
         self._prepared: tuple[str, Shape] | None = None
-        self._has_staged = False
+        self._has_staged, self._takes_turns = False, takes_turns
         try:
             if admit and (identity := self._set_up("identify_gpu")):
                 admit(identity)
+            self.host = self._start()
         except BaseException:
             self._child.stop()
             raise
-        self.host = self._start()
         self._reader = builder.follow(reader_recipe(self.host.gpu.arch))
 
     def __enter__(self) -> Self:
@@ -112,6 +117,8 @@ class Worker:
         answer: LayerRace | Failure | None = self._call(
             LAYER_LIMITS, self._layer_module, "race", shape, self.reader, *arguments
         )
+        if answer is None:
+            self._doubt(TooLarge("the layer", shape))
         return answer
 
     def heat(self, op: str, shape: Shape, kernels: Sequence[Path]) -> list[float | Failure]:
@@ -143,7 +150,7 @@ class Worker:
         if self._prepared != (op, shape):
             self._prepared, self._has_staged = None, True
             if not self._set_up("prepare", op, shape):
-                raise TooLarge(op, shape)
+                raise self._doubt(TooLarge(op, shape))
             self._prepared = op, shape
         return self._call(kernels, module, function, *arguments, meanwhile=meanwhile)
 
@@ -170,10 +177,18 @@ class Worker:
                 kernels * self._limit_s, _forward, self._own, module, function, *arguments, meanwhile=meanwhile
             )
         except ChildFailed as failure:
-            return Failure(str(failure))
+            return Failure(str(self._doubt(failure)))
+
+    def _doubt(self, mishap: Exception) -> Exception:
+        """Gives it back, if no other worker can have caused it."""
+        if self._takes_turns:
+            raise Crowded(str(mishap))
+        return mishap
 
     def _start(self) -> Host:
         self._prepared, self._has_staged = None, False
+        if self._takes_turns:
+            self._set_up("take_turns")
         host: Host = self._set_up("describe_host")
         return host
 
@@ -181,4 +196,5 @@ class Worker:
         try:
             return self._child.call(START_LIMIT_S, _forward, self._own, self._module, function, *arguments)
         except ChildFailed as failure:
+            self._doubt(failure)
             raise UserError(f"cannot use the GPU: {failure}. Check it with nvidia-smi, then run this again.") from None

@@ -1,7 +1,8 @@
 """Times drawn calls of one searched row on the GPU, and gives an edge to each that its kernel loses."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
@@ -29,7 +30,8 @@ class Field(NamedTuple):
 
     neighbours: Winners  # of the key's rows, on any card
     strangers: Winners  # of the other keys' rows
-    rankings: list[tuple[Sizes, Sequence[Candidate]]]  # of the key's searches
+    searches: Sequence[tuple[Sizes, str]]  # the key's, each with its row's `study`
+    ranking: Callable[[str], Sequence[Candidate]]  # of such a search. It is empty if this cache lacks the trials.
 
 
 class Division(NamedTuple):
@@ -115,7 +117,8 @@ class Range:
         estimating = {variant.name for variant in space.searched if ESTIMATE in variant.derived}
         traits = {one: space.traits(one, call, self._gpu) for one in offered if one.variant in estimating}
         found += first(best_estimated(traits, [*leaders, *neighbours, *strangers]), len(traits))
-        for ranking in by_distance(self._field.rankings)[:SEARCHES]:
+        rankings = map(self._field.ranking, by_distance(self._field.searches))
+        for ranking in itertools.islice(filter(None, rankings), SEARCHES):
             found += first(ranking, FINALISTS)
         return [kernel for kernel in found if kernel not in self._faulty]
 

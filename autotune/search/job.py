@@ -1,15 +1,17 @@
-"""A run of `tune`: in this process on the first GPU, or in a process for each of several."""
+"""A run of `tune`: in this process on the first GPU, or in a process for each worker."""
 
 import contextlib
 import functools
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 from ..codegen.builder import Builder
 from ..errors import UserError
 from ..measure.layer_judge import LayerJudge
+from ..measure.reports import Crowded
 from ..measure.worker import Worker
 from ..ops import operation
 from ..process import ChildFailed, call_together
@@ -24,6 +26,8 @@ from .playoff import Judge
 from .trials import OutOfTime
 from .tuner import Budget, Place, Tally, Tuner
 
+Answer = TypeVar("Answer")
+
 
 @dataclass(frozen=True)
 class Job:
@@ -35,7 +39,7 @@ class Job:
     results: Results
     budget: Budget
     storage: str | None
-    open_worker: Callable[[Builder], Worker]
+    open_worker: Callable[..., Worker]  # takes a Builder, and options
     say: Callable[[str], None]
 
 
@@ -43,66 +47,117 @@ class Job:
 class Summary(Tally):
     rows: dict[Place, Result] = field(default_factory=dict)
     finished: bool = True
+    was_crowded: bool = False  # its worker has left the rest to the others
 
 
-def run_here(job: Job, label: str = "", workers: int = 1) -> Summary:
-    """`label` opens each line of progress, and `workers` share this host's cores."""
+class Seat(NamedTuple):
+    """A worker's place."""
 
-    def say(message: str) -> None:
-        job.say(label + message)
-
-    summary, spaces = Summary(), load_spaces(list(map(operation, job.shapes)), job.spaces)
-    with contextlib.closing(_team(job, say)) as team, Builder(workers) as builder, job.open_worker(builder) as worker:
-        say(f"Tuning on {worker.host.gpu.name}, {job.budget.trials} trials a shape.")
-        tuners, layer = dict[str, Tuner](), LayerJudge(spaces, job.results, builder, worker)
-
-        def tuner_of(space: Space) -> Tuner:
-            if (name := space.op.name) not in tuners:
-                kind = Tuner if space.variants else functools.partial(LayerTuner, layer=layer, tuner_of=tuner_of)
-                judge, shapes = Judge(space, builder, worker, say), job.shapes.get(name, [])
-                tuners[name] = kind(judge, team, job.results, job.budget, shapes, job.known.get(name, ()))
-            return tuners[name]
-
-        deciders = [tuner_of(spaces[name]) for name in job.shapes]
-        try:
-            plain, layers = ([tuner for tuner in deciders if type(tuner) is kind] for kind in (Tuner, LayerTuner))
-            team.finish(task for tuner in plain for task in tuner.tasks(summary, quietly=workers > 1))
-            if plain:
-                say("Timing calls between the rows.")
-            team.finish(task for tuner in plain for task in tuner.edge_tasks(summary))
-            team.finish(task for tuner in layers for task in tuner.tasks(summary, quietly=workers > 1))
-        except OutOfTime:
-            summary.finished = False
-    summary.rows = {tuner.place(row.shape): row for tuner in deciders for row in tuner.rows()}
-    return summary
+    number: int | None = None  # the user's for its GPU, if the user gave any
+    device: str = ""  # CUDA's name for that
+    workers: int = 1  # on this host, which share its cores
+    turn: int | None = None  # among those that share its GPU
 
 
-def run_on(job: Job, devices: dict[int, str]) -> Summary:
-    """`devices` has the user's number for each GPU, and CUDA's name for it. An error on one stops them all."""
-    calls = [(job, number, device, len(devices)) for number, device in devices.items()]
-    try:
-        parts = call_together(_run_on_device, calls)
-    except ChildFailed as failure:
-        raise UserError(f"a worker has stopped: {failure}. What was finished is saved, so run this again.") from None
-    rows = {place: row for part in parts for place, row in part.rows.items()}
+ALONE = Seat()
+
+
+def run(job: Job, devices: dict[int, str], workers: int) -> Summary:
+    """`devices` has the user's number for each GPU, and CUDA's name for it. With none, the first GPU is used.
+
+    Each gets that many `workers`. One that is crowded out leaves, and what all of them leave goes to a lone one.
+    An error on one GPU stops them all.
+    """
+    if not devices and workers == 1:
+        return run_here(job)
+    lone = [Seat(number, device, len(devices)) for number, device in devices.items()] or [Seat()]
+    parts = list[Summary]()
+    if workers > 1:
+        _apart(_admit, job, lone)
+        job = replace(job, open_worker=functools.partial(job.open_worker, admit=None))
+        seats = [seat._replace(workers=len(lone) * workers, turn=turn) for seat in lone for turn in range(workers)]
+        parts = _apart(run_here, job, seats)
+        done = {seat.number for seat, part in zip(seats, parts, strict=True) if not part.was_crowded}
+        lone = [seat for seat in lone if seat.number not in done]
+    parts += _apart(run_here, job, lone)
+    stayed = [part for part in parts if not part.was_crowded]
+    rows = {place: row for part in stayed for place, row in part.rows.items()}
     return Summary(
         seconds=[seconds for part in parts for seconds in part.seconds],
         skipped={place: reason for part in parts for place, reason in part.skipped.items() if place not in rows},
         regrets={name: [one for part in parts for one in part.regrets.get(name, ())] for name in job.shapes},
         rows=rows,
-        finished=all(part.finished for part in parts),
+        finished=all(part.finished for part in stayed),
     )
 
 
-def _run_on_device(job: Job, number: int, device: str, workers: int) -> Summary:
-    if "CUDA_VISIBLE_DEVICES" not in os.environ:
-        os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # as nvidia-smi numbers them
-    os.environ["CUDA_VISIBLE_DEVICES"] = device
+def run_here(job: Job, seat: Seat = ALONE) -> Summary:
+    def say(message: str) -> None:
+        job.say(message if seat.number is None else f"GPU {seat.number}: {message}")
+
+    summary, announce = Summary(), (lambda _: None) if seat.turn else say
+    options = {} if seat.turn is None else {"takes_turns": True}
+    try:
+        with (
+            contextlib.closing(_team(job, announce)) as team,
+            Builder(seat.workers) as builder,
+            job.open_worker(builder, **options) as worker,
+        ):
+            announce(f"Tuning on {worker.host.gpu.name}, {job.budget.trials} trials a shape.")
+            spaces = load_spaces(list(map(operation, job.shapes)), job.spaces)
+            tuners, layer = dict[str, Tuner](), LayerJudge(spaces, job.results, builder, worker)
+
+            def tuner_of(space: Space) -> Tuner:
+                if (name := space.op.name) not in tuners:
+                    kind = Tuner if space.variants else functools.partial(LayerTuner, layer=layer, tuner_of=tuner_of)
+                    judge, shapes = Judge(space, builder, worker, say), job.shapes.get(name, [])
+                    tuners[name] = kind(judge, team, job.results, job.budget, shapes, job.known.get(name, ()))
+                return tuners[name]
+
+            _decide([tuner_of(spaces[name]) for name in job.shapes], team, summary, announce, seat.workers > 1)
+    except Crowded as error:
+        say(f"A worker leaves its shape to the others: {error}.")
+        summary.was_crowded = True
+    return summary
+
+
+def _decide(tuners: Sequence[Tuner], team: Team, summary: Summary, say: Callable[[str], None], quietly: bool) -> None:
+    plain, layers = ([tuner for tuner in tuners if type(tuner) is kind] for kind in (Tuner, LayerTuner))
+    try:
+        team.finish(task for tuner in plain for task in tuner.tasks(summary, quietly=quietly))
+        if plain:
+            say("Timing calls between the rows.")
+        team.finish(task for tuner in plain for task in tuner.edge_tasks(summary))
+        team.finish(task for tuner in layers for task in tuner.tasks(summary, quietly=quietly))
+    except OutOfTime:
+        summary.finished = False
+    summary.rows = {tuner.place(row.shape): row for tuner in tuners for row in tuner.rows()}
+
+
+def _admit(job: Job, seat: Seat) -> None:
+    """The check for a busy GPU would take a worker's fellows for strangers, so it comes before them all."""
+    with Builder(seat.workers) as builder, job.open_worker(builder):
+        pass
+
+
+def _apart(work: Callable[[Job, Seat], Answer], job: Job, seats: Sequence[Seat]) -> list[Answer]:
+    """In a process for each seat."""
+    try:
+        return call_together(_in_seat, [(work, job, seat) for seat in seats])
+    except ChildFailed as failure:
+        raise UserError(f"a worker has stopped: {failure}. What was finished is saved, so run this again.") from None
+
+
+def _in_seat(work: Callable[[Job, Seat], Answer], job: Job, seat: Seat) -> Answer:
+    if seat.number is not None:
+        if "CUDA_VISIBLE_DEVICES" not in os.environ:
+            os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # as nvidia-smi numbers them
+        os.environ["CUDA_VISIBLE_DEVICES"] = seat.device
     try:
         adopt_declared(job.spaces)
-        return run_here(job, f"GPU {number}: ", workers)
+        return work(job, seat)
     except UserError as error:
-        raise UserError(f"on GPU {number} of --gpus: {error}") from None
+        raise error if seat.number is None else UserError(f"on GPU {seat.number} of --gpus: {error}") from None
 
 
 def _team(job: Job, say: Callable[[str], None]) -> Team:

@@ -41,19 +41,19 @@ class LayerTuner(Tuner):
     def _searches(self, shapes: Sequence[Shape]) -> Iterator[Search]:
         """No call is clamped to a row, so none waits for another."""
         for shape in shapes:
-            names = (study_name(self._layer.space(shape, step), shape, *self._host) for step in STEPS)
-            name = f"{slug(self._host.gpu)}.{self._op.name}.{digest(*names, *self._layer.usual_kernels(shape))}"
             # The rows of one batch share the searches of their products, so one worker has them at a time.
             shared = {**self._op.key(shape), **self._op.sizes(shape), "kv_len": 0}
-            yield Search(shape, name, claim=f"{slug(self._host.gpu)}.{describe(shared)}")
+            yield Search(shape, claim=f"{slug(self._host.gpu)}.{describe(shared)}")
 
     def _find_row(self, search: Search, is_early: bool) -> tuple[Result, bool]:
         shape, trials = search.shape, self._budget.trials
+        names = (study_name(self._layer.space(shape, step), shape, *self._host) for step in STEPS)
+        name = f"{slug(self._host.gpu)}.{self._op.name}.{digest(*names, *self._layer.usual_kernels(shape))}"
         stored = None if self._budget.redo else self._row_at(shape, self._stored())
-        if stored and stored.study.startswith(search.study) and trial_count(stored.study) >= trials:
+        if stored and stored.study.startswith(name) and trial_count(stored.study) >= trials:
             return stored, False
         row = self._switch(shape, stored) if asks_for_switch(shape) else self._decode(shape, stored)
-        return self._store(_required(self._layer.measure(row), shape), f"{search.study}.trials{trials}"), True
+        return self._store(_required(self._layer.measure(row), shape), f"{name}.trials{trials}"), True
 
     def _decode(self, shape: Shape, stored: Result | None) -> Result:
         """Each step in turn takes the kernel under which the layer is fastest between a model's other kernels.
@@ -110,6 +110,9 @@ class LayerTuner(Tuner):
             return self._faults[key]
 
         return not any(fault(step, kernel) for step, kernel in kernels.items())
+
+    def _is_usable(self, row: Result) -> bool:
+        return self._kernels(row) is not None
 
     def _kernels(self, row: Result) -> RowKernels | None:
         """None if this card or these spaces cannot build it."""

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Any
 
 from ..errors import UserError
@@ -13,6 +14,7 @@ from ..runtime.signature import Shape, describe
 from ..spaces.space import Candidate
 from ..tables.format import Result, slug
 from ..tables.rows import lowest_served
+from ..tables.searched import searched_rows
 from ..tables.store import Results
 from .claims import Task, Team
 from .edge_heats import Field
@@ -21,7 +23,7 @@ from .guesses import best_estimated
 from .playoff import Judge
 from .sampler import Sampler
 from .schedule import tops_above, tops_first
-from .study import Study, study_name, trial_count
+from .study import Study, study_name, trial_count, trials_behind
 from .trials import FINALISTS, check_time, run_trials
 
 WARM_ROWS = 8
@@ -36,6 +38,7 @@ class Budget:
     seed: int = 0
     deadline: float = math.inf  # on time.monotonic's clock
     redo: bool = False  # holds a play-off even for a row that its trials have decided already
+    only_missing: bool = False  # a shape that has a row is not searched, whatever the cache holds
 
 
 @dataclass
@@ -50,9 +53,7 @@ class Search:
     """That of one row."""
 
     shape: Shape
-    study: str
     claim: str  # what a worker holds meanwhile
-    feasible: list[Candidate] = field(default_factory=list)
     tops: Sequence[Shape] = ()  # its trials may run before their rows exist, but its own row waits for them
     is_searched: bool = False  # by this worker
     seconds: float = 0
@@ -74,7 +75,7 @@ class Tuner:
         self._shapes, self._waiting, self._decided = shapes, list(shapes), list[Shape]()
         self._known, self._last_finalists = known, list[Candidate]()
         self._earlier = {row.study for row in self._stored()}
-        self._rankings: list[tuple[Shape, list[Candidate]]] = []
+        self._ranking = functools.cache(self._read_ranking)
         self._began, self._new_rows = 0.0, 0
 
     def place(self, shape: Shape) -> Place:
@@ -87,7 +88,7 @@ class Tuner:
     def tasks(self, tally: Tally, *, quietly: bool = False) -> Iterator[Task]:
         """They raise OutOfTime at the deadline. `quietly` leaves out the rows that take no search here."""
         op = self._op
-        self._space.require_own_candidates(self._shapes, self._host.gpu)
+        self._space.require_candidates(self._shapes, self._host.gpu)
         keys = {describe(op.key(shape)): op.key(shape) for shape in self._shapes}.values()
         searches = [one for key in keys for one in self._searches([s for s in self._shapes if op.key(s) == key])]
         self._began = time.monotonic()
@@ -106,13 +107,19 @@ class Tuner:
         return (functools.partial(settle, shape) for shape in op.distinct(self._decided))
 
     def _field(self, key: Shape) -> Field:
-        op = self._op
-        found = Field([], [], [(op.sizes(place), one) for place, one in self._rankings if op.key(place) == key])
-        for row in (*self._stored(), *self._known):
+        op, stored = self._op, self._stored()
+        searches = [(op.sizes(row.shape), row.study) for row in searched_rows(key, stored)]
+        found = Field([], [], searches, self._ranking)
+        for row in (*stored, *self._known):
             if kernel := self._space.searchable(row.variant, row.config):
                 winners = found.neighbours if op.key(row.shape) == key else found.strangers
                 winners.append((op.sizes(row.shape), kernel))
         return found
+
+    def _read_ranking(self, study: str) -> list[Candidate]:
+        passed = (trial for trial in trials_behind(study) if not isinstance(trial.outcome, Failure))
+        kernels = (self._space.searchable(one.variant, one.config) for one in sorted(passed, key=attrgetter("outcome")))
+        return list(filter(None, kernels))
 
     def _searches(self, shapes: Sequence[Shape]) -> Iterator[Search]:
         """For the shapes of one key.
@@ -122,13 +129,11 @@ class Tuner:
         """
         ordered = tops_first(self._op, shapes, self._op.signature.axes)
         for shape, tops in zip(ordered, tops_above(self._op, ordered), strict=True):
-            name = study_name(self._space, shape, *self._host)
-            yield Search(shape, name, name, self._space.feasible(shape, self._host.gpu), tops)
+            yield Search(shape, study_name(self._space, shape, *self._host), tops)
 
     def times(self, shape: Shape) -> dict[Candidate, float]:
         """Searches a shape that need not get a row, unless that has been done. Gives the trials that passed."""
-        name, feasible = study_name(self._space, shape, *self._host), self._space.feasible(shape, self._host.gpu)
-        study, _ = self._finished_study(shape, name, feasible)
+        study, _ = self._finished_study(shape, self._space.feasible(shape, self._host.gpu))
         return study.times()
 
     def _settle(self, search: Search, tally: Tally, quietly: bool) -> bool:
@@ -139,7 +144,7 @@ class Tuner:
         start = time.monotonic()
         with self._team.claim(search.claim) as is_claimed:
             try:
-                found = self._find_row(search, is_early) if is_claimed else None
+                found = (self._kept(shape) or self._find_row(search, is_early)) if is_claimed else None
             except TooLarge as error:
                 tally.skipped[self.place(shape)] = str(error)
                 self._judge.say(f"{self._cross_off(shape)} skipped: {error}")
@@ -158,6 +163,14 @@ class Tuner:
             )
         return True
 
+    def _kept(self, shape: Shape) -> tuple[Result, bool] | None:
+        """As `_find_row`, for a stored row that is to stay."""
+        row = self._row_at(shape, self._stored()) if self._budget.only_missing else None
+        return (row, False) if row and row.shape == shape and not row.edge and self._is_usable(row) else None
+
+    def _is_usable(self, row: Result) -> bool:
+        return self._space.searchable(row.variant, row.config) is not None
+
     def _cross_off(self, shape: Shape) -> str:
         self._waiting.remove(shape)
         return f"[{len(self._shapes) - len(self._waiting)}/{len(self._shapes)}]"
@@ -172,19 +185,19 @@ class Tuner:
 
     def _find_row(self, search: Search, is_early: bool) -> tuple[Result, bool] | None:
         """The row, and whether this worker decided it. None if it is too early for one."""
-        study, was_finished = self._finished_study(search.shape, search.study, search.feasible)
+        feasible = self._space.feasible(search.shape, self._host.gpu)
+        study, was_finished = self._finished_study(search.shape, feasible)
         search.is_searched = True
         if is_early:
             return None
-        self._rankings.append((search.shape, study.ranking()))
         rows, announced = self._stored(), next(iter(self._team.decision(study.name, _question(study))), None)
         if was_finished and not self._budget.redo and (row := self._reuse(search.shape, study, rows, announced)):
             return row, False
-        return self._decide(search, study, rows, announced), True
+        return self._decide(search.shape, feasible, study, rows, announced), True
 
-    def _finished_study(self, shape: Shape, name: str, feasible: list[Candidate]) -> tuple[Study, bool]:
+    def _finished_study(self, shape: Shape, feasible: list[Candidate]) -> tuple[Study, bool]:
         """Runs the trials that it lacks. Also gives whether it had them all already."""
-        study = self._team.study(self._space, name)
+        study = self._team.study(self._space, study_name(self._space, shape, *self._host))
         was_finished = len(study.outcomes) >= min(self._budget.trials, len(feasible))
         if not was_finished:
             self._search(shape, study, feasible)
@@ -215,11 +228,13 @@ class Tuner:
         is_right = all(self._judge.is_right(self._kernel(announced), shape, low) for low in self._lows(shape, rows))
         return self._store(announced, study.state) if is_right else None
 
-    def _decide(self, search: Search, study: Study, rows: list[Result], announced: Result | None) -> Result:
+    def _decide(
+        self, shape: Shape, feasible: list[Candidate], study: Study, rows: list[Result], announced: Result | None
+    ) -> Result:
         """Ties go to another host's winner, so that hosts come to agree."""
-        op, shape, lows = self._op, search.shape, self._lows(search.shape, rows)
+        op, lows = self._op, self._lows(shape, rows)
         neighbours = self._nearest([row for row in rows if op.key(row.shape) == op.key(shape)], shape)
-        suitable = [c for c in neighbours[:3] if c in search.feasible]
+        suitable = [c for c in neighbours[:3] if c in feasible]
         suitable = [*self._nearest([announced] if announced else [], shape), *suitable]
         incumbents = [c for c in suitable if not isinstance(study.outcomes.get(c), Failure)]
         holder = self._holder(announced or self._row_at(shape, rows), study)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -122,13 +123,17 @@ class Space:
                 traits[name] = derived(values)
         return traits
 
-    def require_own_candidates(self, shapes: Sequence[Shape], gpu: Gpu) -> None:
-        """Raises if a user's file adds no candidate at any of `shapes`, which the built-in variants would hide."""
+    def require_candidates(self, shapes: Sequence[Shape], gpu: Gpu) -> None:
+        """Raises if a shape has none, or if a user's file adds none at any, which the built-in variants would hide."""
         for file in dict.fromkeys(v.file for v in self.searched if v.file != _built_in(self.op)):
             own = [variant for variant in self.searched if variant.file == file]
             if shapes and not any(self._sift(own, shape, gpu)[0] for shape in shapes):
                 subject = f"any shape to tune on {gpu.name}. At {describe(shapes[0])}"
                 raise _nothing_fits(file, subject, self._sift(own, shapes[0], gpu)[1])
+        small_first = sorted(self.searched, key=lambda variant: math.prod(map(len, variant.entry.knobs.values())))
+        for shape in shapes:
+            if not any(self._sift([variant], shape, gpu)[0] for variant in small_first):
+                self.feasible(shape, gpu)
 
     def _sift(self, variants: Sequence[Variant], shape: Shape, gpu: Gpu) -> tuple[list[Candidate], list[str]]:
         """The candidates that pass every rule, and a line for each rule that removed some."""

@@ -54,6 +54,8 @@ def test_quick_and_dtype_shape_the_list(cli):
     ("arguments", "words"),
     [
         ([], "nothing to tune"),
+        (["--shape", "m=8,n=64,k=128", "--redo", "--missing"], "Give one of the two"),
+        (["--shape", "m=8,n=64,k=128", "--redo", "--workers", 2], "Leave out --workers"),
         (["--model", "deepseek-v33"], "unknown model 'deepseek-v33'. Did you mean deepseek-v3"),
         (["--model", "deepseek-v3", "--tp", 3], "--tp 3 does not divide"),
         (["gemm", "--model", "deepseek-v3"], "unknown operation 'gemm'"),

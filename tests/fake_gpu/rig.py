@@ -8,6 +8,7 @@ A kernel's entry in the script may have:
   us_on        other times, by device
   in_a_heat    what its time is multiplied by in a heat
   fault        "crash", "raise", "memory" or "hang" in its trial, "heat" to crash there, or "race" also in a play-off
+  fault_in_company  that of its trial in a worker that takes turns
   wrong_at     the values of m at which it is wrong
   wrong_in     the dtype in which it is wrong
   wrong_with   some entries of the shapes at which it is wrong
@@ -19,6 +20,7 @@ The script itself may have:
   held_at       the values of m whose trials wait for another script
   too_large_on  the values of m that do not fit, by device
   gate_full_at  the values of m that fit, but not with the gate's tensors
+  most_m        the largest m that fits, and most_m_in_company that for a worker that takes turns
   cards         the name of each device
   uuid          what nvidia-smi is asked about
 """
@@ -36,6 +38,7 @@ from pathlib import Path
 
 from autotune.bench import Benchmark, LayerTime, PeerResult
 from autotune.errors import UserError
+from autotune.measure import turns
 from autotune.measure.reports import Failure, Host, Race, Timing
 from autotune.ops import operation
 from autotune.runtime.selection import Gpu, select
@@ -92,6 +95,14 @@ def identify_gpu():
     return script().get("uuid")
 
 
+def take_turns():
+    turns.join(device() or "", lambda: None)
+
+
+def in_company(entry, name):
+    return (turns._joined and entry.get(f"{name}_in_company")) or entry.get(name)
+
+
 def describe_host():
     note("start")
     name = script()["cards"][device()] if "cards" in script() else GPU.name
@@ -104,7 +115,8 @@ def prepare(op, shape):
     facts = script()
     if shape.get("m") in facts.get("too_large_on", {}).get(device(), ()):
         return False
-    return "most_m" not in facts or shape["m"] <= facts["most_m"]
+    most = in_company(facts, "most_m")
+    return most is None or shape["m"] <= most
 
 
 def is_wrong(kernel, shape):
@@ -131,7 +143,7 @@ def trial(op, shape, kernel, best_us):
     time.sleep(script().get("trial_s", 0))
     while shape.get("m") in script().get("held_at", ()):
         time.sleep(0.05)
-    match behaviour(name).get("fault", script().get("fault")):
+    match in_company(behaviour(name), "fault") or script().get("fault"):
         case "crash":
             crash()
         case "raise":

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from tests.fake_gpu.card import TOP, wait_until
+from tests.fake_gpu.card import TOP, is_alive, wait_until
 
 SIZES, IDS = [8, 16, 32, 64, 128, 256, 512, 1024], range(1, 9)
 KERNELS = {1: {"us": 5.0, "per_m": 0.1}, 2: {"us": 9.4}}
@@ -67,6 +67,7 @@ def test_twenty_kills_at_random_moments(card, undisturbed):
             wait_until(lambda before=before: len(card.log("trial")) > before)
             time.sleep(draw.uniform(0, 0.3))
             assert process.poll() is None, "the job is too short for twenty kills"
+        wait_until(lambda: not is_alive(card.log("trial")[-1]["pid"]))  # it may still begin the trial that it was sent
         cut_short += [(entry["m"], int(entry["kernel"][-1])) for entry in card.log("trial")[-1:]]
         card.rows()  # loads
     assert len(set(cut_short)) > 5

@@ -51,10 +51,10 @@ def test_a_shape_that_nothing_fits_names_the_rule(tmp_path):
 
 def test_a_users_file_must_fit_one_of_the_planned_shapes(tmp_path):
     space = load_space(OP, [write_space(tmp_path, constraints={"few_tokens": "m <= 4"})])
-    space.require_own_candidates([shape(8), shape(4)], H100)
-    load_space(OP).require_own_candidates([shape(8)], H100)
+    space.require_candidates([shape(8), shape(4)], H100)
+    load_space(OP).require_candidates([shape(8)], H100)
     with pytest.raises(UserError, match=r"space.yaml: no candidate fits any .*\n  tiny: few_tokens removed 2: m <= 4"):
-        space.require_own_candidates([shape(8), shape(16)], H100)
+        space.require_candidates([shape(8), shape(16)], H100)
 
 
 @pytest.mark.parametrize(
