@@ -61,7 +61,7 @@ class HostCard:
 
     def write(self, space, candidate, form):
         """Gives the kernel's folder."""
-        recipe, folder = recipe_for(space, candidate, form, A100.arch), Path(tempfile.mkdtemp(dir=self.folder))
+        recipe, folder = recipe_for(space, candidate, form, self.gpu.arch), Path(tempfile.mkdtemp(dir=self.folder))
         (folder / "plan.py").write_text(string.Template(recipe.plan).substitute(defaultdict(int)))
         (folder / "source.py").write_text(recipe.source)
         self.recipes[folder] = recipe

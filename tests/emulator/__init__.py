@@ -7,12 +7,15 @@ import tempfile
 from pathlib import Path
 
 from tests.interpreter import HostCard
+from tests.samples import H100
 
 HERE = Path(__file__).parent
 COMPILE = ["g++", "-std=c++20", "-O1", "-w", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-fno-strict-aliasing"]
+TRAP_MISALIGNED = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+ALL_PTX = ("common/copy.cuh", "common/cluster.cuh", "topk_indices/access.cuh")
 LAUNCHER = """
-extern "C" bool launch_{0}(const int64_t* arguments, int blocks, int threads, int shared) {{
-  return emulator::launch({0}, arguments, blocks, threads, shared);
+extern "C" bool launch_{0}(const int64_t* arguments, int blocks, int cluster, int threads, int shared) {{
+  return emulator::launch({0}, arguments, blocks, cluster, threads, shared);
 }}
 """
 
@@ -21,27 +24,30 @@ extern "C" bool launch_{0}(const int64_t* arguments, int blocks, int threads, in
 def library_of(source, headers):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        for header, text in {**dict(headers), "common/copy.cuh": (HERE / "copy.cuh").read_text()}.items():
+        stand_ins = {header: (HERE / Path(header).name).read_text() for header in ALL_PTX}
+        for header, text in (dict(headers) | stand_ins).items():
             (folder / header).parent.mkdir(exist_ok=True)
             (folder / header).write_text(text.replace("extern __shared__", "extern"))
-        command = [*COMPILE, "-include", HERE / "cuda.h", "-I", folder, "-x", "c++", "-", "-o", folder / "kernel.so"]
+        files = ["-include", HERE / "cuda.h", "-I", folder, "-x", "c++", "-", "-o", folder / "kernel.so"]
+        command = [*COMPILE, *TRAP_MISALIGNED, *files]
         subprocess.run(command, input=source, text=True, check=True)
         return ctypes.CDLL(folder / "kernel.so")
 
 
 class Emulator(HostCard):
-    words_loaded = 0  # by load_word, in the last launch
+    gpu = H100
+    words_loaded = 0  # by load_word and reload_vector, in the last launch
 
-    def launch(self, cubin, grid, threads, shared, **_):
+    def launch(self, cubin, grid, threads, shared, cluster=1, **_):
         recipe = self.recipes[cubin.parent]
         source = recipe.source + "".join(LAUNCHER.format(entry.name) for entry in recipe.entries)
         library = library_of(source, tuple(recipe.headers.items()))
         launch, loaded = library[f"launch_{cubin.stem}"], ctypes.c_int64.in_dll(library, "words_loaded")
         launch.restype = ctypes.c_bool
 
-        def run(grid, *arguments):
-            kept_the_rules = launch((ctypes.c_int64 * len(arguments))(*arguments), *grid, threads, shared)
-            assert kept_the_rules, "Some threads missed a barrier, or wrote past their shared memory."
+        def run(sizes, *arguments):
+            kept_the_rules = launch((ctypes.c_int64 * len(arguments))(*arguments), *sizes)
+            assert kept_the_rules, "Threads missed a barrier, hung, or wrote outside the shared memory in use."
             self.words_loaded, loaded.value = loaded.value, 0
 
-        return self.launcher(run, grid)
+        return self.launcher(run, (*grid, cluster, threads, shared))

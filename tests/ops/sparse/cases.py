@@ -95,6 +95,21 @@ def a_few_ties_all_along_the_row_are_cut_in_column_order(topk, device, form):
 
 
 @case("topk_indices")
+def hundreds_of_scores_that_a_sample_cannot_tell_apart_are_ranked(topk, device, form):
+    """Up to 512 are ranked one by one. The cut takes the first of them, half, all but one, or all."""
+    length, k = 1500 if is_interpreted() else 20_000, 600
+    cuts = [(512, 1), (511, 255), (512, 511), (512, 512), (513, 256), (513, 513)]
+    logits = torch.rand(len(cuts), length)
+    for row, (count, taken) in zip(logits, cuts, strict=True):
+        columns = torch.randperm(length)
+        row[columns[: k - taken]] += 2
+        row[columns[-count:]] = 1.5 + 2**-23 * torch.randint(40, (count,))
+    best = logits.sort(descending=True, stable=True).indices[:, :k].sort().values
+
+    assert topk(logits.to(device), ints(device, *[length] * len(cuts)), k).tolist() == best.tolist()
+
+
+@case("topk_indices")
 def sorted_rows_and_nearly_whole_rows_are_exact(topk, device, form):
     for length, k in [(3000, 2999), (3000, 750), (129, 128)]:
         ramp = torch.arange(length, device=device) / 7
