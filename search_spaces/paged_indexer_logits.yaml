@@ -11,7 +11,7 @@ variants:
       overlap: [0, 1]
       waves: [1, 2, 4]
       least_steps: [1, 2]
-    derived:
+    derived: &derived
       paged: 1
       registers: 79 + tile_heads * (2 + 2 * overlap + tile_tokens) // 4
       resident: max(512 // registers, 1)
@@ -31,7 +31,8 @@ variants:
       steps_are_few: least_steps == 1 or jobs * cdiv(kv_len, 64) < 2 * waves * resident * gpu.sms
       more_waves_split_further: waves == 1 or waves * resident * gpu.sms // 2 < jobs * cdiv(kv_len, 64)
     launches:
-      - entry: score
+      - &score
+        entry: score
         grid: [jobs * splits]
         chained: true
         args: {table: block_table, lengths: seq_lens, cache: k_cache}
@@ -39,12 +40,36 @@ variants:
   # For pages that start on any word, as those of a size that 4 does not divide do.
   gather:
     <<: *stream
-    knobs: {<<: *knobs, stages: [1, 2], evict_first: [0, 1]}
+    knobs: &gather_knobs {<<: *knobs, stages: [1, 2], evict_first: [0, 1]}
     constraints:
       <<: *constraints
       aligned: q_aligned
-      fits_static_shared_memory: 128 * tile_heads * tile_tokens + 64 * (144 * stages + 8) <= 49152
+      fits_static_shared_memory: &fits 128 * tile_heads * tile_tokens + 64 * (144 * stages + 8) <= 49152
     heuristics: {<<: *heuristics, stream_does_not_fit: not aligned}
+
+  # The same two for uneven batches. They wait for all the lengths before they read a key.
+  balanced: &balanced
+    <<: *stream
+    derived:
+      <<: *derived
+      balanced: 1
+      tiles: max(cdiv(q_len, tile_tokens), 1)
+      most_runs: batch * cdiv(kv_len, 64 * least_steps)
+      shares: max(min(max(waves * resident * gpu.sms // tiles - batch, waves * batch // 2), most_runs), 1)
+    constraints: &balanced_constraints
+      <<: *constraints
+      sizes_fit_30_bits: max(max(kv_len, most_runs * least_steps), tiles * (shares + batch)) < 1000000000
+    heuristics: &balanced_heuristics
+      <<: *heuristics
+      steps_are_few: true
+      lengths_can_differ: batch > 1
+    launches: [{<<: *score, grid: [tiles * (shares + batch)]}]
+
+  balanced_gather:
+    <<: *balanced
+    knobs: *gather_knobs
+    constraints: {<<: *balanced_constraints, aligned: q_aligned, fits_static_shared_memory: *fits}
+    heuristics: {<<: *balanced_heuristics, stream_does_not_fit: not aligned}
 
   portable: &portable
     template: indexer/portable.py.j2

@@ -3,70 +3,6 @@ format: 1
 op: topk_indices
 
 variants:
-  radix:
-    template: topk_indices/radix.cu.j2
-    knobs:
-      threads: [256, 512, 1024]
-      items: [8, 16, 32]
-      blocks: [1, 2, 4, 8, 16]
-      segments: [1, 4, 7]
-    derived:
-      resident: 1024 // threads
-      held: threads * items * blocks * segments
-      rounds: cdiv(kv_len, held)
-      sharers: tokens * blocks * segments
-      # Blocks that start while the kernel before still runs crowd onto the first SMs to fall free. Unused shared
-      # memory keeps them to one an SM. Large clusters then need SMs to spare, as each must fit one part of the chip.
-      shared_bytes: 81920 if gpu.arch == 90 and sharers * (1 if blocks <= 2 else 2) <= gpu.sms else 0
-      shortlist_words: 2 * tokens * segments * k if segments > 1 else 1
-    constraints:
-      picks_fit_shared_memory: &picks_fit_shared_memory k <= 4096
-      shortlists_fit_64_mib: shortlist_words <= 16777216
-      sizes_fit_30_bits: max(kv_len, sharers) < 1000000000
-    heuristics:
-      # A width above 131072 says nothing about the lengths.
-      registers_hold_the_row: >-
-        held // 2 < max(kv_len, 2048) <= held or rounds > 1 and items == 32 and threads > 256 and 4 * sharers > gpu.sms
-        or kv_len > 131072 and segments == 1 and (held >= 131072 or 8 * tokens > gpu.sms)
-      sharing_fills_idle_sms: >-
-        blocks == 1 or sharers <= 2 * resident * gpu.sms
-        or items == 32 and threads > 256 and (rounds == 1 or kv_len > 131072)
-      shortlists_are_short: segments == 1 or blocks == 16 and 16 * segments * k < kv_len and sharers <= 2 * gpu.sms
-    scratch:
-      shortlists: {dtype: fp32, shape: [shortlist_words]}
-    launches:
-      - &shortlist
-        entry: shortlist
-        when: segments > 1
-        grid: [sharers]
-        cluster: blocks
-        threads: threads
-        shared: shared_bytes
-        chained: gpu.arch >= 90
-        args: &args {table: block_table}
-      - {<<: *shortlist, entry: choose, when: true, grid: [tokens * blocks]}
-
-  sieve:
-    template: topk_indices/sieve.cu.j2
-    knobs:
-      threads: [512, 1024]
-      items: [16, 32]
-      listed: [6144, 8192]
-      ahead: [0, 1]
-    derived:
-      resident: 1024 // threads
-      shared_bytes: 34816 + 8 * listed
-    constraints:
-      picks_fit_shared_memory: *picks_fit_shared_memory
-      fits_shared_memory: shared_bytes <= gpu.shared_bytes_per_block
-      sizes_fit_30_bits: max(kv_len, tokens) < 1000000000
-    heuristics:
-      rows_outgrow_the_registers: kv_len > threads * items
-      rows_fill_the_card: 4 * tokens >= resident * gpu.sms
-      room_for_a_rough_bar: 2 * k <= listed
-    launches:
-      - {entry: choose, grid: [tokens], threads: threads, shared: shared_bytes, chained: gpu.arch >= 90, args: *args}
-
   graded:
     template: topk_indices/graded.cu.j2
     knobs:
@@ -93,7 +29,7 @@ variants:
       # 2 MB in all, which memory delivers in the time that the lengths take to arrive.
       early_scores: min(min(kv_len, 16384 * min(blocks, 8)), 524288 // max(tokens, 1)) * early
     constraints:
-      picks_fit_shared_memory: *picks_fit_shared_memory
+      picks_fit_shared_memory: k <= 4096
       fits_shared_memory: shared_bytes <= gpu.shared_bytes_per_block
       sizes_fit_30_bits: max(kv_len, sharers) < 1000000000
     heuristics:
@@ -149,12 +85,17 @@ variants:
         warps: warps
         stages: 1
         chained: chained
-        args: *args
+        args: {table: block_table}
       - {<<: *count, entry: count_1}
       - {<<: *count, entry: count_2}
       - {<<: *count, entry: count_3}
       - {<<: *count, entry: choose, when: true}
 
 fallbacks:
+  - variant: graded
+    when: gpu.arch == 90
+    config: &few {threads: 512, vectors: 4, run_length: 32, blocks: 4, alone: 8192, held: 32768, early: 1, once: 0}
+    up_to: {tokens: 32}
+  - {variant: graded, when: gpu.arch == 90, config: {<<: *few, blocks: 1, held: 65536, early: 0}}
   - {variant: portable, config: {tile: 2048, split: 1, warps: 8}}
   - {variant: portable, config: {tile: 2048, split: 0, warps: 8}}

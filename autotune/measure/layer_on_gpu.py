@@ -32,6 +32,7 @@ from .reports import Failure, LayerRace, Race, Timing
 
 DEVICE = "cuda"
 CALLS = 24  # in a replay. An eager call costs the host several times what it costs the GPU.
+TIMES = 5  # that a replay runs, in company and for the floor
 EXPERTS, EXPERT_BYTES = 4, 64 << 20  # one of them is read between two layers
 
 Answer = TypeVar("Answer")
@@ -64,15 +65,14 @@ class Stage:
         self.sets = [
             {"layer": layers[i], **layer_problem.inputs(call, DEVICE, turns[i % len(turns)])} for i in range(count)
         ]
+        self._sanity_check = layer_problem.sanity_check(call, self.weights, self.sets[-1])
         flops = call.batch * call.q_len * sum(weight.numel() for weight in self.weights.values())  # at e4m3's rate
         self.least_us = max(touched / on_gpu.BYTES_PER_US, floor.compute_floor_us(flops))
         self.rounds = math.ceil(min(CALLS, on_gpu.REPLAY_LIMIT_US / self.least_us) / count)
 
     def error(self, function: Function) -> float:
         """Raises Wrong."""
-        tensors = dict(self.sets[-1])
-        layer = functools.partial(function, tensors.pop("layer"))
-        return layer_problem.sanity_check(self.call, self.weights, layer, tensors)
+        return self._sanity_check(function(**self.sets[-1]))
 
     def timings(self, functions: Sequence[Function], *, is_decode: bool = False) -> list[Timing]:
         """Each takes a set's layer and inputs. Only a decode step is short enough for chaining to matter."""
@@ -101,7 +101,7 @@ class Stage:
 
         blocks = (functools.partial(block, attention) for attention in (None, *functions))
         replays = [timer.Replay(one, self.sets, self.rounds, chained=True) for one in blocks]
-        alone, *samples = timer.interleave(replays, on_gpu.TRIAL_TURNS)
+        alone, *samples = timer.interleave(replays, TIMES)
         return [Timing(statistics.median(times) - statistics.median(alone), timer.spread(times)) for times in samples]
 
 
@@ -141,9 +141,7 @@ def _stage(reader: Path, *entries: tuple[str, Any]) -> tuple[Stage, float]:
     turns = [tuple(timed_lengths(shape, turn)) for turn in range(TURNS)]
     stage = Stage(call, Layer, turns if LENGTHS in shape else list(dict.fromkeys(turns)))
     sources = [{"source": torch.zeros(OPERATION.traffic(shape), dtype=torch.uint8, device=DEVICE)} for _ in stage.sets]
-    [reads] = timer.interleave(
-        [timer.Replay(floor.reader(reader), sources, CALLS // len(sources) + 1)], on_gpu.TRIAL_TURNS
-    )
+    [reads] = timer.interleave([timer.Replay(floor.reader(reader), sources, CALLS // len(sources) + 1)], TIMES)
     return stage, max(statistics.median(reads), floor.compute_floor_us(OPERATION.flops(shape)))
 
 

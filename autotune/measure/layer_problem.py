@@ -1,7 +1,7 @@
 """Random weights and inputs for the whole layer, and a float32 answer for a few of its tokens."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from ..ops.fp8_block_gemm.problem import inputs as product_inputs
-from ..ops.problem import Function, Tensors
+from ..ops.problem import Tensors
 from ..runtime.formats import MLA
 from ..runtime.reference.codes import dequantized
 from ..runtime.tensors import DTYPES
@@ -117,20 +117,25 @@ def expected(call: LayerCall, weights: Tensors, tensors: Tensors, sequence: int,
     return attended.flatten(1) @ matrix("o_proj").T
 
 
-def sanity_check(call: LayerCall, weights: Tensors, layer: Function, tensors: Tensors) -> float:
-    """The largest error of the first, middle and last new token of the first and last sequence. Raises Wrong."""
+def sanity_check(call: LayerCall, weights: Tensors, tensors: Tensors) -> Callable[[Any], float]:
+    """For the layer's output: the largest error of the first, middle and last new token of the first and last sequence.
+
+    It raises Wrong.
+    """
     tokens = sorted({0, call.q_len // 2, call.q_len - 1})
     answers = {sequence: expected(call, weights, tensors, sequence, tokens) for sequence in {0, call.batch - 1}}
-    out = layer(**tensors)
-    assert isinstance(out, Tensor)
-    if not out.isfinite().all():
-        raise Wrong("its output is not finite")
-    errors = {
-        (sequence, token): relative_error(out[sequence * call.q_len + token], answer)
-        for sequence, rows in answers.items()
-        for token, answer in zip(tokens, rows, strict=True)
-    }
-    (sequence, token), error = max(errors.items(), key=lambda item: item[1])
-    if not error <= (MOST_FP8_ERROR if "fp8" in call.shape.values() else MOST_ERROR):
-        raise Wrong(f"new token {token} of sequence {sequence} has a relative error of {error:.2g}")
-    return error
+
+    def check(out: Tensor) -> float:
+        if not out.isfinite().all():
+            raise Wrong("its output is not finite")
+        errors = {
+            (sequence, token): relative_error(out[sequence * call.q_len + token], answer)
+            for sequence, rows in answers.items()
+            for token, answer in zip(tokens, rows, strict=True)
+        }
+        (sequence, token), error = max(errors.items(), key=lambda item: item[1])
+        if not error <= (MOST_FP8_ERROR if "fp8" in call.shape.values() else MOST_ERROR):
+            raise Wrong(f"new token {token} of sequence {sequence} has a relative error of {error:.2g}")
+        return error
+
+    return check

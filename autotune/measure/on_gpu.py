@@ -22,12 +22,12 @@ from .pinned import pinned
 from .reports import Failure, Host, Probe, Race, Timing
 from .turns import alone, join
 
-TRIAL_CALLS, TRIAL_TURNS = 40, 5
+TRIAL_CALLS, TRIAL_TURNS = 40, 3
 HEAT_CALLS, HEAT_TURNS = 20, 3
 RACE_CALLS, RACE_TURNS, PLAY_OFF_TURNS = 100, 9, 5
 LONG_TRIAL_TURNS, LONG_RACE_TURNS = 1, 5  # where a trial's replay, or a race's one rotation, is over the limit
 QUICK_SETS = 30  # the most of a trial or a heat. If these fit in L2, it is emptied before each replay.
-REPLAY_LIMIT_US = 2000  # a replay of slow calls has fewer of them
+REPLAY_LIMIT_US, PLAY_OFF_LIMIT_US, QUICK_LIMIT_US = 2000, 1000, 400  # a replay of slow calls has fewer of them
 FALLBACK_SLOWNESS = 4  # roughly, against a tuned kernel
 BYTES_PER_US = 3e6  # roughly, and only for choosing the length of a replay
 REST = 1.5  # times the compute floor. So the card stays under its power limit.
@@ -81,6 +81,7 @@ class Stage(NamedTuple):
     sets: list[Tensors]  # at first, no more than the quick ones
     least_us: float  # of the mean call, by its bytes or its FLOPs
     rest_us: float = 0  # for each call
+    limit_us: float = REPLAY_LIMIT_US
 
     @property
     def is_long(self) -> bool:
@@ -94,12 +95,12 @@ class Stage(NamedTuple):
         self, function: Function, calls: int, *, chained: bool = False, sets: Sequence[Tensors] = (), slowness: int = 1
     ) -> timer.Replay:
         """`sets` stand in for the stage's own, one for each. A function with more `slowness` makes fewer calls."""
-        rounds = math.ceil(min(calls, REPLAY_LIMIT_US / self.least_us) / slowness / len(self.sets))
+        rounds = math.ceil(min(calls, self.limit_us / self.least_us) / slowness / len(self.sets))
         return timer.Replay(function, sets or self.sets, rounds, chained=chained)
 
     def quick_replay(self, function: Function, calls: int) -> timer.Replay:
         if len(self.sets) < QUICK_SETS:
-            return self.replay(function, calls)
+            return self._replace(limit_us=QUICK_LIMIT_US).replay(function, calls)
         return timer.Replay(function, self.sets[: QUICK_SETS + -QUICK_SETS % turns(problem(self.op))], 1)
 
     def quick_times(self, replays: Sequence[timer.Replay], times: int) -> list[float]:
@@ -187,7 +188,8 @@ def heat(op: str, shape: Shape, kernels: Sequence[Path]) -> list[float | Failure
 
 def race(op: str, shape: Shape, kernels: Sequence[Path], reader: Path, baseline: Path | None = None) -> Race:
     """Overlap with the call before gains a microsecond, so long calls are not timed chained."""
-    here, functions = stage(op, shape).with_whole_rotation(), [_served(op, kernel) for kernel in kernels]
+    here = stage(op, shape).with_whole_rotation()._replace(limit_us=PLAY_OFF_LIMIT_US)
+    functions = [_served(op, kernel) for kernel in kernels]
     serial = race_replays(here, [here.replay(one, RACE_CALLS) for one in functions], reader, baseline, PLAY_OFF_TURNS)
     timings, best_us = list(serial.kernels), min((timing.time_us for timing in serial.kernels), default=0)
     if close := [i for i, timing in enumerate(timings) if timing.time_us <= CLOSE * best_us and not here.is_long]:

@@ -39,9 +39,8 @@ def small(name="deepseek-v3", sizes=(2, 9, 70), **changes):
 def check(kernels, call, spoil=lambda tensors: {}):
     weights = layer_problem.checkpoint(call.deployment, "cpu")
     module = kernels.MLALayer.from_state_dict(layer_problem.config(call.deployment), weights)
-    return layer_problem.sanity_check(
-        call, weights, lambda **tensors: module(**tensors | spoil(tensors)), layer_problem.inputs(call, "cpu")
-    )
+    tensors = layer_problem.inputs(call, "cpu")
+    return layer_problem.sanity_check(call, weights, tensors)(module(**tensors | spoil(tensors)))
 
 
 @pytest.mark.parametrize(

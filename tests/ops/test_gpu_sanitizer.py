@@ -19,7 +19,8 @@ def test_no_kernel_strays_or_races(gpu_kernels, tool, op):
 
 def test_no_kernel_strays_from_pages_of_a_few_keys(gpu_kernels, tool):
     op = "paged_indexer_logits"
-    jobs = [(op, str(folder), {"page_size": size}) for folder, _ in gpu_kernels(op, "gather") for size in (1, 3)]
+    kernels = (*gpu_kernels(op, "gather"), *gpu_kernels(op, "balanced_gather"))
+    jobs = [(op, str(folder), {"page_size": size}) for folder, _ in kernels for size in (1, 3)]
     require_clean(tool, "tests.ops.small", jobs)
 
 

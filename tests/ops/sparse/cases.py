@@ -251,6 +251,7 @@ def only_empty_sequences_follow_no_page(score, device, form):
 def paged_keys_pass_the_gate(score, device, form):
     sizes = [(11, 3, 4, 150, 12)]
     sizes += [(32, 8, 13, 9000, 64), (20, 1, 1, 131072, 256), (64, 2, 70, 4096, 64)] if device == "cuda" else []
+    sizes += [(32, 1, 700, 131072, 64)] if device == "cuda" else []  # more sequences than blocks at once
     for values in sizes:
         shape = dict(zip(("heads", "q_len", "batch", "kv_len", "page_size"), values, strict=True))
         passes_the_gate("paged_indexer_logits", score, device, shape)

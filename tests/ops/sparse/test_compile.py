@@ -7,6 +7,7 @@ import torch
 
 from autotune.ops import Scope
 from autotune.runtime.plans import load_plan
+from autotune.tables.catalog import Listing
 from tests.covering import covering, space_of
 from tests.ops.sparse.sample import OPS, SPACES, VARIANTS
 from tests.plans import call_of
@@ -54,7 +55,8 @@ def test_every_shape_of_the_grid_has_a_candidate_and_a_fast_fallback(op, gpu):
     space = SPACES[op]
     for shape in (shape for form in space.op.forms for shape in usual_shapes(op, form)):
         assert space.feasible(shape, gpu)
-        assert space.first_fitting(space.fallbacks, shape, gpu).variant == "portable"
+        untuned = Listing(space, {}, [gpu.arch]).explain(shape, gpu).winner
+        assert untuned.variant == ("graded" if (op, gpu) == ("topk_indices", H100) else "portable")
 
 
 @pytest.mark.parametrize("page_size", [1, 2, 3, 5, 12, 64])
