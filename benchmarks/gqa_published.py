@@ -60,8 +60,9 @@ def beside_the_bandwidth(attend: Function, reader: Path) -> None:
     source = torch.empty(BANDWIDTH_BYTES, dtype=torch.uint8, device="cuda").random_()
     reading, lines = timer.Replay(floor.reader(reader), [{"source": source}], 2), []
     for kv_dtype in ("int8", "bf16"):
-        sets = timer.rotation(PROBLEM, {**QWEN, "kv_dtype": kv_dtype, "batch": DECODE_BATCH, "q_len": 1})
-        needed = sum(tensor.nbytes for tensor in (PROBLEM.streamed(sets[0]), sets[0]["q"], sets[0]["indices"]))
+        shape = {**QWEN, "kv_dtype": kv_dtype, "batch": DECODE_BATCH, "q_len": 1}
+        sets = timer.rotation(PROBLEM, shape)
+        needed = sum(tensor.nbytes for tensor in (PROBLEM.streamed(shape, sets[0]), sets[0]["q"], sets[0]["indices"]))
         error = error_of(attend, sets[0])
         our_us, read_us = median_us(timer.Replay(attend, sets, DECODE_ROUNDS), reading)
         ours, bandwidth = needed / our_us / 1e3, BANDWIDTH_BYTES / read_us / 1e3

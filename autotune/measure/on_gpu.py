@@ -122,7 +122,7 @@ def stage(op: str, shape: Shape) -> Stage:
             torch.cuda.empty_cache()
         case = problem(op)
         question, sets = gate.pose(case, shape, "cuda"), timer.rotation(case, shape, most=QUICK_SETS)
-        reading_us = statistics.mean(case.streamed(tensors).nbytes for tensors in sets) / BYTES_PER_US
+        reading_us = statistics.mean(case.streamed(shape, tensors).nbytes for tensors in sets) / BYTES_PER_US
         computing_us = floor.compute_floor_us(operation(op).flops(shape))
         _staged.append(Stage(op, shape, question, sets, max(reading_us, computing_us), REST * computing_us))
     return _staged[0]
@@ -202,7 +202,7 @@ def race(op: str, shape: Shape, kernels: Sequence[Path], reader: Path, baseline:
 def race_replays(here: Stage, replays: Sequence[timer.Replay], reader: Path, baseline: Path | None, times: int) -> Race:
     """Beside the baseline and the floor. `baseline` is the kernel that stands in for a library."""
     case = problem(here.op)
-    sources = [{"source": case.streamed(tensors)} for tensors in here.sets]
+    sources = [{"source": case.streamed(here.shape, tensors)} for tensors in here.sets]
     yardsticks = (
         here.replay(_served(here.op, baseline), RACE_CALLS, slowness=FALLBACK_SLOWNESS)
         if baseline

@@ -17,9 +17,9 @@ L2_MULTIPLE = 4  # the inputs of one rotation total at least this many L2 sizes
 MAX_SETS = 256
 
 
-def touched_bytes(problem: Problem, tensors: Tensors) -> int:
+def touched_bytes(problem: Problem, shape: Shape, tensors: Tensors) -> int:
     """What one call moves. Of a cache, which other sets may share, only the streamed part counts."""
-    streamed = problem.streamed(tensors)
+    streamed = problem.streamed(shape, tensors)
     others = (value for value in tensors.values() if isinstance(value, torch.Tensor))
     storage = streamed.untyped_storage().data_ptr()
     return streamed.nbytes + sum(other.nbytes for other in others if other.untyped_storage().data_ptr() != storage)
@@ -28,10 +28,10 @@ def touched_bytes(problem: Problem, tensors: Tensors) -> int:
 def rotation(problem: Problem, shape: Shape, made: Sequence[Tensors] = (), most: int = MAX_SETS) -> list[Tensors]:
     """Sets of tensors that push each other out of L2, unless that takes more than `most`. It starts with `made`."""
     sets = list(made)
-    lacking = _l2_bytes() * L2_MULTIPLE - sum(touched_bytes(problem, tensors) for tensors in sets)
+    lacking = _l2_bytes() * L2_MULTIPLE - sum(touched_bytes(problem, shape, tensors) for tensors in sets)
     while len(sets) < 2 or len(sets) % turns(problem) or (lacking > 0 and len(sets) < most):
         sets.append({**timing_inputs(problem, shape, "cuda", len(sets)), **problem.outputs(shape, "cuda")})
-        lacking -= touched_bytes(problem, sets[-1])
+        lacking -= touched_bytes(problem, shape, sets[-1])
     return sets
 
 

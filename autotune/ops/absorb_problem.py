@@ -34,7 +34,7 @@ def expected(product: Op, inputs: Tensors) -> dict[str, Expected]:
     return {"out": expected_product(torch.einsum("thk,hkn->thn", x.float(), weight.float()), x.dtype)}
 
 
-def streamed(product: Op, inputs: Tensors) -> Tensor:
+def streamed(product: Op, shape: Shape, inputs: Tensors) -> Tensor:
     return _operands(product, inputs)[1]
 
 

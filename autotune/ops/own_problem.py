@@ -116,7 +116,7 @@ class OwnProblem:
         own = self._tuning["tolerance"](name, value) if "tolerance" in self._tuning else None
         return Expected(value, default_tolerance(value, dtype) if own is None else torch.as_tensor(own).to(value))
 
-    def streamed(self, inputs: Tensors) -> Tensor:
+    def streamed(self, shape: Shape, inputs: Tensors) -> Tensor:
         read = (one for name, one in inputs.items() if isinstance(one, Tensor) and name not in self._op.results)
         return max(read, key=lambda tensor: tensor.nbytes)
 

@@ -40,7 +40,7 @@ class Problem(Protocol):
 
     def expected(self, inputs: Tensors) -> Mapping[str, Expected]: ...
 
-    def streamed(self, inputs: Tensors) -> Tensor:
+    def streamed(self, shape: Shape, inputs: Tensors) -> Tensor:
         """The least that any kernel must read: the floor reads this many bytes from where this tensor starts."""
 
     def baseline(self, **tensors: Tensor) -> object:

@@ -146,7 +146,7 @@ def test_what_tuning_needs_follows_from_the_declaration(own):
     with pytest.raises(gate.Wrong, match="values are wrong: out"):
         gate.verify(case, lambda **tensors: kernel(**tensors, summed=slice(-8)), SHAPE, "cpu")
     inputs = timing_inputs(case, SHAPE, "cpu", 0)
-    assert case.streamed({**case.outputs(SHAPE, "cpu"), **inputs}) is inputs["x"]
+    assert case.streamed(SHAPE, {**case.outputs(SHAPE, "cpu"), **inputs}) is inputs["x"]
     assert torch.equal(case.expected(inputs)["total"].value, inputs["x"].float() + inputs["residual"].float())
 
 

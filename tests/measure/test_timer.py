@@ -35,7 +35,7 @@ def test_a_rotation_holds_each_kind_of_set_as_often_and_counts_only_what_is_read
         TURNS=3,
         timing_inputs=lambda shape, _, turn: {"cache": pool, "length": L2_BYTES // 2 ** (turn % 3), "scale": 0.5},
         outputs=lambda shape, _: {},
-        streamed=lambda inputs: inputs["cache"][: inputs["length"]],
+        streamed=lambda shape, inputs: inputs["cache"][: inputs["length"]],
     )
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda *_: SimpleNamespace(L2_cache_size=L2_BYTES))
 

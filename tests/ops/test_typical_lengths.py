@@ -53,7 +53,8 @@ def test_a_batch_is_uneven_and_shortened_only_where_it_would_be_too_large():
 def test_the_floor_reads_the_mean_of_the_named_lengths(name):
     shape, case = operation(name).checked_shape(decode(1, "200+300+1000"), "test"), problem(name)
     sets = [case.timing_inputs(shape, "cpu", turn) for turn in range(3)]
-    assert [(int(one["seq_lens"]), len(case.streamed(one))) for one in sets] == [(200, 500), (300, 500), (1000, 500)]
+    assert [int(one["seq_lens"]) for one in sets] == [200, 300, 1000]
+    assert [len(case.streamed(shape, one)) for one in sets] == [500] * 3
 
 
 @pytest.mark.parametrize("lengths", ["mixed", "2000+50000"])
@@ -67,8 +68,9 @@ def test_top_ks_wide_rows_take_little_memory_and_count_only_their_scores():
     sets = [{**topk.timing_inputs(shape, "cpu", turn), **topk.outputs(shape, "cpu")} for turn in range(3)]
 
     assert all(one["logits"].shape == (8, 1 << 20) and one["logits"].untyped_storage().nbytes() < 7e6 for one in sets)
-    assert sum(timer.touched_bytes(topk, one) for one in sets) / 3 == pytest.approx(TOPK.traffic(shape), rel=0.06)
-    assert topk.streamed(sets[0]).nbytes == 8 * 2048 * 4
+    touched = sum(timer.touched_bytes(topk, shape, one) for one in sets)
+    assert touched / 3 == pytest.approx(TOPK.traffic(shape), rel=0.06)
+    assert topk.streamed(shape, sets[0]).nbytes == 8 * 2048 * 4
 
 
 def test_the_function_takes_top_ks_wide_rows_and_they_share_no_score_or_slot(kernels):
@@ -83,9 +85,10 @@ def test_the_function_takes_top_ks_wide_rows_and_they_share_no_score_or_slot(ker
 
 
 def test_a_row_with_no_lengths_is_timed_full_and_with_no_table():
-    inputs = topk.timing_inputs({"tokens": 2, "kv_len": 1 << 20, "k": 2048}, "cpu", 0)
+    shape = {"tokens": 2, "kv_len": 1 << 20, "k": 2048}
+    inputs = topk.timing_inputs(shape, "cpu", 0)
     assert (inputs["ends"].tolist(), inputs.keys()) == ([1 << 20] * 2, {"logits", "ends", "k"})
-    assert inputs["logits"].is_contiguous() and topk.streamed(inputs).nbytes == 8 << 20
+    assert inputs["logits"].is_contiguous() and topk.streamed(shape, inputs).nbytes == 8 << 20
 
 
 def test_the_gate_of_many_wide_rows_is_narrower(monkeypatch):

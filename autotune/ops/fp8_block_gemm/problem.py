@@ -56,6 +56,6 @@ def expected(inputs: Tensors) -> dict[str, Expected]:
     return {"out": Expected(value, noise.add_(value.abs(), alpha=torch.finfo(dtype).eps / 2))}
 
 
-def streamed(inputs: Tensors) -> Tensor:
+def streamed(shape: Shape, inputs: Tensors) -> Tensor:
     larger: Tensor = max(inputs["x"], inputs["weight"], key=lambda matrix: matrix.nbytes)
     return larger

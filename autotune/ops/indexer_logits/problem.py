@@ -41,7 +41,7 @@ def expected(inputs: Tensors) -> dict[str, Expected]:
     return {"out": Expected(value, tolerance(q, weights, k, k_scale), junk)}
 
 
-def streamed(inputs: Tensors) -> Tensor:
+def streamed(shape: Shape, inputs: Tensors) -> Tensor:
     larger: Tensor = max(inputs["q"], inputs["k"], key=Tensor.numel)
     return larger
 

@@ -43,19 +43,7 @@ def shuffled_pages(lengths: Tensor, page_size: int, bound: int, least_pages: int
 
 def timing_inputs(shape: Shape, device: str, turn: int) -> Tensors:
     """Every cache can hold the mean one, which the floor reads."""
-    keys = mean_keys(shape)
-    return standing_for(keys, plain_inputs(shape, device, timed_lengths(shape, turn), keys))
-
-
-def standing_for(keys: int, inputs: Tensors) -> Tensors:
-    """Notes the keys of the mean timed call on a tensor, since every entry of `inputs` goes to the function."""
-    inputs["seq_lens"].mean_keys = keys
-    return inputs
-
-
-def streamed_keys(inputs: Tensors) -> int:
-    """Those that the inputs stand for, or else their own."""
-    return int(getattr(inputs["seq_lens"], "mean_keys", 0) or inputs["seq_lens"].sum())
+    return plain_inputs(shape, device, timed_lengths(shape, turn), mean_keys(shape))
 
 
 def plain_inputs(shape: Shape, device: str, seq_lens: Sequence[int], least_keys: int = 0) -> Tensors:

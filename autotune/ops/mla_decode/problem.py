@@ -9,8 +9,8 @@ from ...runtime.signature import Shape
 from ...runtime.tensors import DTYPES
 from ..attention_answer import answer
 from ..problem import Expected, Function, Tensors
-from .inputs import inputs, streamed_keys, timing_inputs
-from .lengths import TURNS
+from .inputs import inputs, timing_inputs
+from .lengths import TURNS, mean_keys
 
 __all__ = ["TURNS", "as_served", "expected", "inputs", "outputs", "streamed", "timing_inputs"]
 
@@ -28,10 +28,10 @@ def expected(inputs: Tensors) -> dict[str, Expected]:
     return answer(q, pieces(q, kv_cache, table, lengths, *scales, inputs.get("causal", True)))
 
 
-def streamed(inputs: Tensors) -> Tensor:
+def streamed(shape: Shape, inputs: Tensors) -> Tensor:
     """As many keys as the mean timed call reads, whichever turn these inputs are."""
     keys: Tensor = inputs["kv_cache"].flatten(0, 1)
-    return keys[: streamed_keys(inputs)]
+    return keys[: mean_keys(shape)]
 
 
 def as_served(function: Function) -> Function:

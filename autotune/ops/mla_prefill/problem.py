@@ -84,7 +84,7 @@ def expected(inputs: Tensors) -> dict[str, Expected]:
     return {name: by_token(value, tolerance) for name, (value, tolerance, _) in found.items()}
 
 
-def streamed(inputs: Tensors) -> Tensor:
+def streamed(shape: Shape, inputs: Tensors) -> Tensor:
     """The keys, which are the largest input. Long sequences are bound by arithmetic, far above this floor."""
     k: Tensor = inputs["k"]
     return k

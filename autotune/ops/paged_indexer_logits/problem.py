@@ -9,7 +9,7 @@ from ...runtime.formats import INDEX
 from ...runtime.reference.indexer import paged_logits, sequences
 from ...runtime.signature import Shape
 from ..indexer_problem import codes, queries, scales, tolerance
-from ..mla_decode.inputs import gate_lengths, shuffled_pages, standing_for, streamed_keys
+from ..mla_decode.inputs import gate_lengths, shuffled_pages
 from ..mla_decode.lengths import TURNS, mean_keys, timed_lengths
 from ..problem import Expected, Function, Tensors
 from . import as_decode
@@ -33,10 +33,9 @@ def inputs(shape: Shape, device: str) -> Tensors:
 
 def timing_inputs(shape: Shape, device: str, turn: int) -> Tensors:
     """Every cache can hold the mean one, which the floor reads. The table has no junk, as peers may read ahead."""
-    keys = mean_keys(as_decode(shape))
-    made = inputs_with(shape, device, timed_lengths(as_decode(shape), turn), keys)
+    made = inputs_with(shape, device, timed_lengths(as_decode(shape), turn), mean_keys(as_decode(shape)))
     made["block_table"].clamp_(0, len(made["k_cache"]) - 1)
-    return standing_for(keys, made)
+    return made
 
 
 def outputs(shape: Shape, device: str) -> Tensors:
@@ -55,10 +54,10 @@ def expected(inputs: Tensors) -> dict[str, Expected]:
     return {"out": Expected(value.flatten(0, 1).masked_fill_(junk, 0), allowed.flatten(0, 1), junk)}
 
 
-def streamed(inputs: Tensors) -> Tensor:
+def streamed(shape: Shape, inputs: Tensors) -> Tensor:
     """As many keys as the mean timed call reads, whichever turn these inputs are."""
     keys: Tensor = inputs["k_cache"].view(-1, INDEX.row)
-    return keys[: streamed_keys(inputs)]
+    return keys[: mean_keys(as_decode(shape))]
 
 
 def as_served(function: Function) -> Function:

@@ -32,7 +32,7 @@ def expected(inputs: Tensors) -> dict[str, Expected]:
     return {"out": expected_product(x.float() @ weight.float().T, x.dtype)}
 
 
-def streamed(inputs: Tensors) -> Tensor:
+def streamed(shape: Shape, inputs: Tensors) -> Tensor:
     weight: Tensor = inputs["weight"]
     return weight
 

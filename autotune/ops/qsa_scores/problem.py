@@ -76,7 +76,7 @@ def expected(inputs: Tensors) -> dict[str, Expected]:
     return {"out": Expected(value.masked_fill_(junk, 0), allowed, junk), **counts}
 
 
-def streamed(inputs: Tensors) -> Tensor:
+def streamed(shape: Shape, inputs: Tensors) -> Tensor:
     keys: Tensor = inputs["block_keys"]
     return keys
 

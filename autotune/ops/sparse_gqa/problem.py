@@ -34,7 +34,7 @@ def expected(inputs: Tensors) -> dict[str, Expected]:
     return answer(q, pieces(**given), q.shape[3], rounded)
 
 
-def streamed(inputs: Tensors) -> Tensor:
+def streamed(shape: Shape, inputs: Tensors) -> Tensor:
     """As many bytes as K and V have at the distinct listed positions, where the storage of K has that many."""
     k_cache: Tensor = inputs["k_cache"]
     _, kv_heads, capacity, head_dim = k_cache.shape

@@ -84,7 +84,7 @@ def expected(inputs: Tensors) -> dict[str, Expected]:
     return {name: Expected(one.value[:, 0], one.tolerance[:, 0]) for name, one in found.items()}
 
 
-def streamed(inputs: Tensors) -> Tensor:
+def streamed(shape: Shape, inputs: Tensors) -> Tensor:
     """As many keys as the lists name, where the cache has that many."""
     keys: Tensor = inputs["kv"].flatten(0, -2)
     return keys[: inputs["indices"].numel()]

@@ -99,7 +99,7 @@ def expected(inputs: Tensors) -> dict[str, Expected]:
     return {"out": Expected(out.double(), logits.new_zeros(()))}
 
 
-def streamed(inputs: Tensors) -> Tensor:
+def streamed(shape: Shape, inputs: Tensors) -> Tensor:
     logits: Tensor = inputs["logits"]
     return logits.as_strided([int(inputs["ends"].sum())], [1])
 

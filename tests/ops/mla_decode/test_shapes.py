@@ -63,7 +63,7 @@ def test_flops_and_the_floor_are_those_of_the_mean_timed_call(sizes):
     lengths = torch.cat([inputs["seq_lens"] for inputs in turns]).long()
     pairs = 2 * int((lengths + (lengths - 1) + (lengths - 2)).sum())
     assert OP.flops(sizes) == pairs * 2 * (576 + 512) // len(turns)
-    assert {problem.streamed(inputs).shape for inputs in turns} == {(int(lengths.sum()) // len(turns), 576)}
+    assert {problem.streamed(sizes, inputs).shape for inputs in turns} == {(int(lengths.sum()) // len(turns), 576)}
     assert all(inputs["block_table"].shape[1] * sizes["page_size"] >= sizes["kv_len"] for inputs in turns)
 
 

@@ -77,8 +77,9 @@ def test_some_16_bit_caches_of_the_gate_are_finite_within_their_length():
 
 
 def test_timed_rows_list_2048_distinct_positions_and_the_floor_counts_each_once():
-    inputs = problem.timing_inputs(SMALL | {"batch": 2, "q_len": 2, "k": 2051, "kv_dtype": "int8"}, "cpu", 0)
+    shape = SMALL | {"batch": 2, "q_len": 2, "k": 2051, "kv_dtype": "int8"}
+    inputs = problem.timing_inputs(shape, "cpu", 0)
     rows = [[set(row) - {-1} for row in sequence] for sequence in inputs["indices"].tolist()]
 
     assert all(len(row) == 2048 and max(row) <= 8190 + s for sequence in rows for s, row in enumerate(sequence))
-    assert problem.streamed(inputs).nbytes == 2 * 2 * 64 * sum(len(first | second) for first, second in rows)
+    assert problem.streamed(shape, inputs).nbytes == 2 * 2 * 64 * sum(len(first | second) for first, second in rows)
