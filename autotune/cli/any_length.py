@@ -3,8 +3,6 @@
 import re
 
 from ..ops import Operation
-from ..ops.mla_decode.lengths import UNBOUNDED
-from ..ops.typical_lengths import LENGTHS
 from ..runtime.signature import Shape
 
 # A row's shape stands alone, or follows these words. A call's own length, as in "q_len=1,kv_len=9 rounds up", does not.
@@ -12,7 +10,7 @@ _ROW_LENGTH = r"((?:^(?=\S+$)|^at |the row )\S*\bkv_len=){}\b"
 
 
 def with_any_length(op: Operation, row: Shape | None, text: str) -> str:
-    """`text` is that row's shape, or a step of an explanation. A row of top-k with no `lengths` was timed full."""
-    if not (row and op.takes_any_length(row) and (LENGTHS in row or op.any_length_from == UNBOUNDED)):
+    """`text` is that row's shape, or a step of an explanation."""
+    if not (row and op.is_timed_on_any_length(row)):
         return text
     return re.sub(_ROW_LENGTH.format(row["kv_len"]), r"\1any length", text)

@@ -19,6 +19,8 @@ MAX_SETS = 256
 
 def touched_bytes(problem: Problem, shape: Shape, tensors: Tensors) -> int:
     """What one call moves. Of a cache, which other sets may share, only the streamed part counts."""
+    if own := getattr(problem, "touched_bytes", None):
+        return int(own(shape, tensors))
     streamed = problem.streamed(shape, tensors)
     others = (value for value in tensors.values() if isinstance(value, torch.Tensor))
     storage = streamed.untyped_storage().data_ptr()

@@ -93,6 +93,7 @@ class Operation:
     has_library: bool = True  # False where no library does the job: the first fallback that fits is then the baseline
     use: Use = Use.DECODE
     any_length_from: int | None = None  # the least kv_len that says nothing about the lengths. Shapes may have LENGTHS.
+    full_without_lengths: bool = False  # whether a shape with no LENGTHS is timed on full sequences even from there on
     flaw: Callable[[Shape], str | None] = lambda shape: None  # why a user's sizes do not go together, and the fix
     file: OwnFile | None = None  # of a user's, like the next
     tuning: Mapping[str, Any] = field(default_factory=dict, compare=False)
@@ -119,6 +120,9 @@ class Operation:
 
     def takes_any_length(self, shape: Shape) -> bool:
         return self.any_length_from is not None and shape["kv_len"] >= self.any_length_from
+
+    def is_timed_on_any_length(self, shape: Shape) -> bool:
+        return self.takes_any_length(shape) and (LENGTHS in shape or not self.full_without_lengths)
 
     def key(self, shape: Shape) -> Shape:
         return {name: shape[name] for name in self.signature.keys}

@@ -1,9 +1,10 @@
 """What the gate and the timer ask of an operation: the functions of its `problem` module.
 
-A module may also define these, which the functions at the end of this file read:
+A module may also define these, which the timer and the functions at the end of this file read:
 
   timing_inputs(shape, device, turn)  One set of the timer's rotation, where it should differ from the gate's inputs.
   TURNS                               How many kinds of set it has, as `turn % TURNS`. A rotation holds each as often.
+  touched_bytes(shape, tensors)       What a set counts for in a rotation, where its tensors' sizes would mislead.
   KEEP_LAYOUT                         The names of tensors whose strides the gate must leave as they are.
 """
 

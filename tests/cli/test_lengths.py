@@ -37,10 +37,11 @@ def test_the_flag_goes_to_the_rows_for_any_length_and_changes_nothing_else(liste
     usual, own = listed(*models), listed(*models, "--lengths", "90000, 02000")
 
     least = {"mla_decode": 131072, "paged_indexer_logits": 131072, "layer_step": 131072, "topk_indices": 131073}
+    least["qsa_scores"] = 131072
     is_loose = [shape["op"] in least and shape["kv_len"] >= least[shape["op"]] for shape in usual]
     assert own == [s | {"lengths": "2000+90000"} if loose else s for s, loose in zip(usual, is_loose, strict=True)]
     assert {shape["op"] for shape in own if "lengths" in shape} == least.keys()
-    assert {shape["op"] for shape in usual if "lengths" in shape} == {"topk_indices"}
+    assert {shape["op"] for shape in usual if "lengths" in shape} == {"topk_indices", "qsa_scores"}
 
 
 @pytest.mark.parametrize(
@@ -55,10 +56,28 @@ def test_every_token_count_of_top_k_has_full_rows_and_one_for_any_length(listed,
         assert rows == [*((width, None) for width in widths), (1 << 20, "mixed")]
 
 
-def test_qwens_rows_stay_full_and_the_flag_says_that_it_did_nothing(cli):
-    outcome = cli("tune", "--model=qwen4-exp", "--dry-run", "--lengths=2000")
+def test_qwens_top_k_rows_stay_full_and_the_flag_says_that_it_did_nothing(cli):
+    outcome = cli("tune", "topk_indices", "--model=qwen4-exp", "--dry-run", "--lengths=2000")
     assert "topk_indices" in outcome.stdout and "lengths" not in outcome.stdout
     assert "--lengths changes nothing" in outcome.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "rows"),
+    [
+        ("--model=qwen4-exp", {(32768, None), (131072, "mixed")}),
+        ("--model=qwen4-exp --quick", {(131072, "mixed")}),
+        ("--shape=kv_len=4096 --quick", {(4096, None), (131072, "mixed")}),
+        ("--shape=kv_len=131072", {(131072, "mixed")}),
+        ("--shape=kv_len=4096,lengths=500", {(4096, "500"), (131072, "500")}),
+        ("--shape=batch=1,kv_len=131072", {(131072, None)}),  # as `check` names a row that was timed full
+    ],
+)
+def test_the_top_rows_of_qwens_scores_are_for_any_length(listed, flags, rows):
+    shapes = listed("qsa_scores", *flags.split())
+    assert {
+        (shape["kv_len"], shape.get("lengths")) for shape in shapes if shape["batch"] == shape["q_len"] == 1
+    } == rows
 
 
 def test_a_shape_with_lengths_and_one_size_missing_is_still_filled_in(listed):

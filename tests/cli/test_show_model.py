@@ -179,22 +179,29 @@ def test_bad_input_is_refused(show, arguments, message):
 
 
 @pytest.mark.parametrize(
-    ("op", "model", "call", "is_mixed"),
+    ("op", "model", "call"),
     [
-        ("mla_decode", V3, "heads=16,batch=1", True),
-        ("paged_indexer_logits", "--model=glm-5", "heads=32,batch=1", True),
-        ("layer_step", V3, "q_len=1,batch=1,n=2112,k=7168,heads=16,nope=128,value=128,weights=fp8", True),
-        ("qsa_scores", "--model=qwen4-exp", "batch=1", False),
+        ("mla_decode", V3, "heads=16,batch=1"),
+        ("paged_indexer_logits", "--model=glm-5", "heads=32,batch=1"),
+        ("layer_step", V3, "q_len=1,batch=1,n=2112,k=7168,heads=16,nope=128,value=128,weights=fp8"),
+        ("qsa_scores", "--model=qwen4-exp", "batch=1"),
     ],
 )
-def test_a_row_that_was_timed_on_mixed_lengths_is_for_any_length(tune, show, op, model, call, is_mixed):
+def test_a_row_that_was_timed_on_mixed_lengths_is_for_any_length(tune, show, op, model, call):
     tune(f"{op} {model}")
     explain = f"{op} --shape={call},kv_len=163840"
 
     table, (head, *why) = show(op).stdout, show(explain).stdout.splitlines()
 
-    assert ("kv_len=any length" in table, "kv_len=131072" in table) == (is_mixed, not is_mixed)
+    assert "kv_len=any length" in table and "kv_len=131072" not in table
     assert re.search(r"kv_len=\d{4,5}\b", table)
     assert "kv_len=163840" in head and "kv_len=163840" in why[0]
-    assert ["kv_len=any length" in line for line in (why[0], why[-1])] == [is_mixed] * 2
+    assert "kv_len=any length" in why[0] and "kv_len=any length" in why[-1]
     assert "any length" not in show(f"{op} --json").stdout + show(f"{explain} --json").stdout
+
+
+def test_a_top_row_that_was_timed_full_keeps_its_length(tune, show):
+    tune("qsa_scores --shape=batch=1,kv_len=131072")
+
+    assert "q_len=1,batch=1,kv_len=131072," in show("qsa_scores").stdout
+    assert "any length" not in show("qsa_scores --shape=batch=1,kv_len=163840").stdout

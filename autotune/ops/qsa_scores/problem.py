@@ -12,19 +12,28 @@ from ...runtime.ops.qsa_scores import usual_pairs
 from ...runtime.reference.qsa import Inputs, fill_scores, queries
 from ...runtime.signature import Shape
 from ...runtime.tensors import DTYPES
+from ..mla_decode.lengths import TURNS
 from ..problem import Expected, Function, Tensors
+from . import traffic
+from .lengths import request_lengths
+
+__all__ = ["TURNS", "as_served", "expected", "inputs", "outputs", "streamed", "timing_inputs", "touched_bytes"]
 
 # Of each q * k, whose errors are independent. Two bf16 parts hold q to 2^-16, and one fp16 part only to 2^-11.
 TERM_NOISE = 2**-14
+MOST_HELD = 16  # bytes of a timed set for each that counts. So a rotation takes about 3 GB on an H100.
 
 
-def inputs_with(shape: Shape, device: str, counts: Sequence[int], lengths: Sequence[int], tables: int = 0) -> Tensors:
-    """`tables` of angles, or else one for all. They share the keys' storage, so the timer counts only the keys."""
+def inputs_with(
+    shape: Shape, device: str, counts: Sequence[int], lengths: Sequence[int], tables: int = 0, spare: int = 0
+) -> Tensors:
+    """`tables` of angles, or else one for all. They follow the keys in one storage, which ends in `spare` words."""
     batch, bound, width, dtype = shape["batch"], shape["kv_len"], shape["head_dim"], DTYPES[shape["dtype"]]
     angles = torch.rand(*[tables][:tables], bound, usual_pairs(width), device=device).mul_(2 * torch.pi)
     sizes = batch, bound // RATIO, width
     words = -(-torch.Size(sizes).numel() // 8) * 4
-    keys, cos, sin = torch.empty(words + 2 * angles.numel(), device=device).split([words, *[angles.numel()] * 2])
+    parts = [words, angles.numel(), angles.numel(), spare]
+    keys, cos, sin, _ = torch.empty(sum(parts), device=device).split(parts)
     return {
         "q": torch.randn(batch * shape["q_len"], shape["heads"], width, device=device).mul_(3).to(dtype),
         "block_keys": keys.view(dtype)[: torch.Size(sizes).numel()].view(sizes).normal_(),
@@ -37,7 +46,19 @@ def inputs_with(shape: Shape, device: str, counts: Sequence[int], lengths: Seque
 
 
 def timing_inputs(shape: Shape, device: str, turn: int) -> Tensors:
-    return inputs_with(shape, device, [shape["q_len"]] * shape["batch"], [shape["kv_len"]] * shape["batch"])
+    """Keys and angles are made for the longest request. Their junk past it lies over what follows, to save memory."""
+    batch, bound, width, lengths = shape["batch"], shape["kv_len"], shape["head_dim"], request_lengths(shape, turn)
+    longest, pairs = max(lengths), usual_pairs(width)
+    spare = max((bound - longest) * pairs, (bound // RATIO - longest // RATIO) * -(-width // 2))
+    made = inputs_with({**shape, "kv_len": longest}, device, [shape["q_len"]] * batch, lengths, spare=spare)
+    sizes = {"block_keys": (batch, bound // RATIO, width), "cos": (bound, pairs), "sin": (bound, pairs)}
+    return {**made, **{name: made[name].as_strided(size, made[name].stride()) for name, size in sizes.items()}}
+
+
+def touched_bytes(shape: Shape, tensors: Tensors) -> int:
+    """Most of the scores' room is never written. If it counted, a rotation would be short enough to stay in L2."""
+    held: int = tensors["block_keys"].untyped_storage().nbytes() + tensors["out"].nbytes
+    return max(traffic(shape), held // MOST_HELD)
 
 
 def inputs(shape: Shape, device: str) -> Tensors:
@@ -78,7 +99,7 @@ def expected(inputs: Tensors) -> dict[str, Expected]:
 
 def streamed(shape: Shape, inputs: Tensors) -> Tensor:
     keys: Tensor = inputs["block_keys"]
-    return keys
+    return keys.as_strided([int((inputs["seq_lens"] // RATIO).sum()) * keys.shape[2]], [1])
 
 
 def as_served(function: Function) -> Function:

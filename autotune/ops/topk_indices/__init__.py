@@ -51,4 +51,5 @@ OPERATION = Operation(
     has_library=False,
     use=Use.SPARSE,
     any_length_from=WIDEST_FULL + 1,
+    full_without_lengths=True,
 )
