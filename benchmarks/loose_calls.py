@@ -24,7 +24,7 @@ from autotune.ops import Operation, operation
 from autotune.ops.mla_decode.lengths import timed_lengths
 from autotune.ops.paged_indexer_logits import as_decode
 from autotune.ops.problem import Function, Tensors, problem
-from autotune.ops.qsa_scores.problem import inputs_with
+from autotune.ops.qsa_scores.lengths import request_lengths
 from autotune.ops.topk_indices.lengths import timed_ends
 from autotune.ops.typical_lengths import LENGTHS
 from autotune.runtime.formats import PAGE_SIZE
@@ -39,7 +39,7 @@ LONGEST = {
     "mla_decode": lambda call: max(timed_lengths(call, 0)),
     "paged_indexer_logits": lambda call: max(timed_lengths(as_decode(call), 0)),
     "topk_indices": lambda call: max(timed_ends(call, 0)),
-    "qsa_scores": lambda call: int(call[LENGTHS]),
+    "qsa_scores": lambda call: max(request_lengths(call, 0)),
 }
 
 
@@ -56,11 +56,8 @@ def loose_calls(op: Operation, seed: int) -> Iterator[Shape]:
 
 
 def one_set(op: Operation, call: Shape) -> Tensors:
-    if op.name == "qsa_scores":  # its shapes name no lengths
-        inputs = inputs_with(call, "cuda", *([int(call[name])] * call["batch"] for name in ("q_len", LENGTHS)))
-    else:
-        inputs = problem(op.name).timing_inputs(call, "cuda", 0)
-    return {**inputs, **problem(op.name).outputs(call, "cuda")}
+    case = problem(op.name)
+    return {**case.timing_inputs(call, "cuda", 0), **case.outputs(call, "cuda")}
 
 
 def times(op: Operation, function: Function, loose: Shape) -> list[float]:
