@@ -64,14 +64,15 @@ class EdgeFinder:
 
     def _measure(self, shape: Shape, study: str) -> bool:
         space, op, host = self.judge.space, self.judge.space.op, self.judge.worker.host
-        searched = searched_rows(op.key(shape), self.results.table(op, host.gpu).rows)
+        stored = self.results.table(op, host.gpu).rows
+        searched = searched_rows(op.key(shape), stored)
         row = next((one for one in searched if op.order(one.shape) == op.order(shape)), None)
         if not row or row.edges_measured or not space.searchable(row.variant, row.config):
             return True
         lowest = lowest_served(op, row.shape, (one.shape for one in searched))
         question = f"edges {digest(row.study, describe(lowest), *map(str, (row.time_us, row.winner, self.heats)))}"
         if not (found := self._if_right(self.team.decision(study, question), row, lowest)):
-            calls, contenders = self._calls(row, searched), self.contenders(op.key(shape))
+            calls, contenders = self._calls(row, stored), self.contenders(op.key(shape))
             found, regrets = Range(self.judge, row, lowest, contenders).divide(calls, self.heats)
             self.team.announce(study, question, found)
             self.regrets.extend(regrets)
@@ -93,9 +94,14 @@ class EdgeFinder:
             self.judge.say(f"  edge: {edge.winner} serves {op.name} up to {describe(edge.shape)}")
         return is_current
 
-    def _calls(self, row: Result, searched: Sequence[Result]) -> list[Shape]:
-        """Each is the usual shape for its place on the axes, as dispatch sees nothing else of it."""
+    def _calls(self, row: Result, stored: Sequence[Result]) -> list[Shape]:
+        """Each is the usual shape for its place on the axes, as dispatch sees nothing else of it.
+
+        The rows of the key's lender take the calls that they are nearer to.
+        """
         op, draw = self.judge.space.op, Random(self.seed)
+        keys = {describe(key): key for key in op.signature.serving_keys(op.key(row.shape))}
+        searched = [one for key in keys.values() for one in searched_rows(key, stored)]
         bound = max(UNBOUNDED, int(row.shape.get("kv_len", 0)))
         drawn = (drawn_call(op, row.shape, draw, bound, to_a_tile) for _ in range(DRAWS))
         # Most rows of one model get the same draws.

@@ -13,7 +13,7 @@ def searched_rows(key: Shape, rows: Iterable[Result]) -> list[Result]:
 
 
 def owners(op: Operation, shapes: Iterable[Shape], searched: Sequence[Result]) -> list[Result]:
-    """The row that each shape rounds up to. All have one key."""
+    """The row that each shape rounds up to, whatever their keys are. Of equal rows it is the first."""
     rows = [Row(op.sizes(row.shape), str(number)) for number, row in enumerate(searched)]
     return [searched[int(round_up(rows, op.sizes(shape), op.signature.axes).kernel)] for shape in shapes]
 

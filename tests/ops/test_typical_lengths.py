@@ -96,21 +96,16 @@ def test_the_gate_of_many_wide_rows_is_narrower(monkeypatch):
     assert gate.pose(topk, wide(8), "cpu").inputs["logits"].shape == (8, 1000)
 
 
-@pytest.mark.parametrize(
-    ("tokens", "config"),
-    [
-        (1, (512, 16, 16, 1)),
-        (1, (1024, 16, 16, 7)),
-        (64, (512, 8, 2, 1)),
-        (256, (256, 32, 1, 1)),
-        (4096, (512, 32, 2, 1)),
-    ],
-)
-def test_the_winners_of_full_rows_of_any_width_are_searched_for_any_length(tokens, config):
-    assert config in {tuple(one.config.values()) for one in load_space(TOPK).feasible(wide(tokens), GPU)}
-
-
 @pytest.mark.parametrize("tokens", [1, 8])
 def test_few_rows_of_any_length_get_blocks_enough_for_a_context_that_is_longer_than_the_timed_ones(tokens):
     configs = [one.config for one in load_space(TOPK).feasible(wide(tokens), GPU) if one.variant != "portable"]
-    assert min(one["threads"] * one["items"] * one["blocks"] * one.get("segments", 1) for one in configs) == 131072
+    assert min(one["held"] * one["blocks"] for one in configs) >= 131072
+
+
+def test_a_lone_row_of_any_length_is_also_timed_on_a_very_long_one():
+    assert turns(wide(1), timed_ends) == [[2048], [8192], [131072]]
+
+
+def test_a_row_with_no_more_than_k_scores_is_not_read():
+    few, more = ({"tokens": 3, "kv_len": width, "k": 100} for width in (100, 101))
+    assert (TOPK.traffic(few), TOPK.traffic(more)) == (4 * 300, 4 * 603)

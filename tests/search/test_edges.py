@@ -1,6 +1,7 @@
 """The tuner draws calls between its rows, and adds an edge where the serving kernel loses."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import example, given
@@ -8,7 +9,10 @@ from hypothesis import strategies as st
 
 from autotune.ops import operation
 from autotune.runtime.selection import Catalog, Row, select, takes
+from autotune.search.edge_rows import EdgeFinder
 from autotune.search.edges import Heat, from_the_top
+from autotune.spaces.space import load_space
+from autotune.tables.format import Result
 from autotune.tables.overlay import groups_of
 from autotune.tables.store import Results
 from tests.fake_gpu.card import TOP
@@ -190,3 +194,14 @@ def test_an_edge_on_several_axes_takes_only_calls_of_its_own_row(card):
     for kv_len in (600, 163840):
         assert [served(batch, kv_len) for batch in (8, 12, 100, 999)] == [("1", 8), ("1", 256), ("2", 256), ("2", 256)]
     assert 2 <= sum(row.edge for row in table.rows) <= 8
+
+
+def test_no_call_is_drawn_for_a_row_that_the_lenders_rows_would_take():
+    def row(k, kv_len):
+        return Result({"tokens": 8, "kv_len": kv_len, "k": k}, "graded", "cuda", {}, 1, 1, 1)
+
+    def widest(*stored):
+        finder = EdgeFinder(SimpleNamespace(space=load_space(operation("topk_indices"))), None, None, None, 0, 1, [])
+        return max(call["kv_len"] for call in finder._calls(stored[0], stored))
+
+    assert (widest(row(512, 8192)), widest(row(512, 8192), row(2048, 8192), row(2048, 1 << 20))) == (131072, 8192)

@@ -29,5 +29,5 @@ def timed_ends(shape: Shape, turn: int) -> list[int]:
 
 
 def mean_scores(shape: Shape) -> int:
-    """Of the mean timed call."""
-    return sum(sum(timed_ends(shape, turn)) for turn in range(TURNS)) // TURNS
+    """That the mean timed call reads. A row with no choice to make is not read."""
+    return sum(end for turn in range(TURNS) for end in timed_ends(shape, turn) if end > shape["k"]) // TURNS
