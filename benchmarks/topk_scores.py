@@ -7,15 +7,20 @@ import functools
 import statistics
 import sys
 
+import torch
+from torch.nn.functional import pad
+
 import autotune
 from autotune.bench.peers import peers_for
 from autotune.cli.output import print_columns
 from autotune.measure import timer
-from autotune.ops.topk_indices import problem
+from autotune.ops.topk_indices.problem import KINDS
 from autotune.runtime.formats import TOP_K
 from autotune.runtime.launcher import describe_gpu
 
-SHAPES = [(1, 32768), (1, 131072), (64, 32768), (4096, 8192)]
+TIMED_KINDS = "normal", "the indexer's", "crowded", "few values"
+FULL = [(1, 32768), (1, 131072), (64, 32768), (4096, 8192)]  # rows, and their length
+WIDE, WIDTH = [(1, 8192), (1, 32768), (8, 32768), (64, 16384), (256, 8192)], 163840  # as in a captured graph
 COLD_SCORES = 1 << 26
 
 
@@ -23,18 +28,24 @@ def main(folder: str | None = None) -> None:
     [peer] = peers_for("topk_indices")
     if reason := peer.missing():
         sys.exit(f"This needs {peer.name}: {reason}.")
-    kernels, lines = autotune.load(folder), []
-    for turn, kind in enumerate(list(problem.KINDS)[: problem.TURNS]):
-        pairs = []
-        for tokens, length in SHAPES:
-            shape, count = {"tokens": tokens, "kv_len": length, "k": TOP_K}, COLD_SCORES // (tokens * length)
-            sets = [problem.timing_inputs(shape, "cuda", turn) for _ in range(min(count, timer.MAX_SETS))]
-            sides = [[functools.partial(kernels.topk_indices, **s) for s in sets], [peer.prepare(**s) for s in sets]]
-            replays = [timer.Replay(lambda call: call(), [{"call": call} for call in calls], 2) for calls in sides]
-            pairs.append([statistics.median(times) for times in timer.interleave(replays, 9)])
-        gain = statistics.geometric_mean(theirs / ours for ours, theirs in pairs)
-        lines.append([kind, *(f"{ours:.1f} / {theirs:.1f}" for ours, theirs in pairs), gain])
-    print_columns(["scores", *(f"{tokens} x {length}" for tokens, length in SHAPES), "gain"], lines)
+    kernels = autotune.load(folder)
+
+    def times(kind: str, rows: int, length: int, width: int) -> list[float]:
+        ends = torch.full((rows,), length, dtype=torch.int32, device="cuda")
+        draws = range(min(COLD_SCORES // (rows * length), timer.MAX_SETS))
+        scores = (pad(KINDS[kind](torch.randn(rows, length, device="cuda")), (0, width - length)) for _ in draws)
+        sets = [{"logits": logits, "ends": ends.clone(), "k": TOP_K} for logits in scores]
+        sides = [[functools.partial(kernels.topk_indices, **s) for s in sets], [peer.prepare(**s) for s in sets]]
+        replays = [timer.Replay(lambda call: call(), [{"call": call} for call in calls], 1) for calls in sides]
+        return [statistics.median(times) for times in timer.interleave(replays, 9, empties_l2=True)]
+
+    for shapes, width in (FULL, 0), (WIDE, WIDTH):
+        lines = []
+        for kind in TIMED_KINDS:
+            pairs = [times(kind, rows, length, width or length) for rows, length in shapes]
+            gain = statistics.geometric_mean(theirs / ours for ours, theirs in pairs)
+            lines.append([kind, *(f"{ours:.1f} / {theirs:.1f}" for ours, theirs in pairs), gain])
+        print_columns([f"{width} wide" if width else "full", *(f"{n} x {size}" for n, size in shapes), "gain"], lines)
     print(f"{describe_gpu(0).name}: microseconds, tilefit / {peer.name}.")
 
 

@@ -131,7 +131,7 @@ class Space:
                 subject = f"any shape to tune on {gpu.name}. At {describe(shapes[0])}"
                 raise _nothing_fits(file, subject, self._sift(own, shapes[0], gpu)[1])
         small_first = sorted(self.searched, key=lambda variant: math.prod(map(len, variant.entry.knobs.values())))
-        for shape in shapes:
+        for shape in shapes if self.searched else ():  # the layer has none of its own
             if not any(self._sift([variant], shape, gpu)[0] for variant in small_first):
                 self.feasible(shape, gpu)
 

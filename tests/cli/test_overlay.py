@@ -30,7 +30,7 @@ def test_one_tuned_shape_leaves_the_real_shipped_tables_in_force(cli):
         [answer] = cli("show", "mla_decode", "--gpu=h100-sxm", f"--shape={sizes},kv_dtype=fp8", "--json").json()
         return answer
 
-    tuned, other = "heads=16,q_len=2,batch=256,kv_len=4096", "heads=128,batch=32,kv_len=4096"
+    tuned, other = "heads=18,q_len=2,batch=256,kv_len=4096", "heads=128,batch=32,kv_len=4096"
     before, rows = served(other), cli("show", "--json").json()
     planned = cli("tune", "mla_decode", f"--shape={tuned},kv_dtype=fp8", "--dry-run", "--json").json()
     own = [served(tuned)["row"] | {"shape": job["shape"]} for job in planned]

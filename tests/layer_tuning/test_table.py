@@ -269,11 +269,12 @@ def test_the_grid_follows_q_len(cli, flags, sizes):
     assert [(row["shape"]["q_len"], row["shape"]["batch"]) for row in listed] == sizes
 
 
-@pytest.mark.parametrize(("model", "rows"), [("deepseek-v3", 25), ("glm-5", 0)])
-def test_a_model_keeps_its_shipped_rows_whatever_the_tensor_parallel_size(model, rows):
+@pytest.mark.parametrize(("model", "qkv_a_columns"), [("deepseek-v3", {2112}), ("glm-5", set())])
+def test_a_model_keeps_its_shipped_rows_whatever_the_tensor_parallel_size(model, qkv_a_columns):
     table = Results(SHIPPED_RESULTS).tables(OPERATION)["h100-sxm"]
     kept = narrowed(OPERATION, table, [deploy(model, tp=1)]).rows
-    assert sum(row.shape["heads"] == 16 for row in kept) == rows
+    assert {row.shape["n"] for row in kept if row.shape["heads"] == 16} == qkv_a_columns
+    assert kept == [row for row in table.rows if row.shape["n"] in qkv_a_columns]
 
 
 @pytest.mark.parametrize(

@@ -139,6 +139,8 @@ def test_a_replayed_trace_launches_what_a_new_one_would_on_its_stream_and_within
         assert all(stream == card.stream for stream, *_ in card.launches)
         if card.allocations and gaps == [0] and card.stream % 5 == 0:
             shape = {name: c[name] for name in (*operation(op).signature.names, "batch_invariant") if name in c}
+            if op == "mla_prefill":  # its kv_len says how many more rows k has than q
+                shape["kv_len"] = c.q_len + max(-((c.tokens - c.keys) // c.batch), 0)
             assert sum(card.allocations) <= scratch_bytes(dispatchers, op, shape | form), sizes
     assert replays >= CALLS / 4
 

@@ -64,12 +64,13 @@ def test_top_k_has_the_lengths_of_the_paged_logits(lengths):
 
 
 def test_top_ks_wide_rows_take_little_memory_and_count_only_their_scores():
-    shape = wide(8)
+    shape = {**wide(8), "k": 500}  # so that every row is read
     sets = [{**topk.timing_inputs(shape, "cpu", turn), **topk.outputs(shape, "cpu")} for turn in range(3)]
 
     assert all(one["logits"].shape == (8, 1 << 20) and one["logits"].untyped_storage().nbytes() < 7e6 for one in sets)
     touched = sum(timer.touched_bytes(topk, shape, one) for one in sets)
-    assert touched / 3 == pytest.approx(TOPK.traffic(shape), rel=0.06)
+    paging = sum(one[name].nbytes for one in sets for name in ("block_table", "seq_ids", "ends"))
+    assert (touched - paging) // 3 == pytest.approx(TOPK.traffic(shape), abs=4)
     assert topk.streamed(shape, sets[0]).nbytes == 8 * 2048 * 4
 
 
