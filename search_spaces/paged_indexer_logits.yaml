@@ -30,6 +30,8 @@ variants:
       overlap_needs_tokens: tile_tokens > 1 or not overlap
       steps_are_few: least_steps == 1 or jobs * cdiv(kv_len, 64) < 2 * waves * resident * gpu.sms
       more_waves_split_further: waves == 1 or waves * resident * gpu.sms // 2 < jobs * cdiv(kv_len, 64)
+      # Under a bound below 131072 the timed lengths are even, and would hide what one long sequence costs.
+      suits_uneven_lengths: batch <= 4 or kv_len <= 2048 or kv_len >= 131072
     launches:
       - &score
         entry: score
@@ -62,7 +64,7 @@ variants:
     heuristics: &balanced_heuristics
       <<: *heuristics
       steps_are_few: true
-      lengths_can_differ: batch > 1
+      suits_uneven_lengths: batch > 1
     launches: [{<<: *score, grid: [tiles * (shares + batch)]}]
 
   balanced_gather:

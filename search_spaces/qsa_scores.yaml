@@ -52,8 +52,9 @@ variants:
     heuristics:
       tile_suits_heads: (tile_heads == 4) == (heads <= 4) and (tile_width == 128) == (head_dim <= 128)
       tile_suits_tokens: >-
-        columns * tile_width >= 4096 if q_len * tile_heads * tile_width > 4096
-        else columns // 2 < max(q_len * tile_heads, 8) <= columns
+        (columns * tile_width >= 4096 if q_len * tile_heads * tile_width > 4096
+         else columns // 2 < max(q_len * tile_heads, 8) <= columns)
+        or batch * q_len <= 32 and columns <= q_len * tile_heads
       tiles_fit_registers: max(tile_keys, 2 * columns) * tile_width <= 16384
       more_waves_split_further: waves == 2 or waves * gpu.sms // 2 < max(tiles, batch) * steps
     divisible: {q: 16, block_keys: 16, norm_weight: 16, cos: 16, sin: 16, head_dim: 8, pairs: 8,
