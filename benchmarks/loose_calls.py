@@ -15,6 +15,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from random import Random
 
+import torch
 from random_calls import BOUND, COUNT, TPS, served_shapes
 
 import autotune
@@ -62,6 +63,7 @@ def one_set(op: Operation, call: Shape) -> Tensors:
 
 def times(op: Operation, function: Function, loose: Shape) -> list[float]:
     """Tight, loose and, where there are pages, scattered. No set is used twice between two emptyings of L2."""
+    torch.cuda.empty_cache()
     ways = [{**loose, "kv_len": LONGEST[op.name](loose)}, loose, *[{**loose, "page_size": 1}] * ("page_size" in loose)]
     size = sum(getattr(value, "nbytes", 0) for value in one_set(op, loose).values())
     count = max(2, min(on_gpu.QUICK_SETS, MOST_BYTES // size))

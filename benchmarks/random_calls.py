@@ -1,6 +1,6 @@
 """Seeded random calls of each operation, as servers send them: the package beside each call's own best and the peers.
 
-    python benchmarks/random_calls.py [OP ...] --seed 1 --peers --json calls.json
+    python benchmarks/random_calls.py [OP ...] --seed 1 --peers --workers 5 --json calls.jsonl
 
 A call comes from any preset at tensor-parallel size 8 or 1, with either cache and any usual page size. Its sizes are
 those of autotune/workloads/calls.py. Its *own best* is the winner of a search at that very call, which stores no row.
@@ -15,6 +15,7 @@ import itertools
 import json
 import math
 import operator
+import os
 import statistics
 import sys
 import tempfile
@@ -110,6 +111,8 @@ def measure(options: argparse.Namespace, takes_turns: bool, name: str, calls: Se
                 if row := time_call(call):
                     own_best = regret(judge, tuner, listing, call) if options.trials else {}
                     rows.append({**row, **own_best, "is_tuned": listing.choose(call, gpu).found is not None})
+                    with options.json.open("a") as file:
+                        print(json.dumps({"gpu": gpu.name, **rows[-1]}), file=file)
             except Crowded:
                 crowded.append(call)
     return Part(gpu, replace(session.findings, rows=rows), crowded)
@@ -172,9 +175,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--space", action="append", type=Path, default=[])
     parser.add_argument("--workers", type=int, default=1, help="operations at once, which take turns at timing")
     parser.add_argument("--time-limit", type=float, default=math.inf, metavar="S", help="then no more calls start")
-    parser.add_argument("--json", type=Path, help="gets the figures")
+    parser.add_argument("--json", type=Path, default=Path(os.devnull), help="gets a line after each call")
     options = parser.parse_intermixed_args(arguments)
     options.deadline, found = time.monotonic() + options.time_limit, Findings()
+    options.json.write_text("")
     left = {}
     for op in (op for op in tuned_operations(options.ops) if op.use is not Use.LAYER):
         likes = [*served_shapes(op, options.model or sorted(presets()), options.tp or TPS)]
@@ -185,8 +189,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
             for part in parts:
                 gpu, found = part.gpu, Findings(*map(operator.add, vars(found).values(), vars(part.findings).values()))
             left = {name: part.crowded for name, part in zip(left, parts, strict=True) if part.crowded}
-            if options.json:
-                options.json.write_text(json.dumps({"gpu": gpu._asdict(), **vars(found)}))
     is_met = report(sorted(found.rows, key=operator.itemgetter("op")))
     print(f"{gpu.name}, seed {options.seed}: {len(found.failed)} calls failed.")
     return int(not is_met or bool(found.failed))

@@ -113,7 +113,12 @@ class EdgeFinder:
             ]
         first, *others = op.signature.axes  # of several, the first has no top row that is meant for larger calls
         own = (call for owner, call in self._ranges[name] if owner == row.shape)
-        return [call for call in own if not others or op.sizes(call)[first] <= op.sizes(row.shape)[first]]
+        calls = [call for call in own if not others or op.sizes(call)[first] <= op.sizes(row.shape)[first]]
+        if row.backend != "vendor":
+            return calls
+        last = op.signature.axes[-1]  # a library has other kernels for the sizes inside a tile
+        inside = [op.at_axes(call, {**op.sizes(call), last: max(op.sizes(call)[last] - 1, 1)}) for call in calls]
+        return [*calls, *(call for call, own in zip(inside, owners(op, inside, searched), strict=True) if own == row)]
 
     def _if_right(self, announced: list[Result], row: Result, lowest: Shape) -> list[Result]:
         """Another host's rows, if each is right here too."""

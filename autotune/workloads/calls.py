@@ -44,6 +44,8 @@ def drawn_call(op: Operation, like: Shape, draw: Random, bound: int = UNBOUNDED,
         batch = draw.choice([1, spread(1, min(MOST_PREFILLS, MOST_TOKENS // q_len))])
         tokens = q_len + sum(draw.randint(1, q_len) for _ in range(batch - 1))
         kv_len = q_len + draw.choice([0, 0, spread(LEAST_CONTEXT, MOST_CONTEXT)])
+    if set(names) == {"heads", "tokens", "kv_len"}:  # packed keys, among which are the tokens' own
+        kv_len = max(kv_len, tokens)
     sizes = {"m": tokens, "tokens": tokens, "batch": batch, "q_len": q_len, "kv_len": kv_len}
     call = {**like, **{name: sizes[name] for name in names if name in sizes}}
     return {name: value for name, value in call.items() if name != LENGTHS or op.takes_any_length(call)}

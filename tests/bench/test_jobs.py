@@ -25,4 +25,5 @@ def test_an_operation_with_no_dtype_is_timed_at_each_row_that_serves_a_card(name
     qwens = [row for row in h200.rows if row.shape.get("k") == 512]  # so that the other keys are borrowed
     assert timed_with(h200.rows) >= {op.order(row.shape) for row in h200.rows}
     assert timed_with([]) >= {op.order(row.shape) for row in lent}
-    assert timed_with(qwens) >= {op.order(row.shape) for row in (*qwens, *lent)}
+    others = [row for row in lent if row.shape.get("k") != 512]
+    assert timed_with(qwens) >= {op.order(row.shape) for row in (*qwens, *others)}

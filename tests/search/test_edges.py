@@ -45,6 +45,14 @@ def test_a_range_with_no_cliff_gets_few_heats_and_the_first_is_its_least_call(ca
     assert card.winners() == {64: 1, TOP: 1} and len(upper) == 4 and upper[0] == 72
 
 
+def test_a_library_that_is_slow_inside_a_tile_keeps_only_its_end(card):
+    card.script({1: {"us": 31.0}, "cublas": {"us": 39.0, "us_at": {"640": 30.0}}})
+
+    card.tune(sizes=[576, 640])
+
+    assert card.winners() == {576: 1, 639: 1, 640: "cublas", TOP: 1}
+
+
 def test_the_end_of_a_wave_is_found_in_a_wide_range(card):
     """Kernel 1 wins the row at 512 and kernel 2 that at 4096, where neither has a partial tile."""
     card.write_space([1, 2], vendor=False)

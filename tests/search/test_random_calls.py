@@ -40,6 +40,10 @@ def test_only_a_top_k_under_the_full_bound_has_short_rows():
     assert {("lengths" in call, call["kv_len"] == 163840) for call in calls} == {(True, True), (False, False)}
 
 
+def test_packed_logits_have_a_key_for_each_token():
+    assert all(call["kv_len"] >= call["tokens"] for seed in (1, 2) for call in calls_of("indexer_logits", seed))
+
+
 def test_a_quick_call_with_gigabytes_of_logits_is_not_timed():
     op = operation("paged_indexer_logits")
     few, many = (op.checked_shape(dict(heads=32, q_len=q, batch=8, kv_len=131072), "a test") for q in (4, 1920))
@@ -61,7 +65,8 @@ def test_the_benchmark_lists_the_calls_that_lose_most_first(card, tmp_path, caps
 
     status = random_calls.main(["qkv_a_gemm", "--model=deepseek-v2-lite", "--tp=1", "--count=8", *flags])
 
-    rows, lines = json.loads((tmp_path / "calls.json").read_text())["rows"], capsys.readouterr().out.splitlines()
+    rows = [*map(json.loads, (tmp_path / "calls.json").read_text().splitlines())]
+    lines = capsys.readouterr().out.splitlines()
     regrets = {row["shape"]["m"]: row["regret"] for row in rows}
     assert regrets == {m: pytest.approx(max((10 + 0.01 * m) / 11 - 1, 0)) for m in regrets}
     assert status == 1 and f"m={max(regrets)}," in lines[1] and lines[-4].endswith("missed")

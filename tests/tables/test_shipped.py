@@ -5,7 +5,7 @@ import pytest
 from autotune.ops import operation
 from autotune.paths import SHIPPED_RESULTS
 from autotune.tables.store import Results
-from autotune.workloads.models import presets
+from autotune.workloads.models import presets, read_model
 
 WHOLE_ON_ONE_GPU = ("glm-4.7-flash", "deepseek-v2-lite", "qwen4-exp")
 ON_THE_H200 = ("deepseek-v3", "deepseek-v3.2", "qwen4-exp")
@@ -25,6 +25,18 @@ def test_a_card_has_a_row_for_each_shape_of_its_presets(cli, card, model):
         wanted = {op.order(job["shape"]) for job in planned if job["op"] == op.name}
         assert wanted - {op.order(row.shape) for row in rows} == set()
         assert op.name != "qkv_a_gemm" or all(row.edges_measured for row in rows if not row.edge)
+
+
+@pytest.mark.parametrize("model", sorted(presets()))
+def test_the_h100_has_each_operations_rows_for_both_caches_and_up_to_four_tokens(cli, model):
+    sizes = [f"--tp={tp}" for tp in (8, 1) if not read_model(model).num_attention_heads % tp]
+    caches = [f"--kv-dtype={cache}" for cache in ("bf16", "fp8" if read_model(model).is_mla else "int8")]
+    tokens = [f"--q-len={q_len}" for q_len in range(1, 5)]
+    planned = cli("tune", f"--model={model}", *sizes, *caches, *tokens, "--dry-run", "--json").json()
+
+    for op in map(operation, {job["op"] for job in planned} - {"layer_step"}):
+        rows = {op.order(row.shape) for row in Results(SHIPPED_RESULTS).tables(op)["h100-sxm"].rows if not row.edge}
+        assert {op.order(job["shape"]) for job in planned if job["op"] == op.name} - rows == set()
 
 
 @pytest.mark.parametrize("tp", [8, 1])

@@ -13,6 +13,7 @@ from ..mla_decode.lengths import UNBOUNDED, mean_keys
 Q_LENS, BATCHES = (1, 2, 4), (1, 8, 64)
 BOUNDS = (32768, UNBOUNDED)
 OTHER_PAGE_SIZE, RAGGED_BATCH = 12, 12
+RAGGED_TOKENS = 1024  # each has a row of logits as wide as the bound
 MOST_KEYS = 1 << 23  # of a call that is timed on a user's lengths: 1.1 GB
 
 
@@ -37,7 +38,8 @@ def as_decode(shape: Shape) -> Shape:
 
 def also_serves(shape: Shape) -> list[Shape]:
     page_size = OTHER_PAGE_SIZE if shape["page_size"] == PAGE_SIZE else shape["page_size"]
-    return [{**shape, "q_len": shape["q_len"] + 3, "batch": RAGGED_BATCH, "page_size": page_size}]
+    batch = max(min(RAGGED_BATCH, RAGGED_TOKENS // shape["q_len"]), 1)
+    return [{**shape, "q_len": shape["q_len"] + 3, "batch": batch, "page_size": page_size}]
 
 
 def traffic(shape: Shape) -> int:
