@@ -7,11 +7,13 @@ for the others to leave the floor. They look at the door from a timer, so they d
 
 import contextlib
 import fcntl
+import os
 import signal
+import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from ..files import digest
-from ..paths import cache_folder
 
 LOOK_S = 0.0005
 
@@ -19,9 +21,8 @@ LOOK_S = 0.0005
 class Turns:
     def __init__(self, gpu: str, drain: Callable[[], None]) -> None:
         """`drain` waits for all that this process has asked of the GPU."""
-        folder = cache_folder() / "claims"
-        folder.mkdir(parents=True, exist_ok=True)
-        self._door, self._floor = ((folder / digest(gpu, name)).open("a") for name in ("door", "floor"))
+        stem = Path(tempfile.gettempdir(), f"tilefit-{os.getuid()}-{digest(gpu)}")  # the cache may be on a network
+        self._door, self._floor = (stem.with_suffix(name).open("a+") for name in (".door", ".floor"))
         self._drain, self.is_sharing = drain, False
         signal.signal(signal.SIGALRM, self._look)
         signal.siginterrupt(signal.SIGALRM, False)

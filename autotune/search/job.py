@@ -80,14 +80,14 @@ def run(job: Job, devices: dict[int, str], workers: int) -> Summary:
         done = {seat.number for seat, part in zip(seats, parts, strict=True) if not part.was_crowded}
         lone = [seat for seat in lone if seat.number not in done]
     parts += _apart(run_here, job, lone)
-    stayed = [part for part in parts if not part.was_crowded]
-    rows = {place: row for part in stayed for place, row in part.rows.items()}
+    parts.sort(key=lambda part: not part.was_crowded)  # those that stayed have the later rows
+    rows = {place: row for part in parts for place, row in part.rows.items()}
     return Summary(
         seconds=[seconds for part in parts for seconds in part.seconds],
         skipped={place: reason for part in parts for place, reason in part.skipped.items() if place not in rows},
         regrets={name: [one for part in parts for one in part.regrets.get(name, ())] for name in job.shapes},
         rows=rows,
-        finished=all(part.finished for part in stayed),
+        finished=all(part.finished for part in parts),
     )
 
 
@@ -99,7 +99,7 @@ def run_here(job: Job, seat: Seat = ALONE) -> Summary:
     options = {} if seat.turn is None else {"takes_turns": True}
     try:
         with (
-            contextlib.closing(_team(job, announce)) as team,
+            contextlib.closing(_team(job, say if job.storage else announce)) as team,
             Builder(seat.workers) as builder,
             job.open_worker(builder, **options) as worker,
         ):
@@ -116,7 +116,7 @@ def run_here(job: Job, seat: Seat = ALONE) -> Summary:
 
             _decide([tuner_of(spaces[name]) for name in job.shapes], team, summary, announce, seat.workers > 1)
     except Crowded as error:
-        say(f"A worker leaves its shape to the others: {error}.")
+        say(f"One of the workers stops, and its work is done again: {error}.")
         summary.was_crowded = True
     return summary
 
@@ -131,7 +131,8 @@ def _decide(tuners: Sequence[Tuner], team: Team, summary: Summary, say: Callable
         team.finish(task for tuner in layers for task in tuner.tasks(summary, quietly=quietly))
     except OutOfTime:
         summary.finished = False
-    summary.rows = {tuner.place(row.shape): row for tuner in tuners for row in tuner.rows()}
+    finally:
+        summary.rows = {tuner.place(row.shape): row for tuner in tuners for row in tuner.rows()}
 
 
 def _admit(job: Job, seat: Seat) -> None:

@@ -83,7 +83,8 @@ class Tuner:
 
     def rows(self) -> list[Result]:
         """Those decided so far, as they are stored: measuring a row's edges can still change it."""
-        return [row for row in self._stored() if row.shape in self._decided]
+        decided = set(map(self._op.order, self._decided))
+        return [row for row in self._stored() if self._op.order(row.shape) in decided]
 
     def tasks(self, tally: Tally, *, quietly: bool = False) -> Iterator[Task]:
         """They raise OutOfTime at the deadline. `quietly` leaves out the rows that take no search here."""
@@ -166,7 +167,7 @@ class Tuner:
     def _kept(self, shape: Shape) -> tuple[Result, bool] | None:
         """As `_find_row`, for a stored row that is to stay."""
         row = self._row_at(shape, self._stored()) if self._budget.only_missing else None
-        return (row, False) if row and row.shape == shape and not row.edge and self._is_usable(row) else None
+        return (row, False) if row and not row.edge and self._is_usable(row) else None
 
     def _is_usable(self, row: Result) -> bool:
         return self._space.searchable(row.variant, row.config) is not None

@@ -114,6 +114,13 @@ def test_a_full_row_is_checked_full_until_tuning_replaces_it(card, topk):
     assert [answer["config"]["id"] for [answer] in served] == [1, 2]
 
 
+def test_missing_keeps_a_row_that_was_tuned_on_other_lengths(card, topk):
+    topk("tune", WIDE, "--lengths=2000,90000")
+
+    assert topk("tune", WIDE, "--missing") == {1 << 20: ("2000+90000", 3)}
+    assert card.log("trial") == []
+
+
 def test_other_lengths_start_a_new_search_and_the_same_ones_do_not(card, topk):
     topk("tune", WIDE, "--lengths=2000")
     assert topk("tune", WIDE, "--lengths=2000,90000") == {1 << 20: ("2000+90000", 3)}

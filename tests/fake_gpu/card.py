@@ -119,6 +119,12 @@ class Card:
         host._move_into(self._tmp / name)
         return host
 
+    def table_of_a_lone_worker(self, sizes):
+        alone = self.other_host("alone")
+        with alone.tune_apart(sizes=sizes) as process:
+            assert process.wait() == 0
+        return alone.table.read_text()
+
     def rows(self, name=GPU.name):
         return Results(self.results).table(OP, GPU._replace(name=name)).rows
 

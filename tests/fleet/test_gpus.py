@@ -18,9 +18,7 @@ def all_visible(monkeypatch):
 def test_workers_share_the_shapes_and_end_with_the_table_of_one(card):
     kernels = {1: {"us": 5.0, "per_m": 0.1}, 2: {"us": 9.4}}
     card.script(kernels)
-    alone = card.other_host("alone")
-    with alone.tune_apart(sizes=SIZES) as process:
-        assert process.wait() == 0
+    alone = card.table_of_a_lone_worker(SIZES)
     card.script(kernels, trial_s=0.4)
 
     outcome = card.tune("--gpus", "0, 2", "--json", sizes=SIZES)
@@ -28,7 +26,7 @@ def test_workers_share_the_shapes_and_end_with_the_table_of_one(card):
     assert card.trials() == list(itertools.product([*SIZES, TOP], [1, 2, 3]))
     assert {entry["device"] for entry in card.log("trial")} == {"0", "2"}
     assert any(row.edge for row in card.rows())
-    assert card.table.read_text() == alone.table.read_text()
+    assert card.table.read_text() == alone
     assert sorted(row["shape"]["m"] for row in outcome.json()["rows"]) == [*SIZES, TOP]
     assert (outcome.json()["finished"], len(outcome.json()["seconds"])) == (True, 4)
 

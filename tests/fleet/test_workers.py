@@ -34,7 +34,7 @@ def user(tmp_path, monkeypatch):
         started.append(subprocess.Popen(command, cwd=ROOT))
         return started[-1]
 
-    monkeypatch.setenv("TILEFIT_CACHE", str(tmp_path))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     started, start.log = [], tmp_path / "log"
     start.log.touch()
     yield start
@@ -67,16 +67,14 @@ def test_one_that_dies_in_its_turn_frees_the_gpu(user):
 def test_they_share_the_shapes_and_end_with_the_table_of_one(card):
     kernels = {1: {"us": 5.0, "per_m": 0.1}, 2: {"us": 9.4}}
     card.script(kernels)
-    alone = card.other_host("alone")
-    with alone.tune_apart(sizes=SIZES) as process:
-        assert process.wait() == 0
+    alone = card.table_of_a_lone_worker(SIZES)
     card.script(kernels, trial_s=0.4)
 
     report = card.tune("--workers", 2, "--json", sizes=SIZES).json()
 
     assert card.trials() == list(itertools.product([*SIZES, TOP], [1, 2, 3]))
     assert len({entry["pid"] for entry in card.log("trial")}) == 2
-    assert card.table.read_text() == alone.table.read_text()
+    assert card.table.read_text() == alone
     assert (report["finished"], len(report["rows"]), len(report["seconds"])) == (True, 4, 4)
 
 
@@ -87,6 +85,17 @@ def test_a_mishap_in_company_is_not_held_against_the_kernel(card, fault):
     report = card.tune("--workers", 2, "--json").json()
 
     assert (card.winners(), report["finished"], report["skipped"]) == ({TOP: 1}, True, [])
+
+
+@pytest.mark.slow
+def test_the_rows_of_workers_that_left_are_in_the_summary(card):
+    card.script({1: {"us": 5.0}}, held_at=[32, 64])
+    card.use_rig("rig", limit_s=25)
+
+    report = card.tune("--workers", 2, "--time-limit", 25, "--json", sizes=SIZES).json()
+
+    assert sorted(row["shape"]["m"] for row in report["rows"]) == sorted(card.winners())
+    assert (TOP in card.winners(), report["finished"]) == (True, False)
 
 
 def test_only_a_lone_worker_finds_a_shape_too_large(card):
