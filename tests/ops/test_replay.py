@@ -124,7 +124,9 @@ def test_a_replayed_trace_launches_what_a_new_one_would_on_its_stream_and_within
     used = function_of(op, dispatchers, lambda device: traces.append(device) or card)
     form, start = starting_point(draw, op)
     flags = {name: draw.random() < 0.4 for name, one in declaration(op).arguments.items() if isinstance(one, Flag)}
-    for card.stream in range(CALLS):
+    for card.stream in range(2 * CALLS):
+        if card.stream >= CALLS and replays >= CALLS / 4:  # the draws around some rows need more traces at first
+            break
         c, given = described(op, form, gaps == [16], (sizes := drawn_sizes(draw, start)) | flags)
         gap, views = draw.choice(gaps), (item for item in given.items() if isinstance(item[1], View))
         tensors = {name: laid_out(draw, view, memory[i], gap) for i, (name, view) in enumerate(views)}
