@@ -125,7 +125,7 @@ def test_a_replayed_trace_launches_what_a_new_one_would_on_its_stream_and_within
     form, start = starting_point(draw, op)
     flags = {name: draw.random() < 0.4 for name, one in declaration(op).arguments.items() if isinstance(one, Flag)}
     for card.stream in range(2 * CALLS):
-        if card.stream >= CALLS and replays >= CALLS / 4:  # the draws around some rows need more traces at first
+        if card.stream >= CALLS and replays >= (card.stream + 1) / 4:  # around some rows, the first are mostly traced
             break
         c, given = described(op, form, gaps == [16], (sizes := drawn_sizes(draw, start)) | flags)
         gap, views = draw.choice(gaps), (item for item in given.items() if isinstance(item[1], View))
@@ -144,7 +144,7 @@ def test_a_replayed_trace_launches_what_a_new_one_would_on_its_stream_and_within
             if op == "mla_prefill":  # its kv_len says how many more rows k has than q
                 shape["kv_len"] = c.q_len + max(-((c.tokens - c.keys) // c.batch), 0)
             assert sum(card.allocations) <= scratch_bytes(dispatchers, op, shape | form), sizes
-    assert replays >= CALLS / 4
+    assert replays >= (card.stream + 1) / 4
 
 
 @pytest.mark.filterwarnings("ignore:.*runs a fallback")

@@ -100,7 +100,7 @@ def test_the_gate_of_many_wide_rows_is_narrower(monkeypatch):
 @pytest.mark.parametrize("tokens", [1, 8])
 def test_few_rows_of_any_length_get_blocks_enough_for_a_context_that_is_longer_than_the_timed_ones(tokens):
     configs = [one.config for one in load_space(TOPK).feasible(wide(tokens), GPU) if one.variant != "portable"]
-    assert min(one["held"] * one["blocks"] for one in configs) >= 131072
+    assert min(one["held"] * one["blocks"] for one in configs) == 262144
 
 
 def test_a_lone_row_of_any_length_is_also_timed_on_a_very_long_one():
