@@ -14,7 +14,6 @@ import functools
 import itertools
 import json
 import math
-import operator
 import os
 import statistics
 import sys
@@ -22,13 +21,12 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from multiprocessing import get_context
 from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
-from autotune.bench.session import Findings, Session
+from autotune.bench.session import Session
 from autotune.cli.options import overlaid, tuned_operations
 from autotune.cli.output import print_columns, say
 from autotune.cli.shapes import Settings
@@ -89,7 +87,8 @@ def regret(judge: Judge, tuner: Tuner, listing: Listing, call: Shape) -> dict[st
 
 class Part(NamedTuple):
     gpu: Gpu
-    findings: Findings
+    rows: list[dict[str, Any]]
+    failures: int
     crowded: list[Shape]  # calls that need the GPU to themselves
 
 
@@ -115,7 +114,7 @@ def measure(options: argparse.Namespace, takes_turns: bool, name: str, calls: Se
                         print(json.dumps({"gpu": gpu.name, **rows[-1]}), file=file)
             except Crowded:
                 crowded.append(call)
-    return Part(gpu, replace(session.findings, rows=rows), crowded)
+    return Part(gpu, rows, len(session.findings.failed), crowded)
 
 
 def behind(row: dict[str, Any]) -> tuple[float, float]:
@@ -177,21 +176,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--time-limit", type=float, default=math.inf, metavar="S", help="then no more calls start")
     parser.add_argument("--json", type=Path, default=Path(os.devnull), help="gets a line after each call")
     options = parser.parse_intermixed_args(arguments)
-    options.deadline, found = time.monotonic() + options.time_limit, Findings()
+    options.deadline = time.monotonic() + options.time_limit
     options.json.write_text("")
     left = {}
     for op in (op for op in tuned_operations(options.ops) if op.use is not Use.LAYER):
         likes = [*served_shapes(op, options.model or sorted(presets()), options.tp or TPS)]
         left[op.name] = drawn_calls(op, likes, options.count, options.seed)
-    with ProcessPoolExecutor(options.workers, get_context("spawn"), max_tasks_per_child=1) as pool:
-        for spread, takes_turns in [(pool.map, True)] * (options.workers > 1) + [(map, False)]:
-            parts = [*spread(functools.partial(measure, options, takes_turns), left, left.values())]
-            for part in parts:
-                gpu, found = part.gpu, Findings(*map(operator.add, vars(found).values(), vars(part.findings).values()))
-            left = {name: part.crowded for name, part in zip(left, parts, strict=True) if part.crowded}
-    is_met = report(sorted(found.rows, key=operator.itemgetter("op")))
-    print(f"{gpu.name}, seed {options.seed}: {len(found.failed)} calls failed.")
-    return int(not is_met or bool(found.failed))
+    parts: list[Part] = []
+    if options.workers > 1:
+        with ProcessPoolExecutor(options.workers, get_context("spawn"), max_tasks_per_child=1) as pool:
+            parts += pool.map(functools.partial(measure, options, True), left, left.values())
+        left = {name: part.crowded for name, part in zip(left, parts, strict=True) if part.crowded}
+    parts += (measure(options, False, name, calls) for name, calls in left.items())
+    is_met = report(sorted((row for part in parts for row in part.rows), key=lambda row: row["op"]))
+    failures = sum(part.failures for part in parts)
+    print(f"{parts[-1].gpu.name}, seed {options.seed}: {failures} calls failed.")
+    return int(not is_met or bool(failures))
 
 
 if __name__ == "__main__":

@@ -118,7 +118,7 @@ class Worker:
             LAYER_LIMITS, self._layer_module, "race", shape, self.reader, *arguments
         )
         if answer is None:
-            self._doubt(TooLarge("the layer", shape))
+            self._require_lone(TooLarge("the layer", shape))
         return answer
 
     def heat(self, op: str, shape: Shape, kernels: Sequence[Path]) -> list[float | Failure]:
@@ -150,7 +150,8 @@ class Worker:
         if self._prepared != (op, shape):
             self._prepared, self._has_staged = None, True
             if not self._set_up("prepare", op, shape):
-                raise self._doubt(TooLarge(op, shape))
+                self._require_lone(error := TooLarge(op, shape))
+                raise error
             self._prepared = op, shape
         return self._call(kernels, module, function, *arguments, meanwhile=meanwhile)
 
@@ -177,13 +178,13 @@ class Worker:
                 kernels * self._limit_s, _forward, self._own, module, function, *arguments, meanwhile=meanwhile
             )
         except ChildFailed as failure:
-            return Failure(str(self._doubt(failure)))
+            self._require_lone(failure)
+            return Failure(str(failure))
 
-    def _doubt(self, mishap: Exception) -> Exception:
-        """Gives it back, if no other worker can have caused it."""
+    def _require_lone(self, mishap: Exception) -> None:
+        """Before a mishap is blamed on a kernel, a shape or the GPU: another worker may have caused it."""
         if self._takes_turns:
             raise Crowded(str(mishap))
-        return mishap
 
     def _start(self) -> Host:
         self._prepared, self._has_staged = None, False
@@ -196,5 +197,5 @@ class Worker:
         try:
             return self._child.call(START_LIMIT_S, _forward, self._own, self._module, function, *arguments)
         except ChildFailed as failure:
-            self._doubt(failure)
+            self._require_lone(failure)
             raise UserError(f"cannot use the GPU: {failure}. Check it with nvidia-smi, then run this again.") from None

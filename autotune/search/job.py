@@ -70,7 +70,7 @@ def run(job: Job, devices: dict[int, str], workers: int) -> Summary:
     """
     if not devices and workers == 1:
         return run_here(job)
-    lone = [Seat(number, device, len(devices)) for number, device in devices.items()] or [Seat()]
+    lone = [Seat(number, device, len(devices)) for number, device in devices.items()] or [ALONE]
     parts = list[Summary]()
     if workers > 1:
         _apart(_admit, job, lone)
@@ -96,12 +96,11 @@ def run_here(job: Job, seat: Seat = ALONE) -> Summary:
         job.say(message if seat.number is None else f"GPU {seat.number}: {message}")
 
     summary, announce = Summary(), (lambda _: None) if seat.turn else say
-    options = {} if seat.turn is None else {"takes_turns": True}
     try:
         with (
             contextlib.closing(_team(job, say if job.storage else announce)) as team,
             Builder(seat.workers) as builder,
-            job.open_worker(builder, **options) as worker,
+            job.open_worker(builder, takes_turns=seat.turn is not None) as worker,
         ):
             announce(f"Tuning on {worker.host.gpu.name}, {job.budget.trials} trials a shape.")
             spaces = load_spaces(list(map(operation, job.shapes)), job.spaces)

@@ -19,11 +19,12 @@ def timed_ends(shape: Shape, turn: int) -> list[int]:
     tokens, width = shape["tokens"], shape["kv_len"]
     if LENGTHS not in shape:
         return [width] * tokens
+    is_last = turn % TURNS == TURNS - 1
+    if tokens == 1 and is_last and shape[LENGTHS] == MIXED:
+        return [min(LONE_ROW, width)]
     sequences = {"batch": min(tokens, BATCHES[-1]), "q_len": 1, "kv_len": min(width, -(-MOST_SCORES // tokens))}
     lengths = timed_lengths(as_decode({**shape, **sequences}), turn)
-    if tokens == 1 and turn % TURNS == TURNS - 1 and shape[LENGTHS] == MIXED:
-        return [min(LONE_ROW, width)]
-    if tokens > MOST_DECODES and turn % TURNS == TURNS - 1:
+    if tokens > MOST_DECODES and is_last:
         return [max(lengths)] * tokens
     return [lengths[token * len(lengths) // tokens] for token in range(tokens)]
 
