@@ -1,6 +1,7 @@
 """The part of `tilefit bench` that runs in the GPU process."""
 
 import functools
+import math
 import time
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -18,17 +19,19 @@ from .peers import PeerCall, peers_for
 from .rivals import enter, error_of
 
 BURSTS, BURST_CALLS = 9, 20  # too few to fill the launch queue
+LONG_US = 100
 
 
-def host_us(calls: Sequence[Callable[[], object]]) -> list[float]:
-    """The host's time for each call: the best of several bursts, taken in turn."""
+def host_us(calls: Sequence[Callable[[], object]], gpu_us: float = 0) -> list[float]:
+    """The host's time for each call: the best of several bursts, taken in turn. A long call has short bursts."""
+    count = math.ceil(BURST_CALLS / max(gpu_us / LONG_US, 1))
 
     def burst(call: Callable[[], object]) -> float:
         torch.cuda.synchronize()
         start = time.perf_counter()
-        for _ in range(BURST_CALLS):
+        for _ in range(count):
             call()
-        return (time.perf_counter() - start) * 1e6 / BURST_CALLS
+        return (time.perf_counter() - start) * 1e6 / count
 
     return [min(times) for times in zip(*([burst(call) for call in calls] for _ in range(BURSTS)), strict=True)]
 
@@ -71,5 +74,5 @@ def benchmark(
     results = [one._replace(time_us=next(times), chained_us=next(times)) if calls else one for one, calls in entries]
     inputs = {name: stage.sets[0][name] for name in stage.sets[0].keys() - case.outputs(shape, "cuda").keys()}
     eager = functools.partial(pinned(op, baseline), **inputs) if baseline else case.eager_baseline(**inputs)
-    hosts = host_us([functools.partial(function, **inputs), eager])
+    hosts = host_us([functools.partial(function, **inputs), eager], race.baseline.time_us)
     return Benchmark(race._replace(kernels=[ours]), error, hosts[0], hosts[1], results)

@@ -91,7 +91,10 @@ class Stage:
         return [Timing(statistics.median(s), timer.spread(s), c) for s, c in zip(serial, overlapped, strict=True)]
 
     def timings_in_company(self, functions: Sequence[Function], read: Function) -> list[Timing]:
-        """As in a model: each call is followed by a kernel that stands for the experts, whose own time is taken off."""
+        """As in a model: each call is followed by a kernel that stands for the experts, whose own time is taken off.
+
+        That also takes off the cost of a replay, so these are half as long.
+        """
         experts = itertools.cycle(torch.zeros(EXPERTS, EXPERT_BYTES, dtype=torch.uint8, device=DEVICE))
 
         def block(attention: Function | None, **tensors: Any) -> object:
@@ -100,7 +103,7 @@ class Stage:
             return out
 
         blocks = (functools.partial(block, attention) for attention in (None, *functions))
-        replays = [timer.Replay(one, self.sets, self.rounds, chained=True) for one in blocks]
+        replays = [timer.Replay(one, self.sets, math.ceil(self.rounds / 2), chained=True) for one in blocks]
         alone, *samples = timer.interleave(replays, TIMES)
         return [Timing(statistics.median(times) - statistics.median(alone), timer.spread(times)) for times in samples]
 

@@ -181,9 +181,12 @@ def heat(op: str, shape: Shape, kernels: Sequence[Path]) -> list[float | Failure
     """The gate, and a short race of those that pass."""
     verdicts, here = {kernel: verify(op, [Probe(kernel, shape)]) for kernel in kernels}, stage(op, shape)
     passed = [kernel for kernel in kernels if not isinstance(verdicts[kernel], Failure)]
-    replays = [here.quick_replay(_served(op, kernel), HEAT_CALLS) for kernel in passed]
-    verdicts |= zip(passed, here.quick_times(replays, HEAT_TURNS), strict=True)
-    return [verdicts[kernel] for kernel in kernels]
+    replays = {kernel: here.quick_replay(_served(op, kernel), HEAT_CALLS) for kernel in passed}
+    with alone():
+        times = dict(zip(passed, here.quick_times([*replays.values()], 1), strict=True))
+        close = [kernel for kernel in passed if times[kernel] <= CLEAR_LOSS * min(times.values())]
+        times |= zip(close, here.quick_times([replays[kernel] for kernel in close], HEAT_TURNS), strict=True)
+    return [times.get(kernel, verdicts[kernel]) for kernel in kernels]
 
 
 def race(op: str, shape: Shape, kernels: Sequence[Path], reader: Path, baseline: Path | None = None) -> Race:

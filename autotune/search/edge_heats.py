@@ -18,6 +18,7 @@ from .guesses import ESTIMATE, best_estimated, most_like
 from .playoff import Judge
 
 LEADERS, NEIGHBOURS, STRANGERS, SEARCHES, FINALISTS = 2, 2, 2, 2, 2  # in a heat, the last of each search
+SMALL_FIELD = 24  # so many kernels cost less to race than a wrong guess among them does
 MOST_GROWTH = 6  # of the heats, in a range that has cliffs
 SUSPECT = 0.08  # the excess of the row's estimate that makes a call worth a heat
 
@@ -110,7 +111,7 @@ class Range:
         leaders = by_distance((heat.sizes, heat.leader) for heat in self._cliffs())
         neighbours, strangers = by_distance(self._field.neighbours), by_distance(self._field.strangers)
         found = [self._kernel(self._row)]
-        found += first(space.vendors(), len(offered))
+        found += first(offered if len(offered) <= SMALL_FIELD else space.vendors(), len(offered))
         found += first(leaders, LEADERS)
         found += first((most_like(one, [*offered]) for one in [*dict.fromkeys(neighbours)][:NEIGHBOURS]), NEIGHBOURS)
         found += first(strangers, STRANGERS)

@@ -1,12 +1,9 @@
 """The shapes of top-k."""
 
-from collections.abc import Sequence
-
 from ...runtime.ops.topk_indices import OP
 from ...runtime.signature import Shape
 from ...workloads.models import Deployment
 from ..definition import Operation, Scope, Use, up_to
-from ..qsa_scores import CONTEXTS
 from ..typical_lengths import LENGTHS, MIXED
 from .lengths import mean_scores
 
@@ -27,17 +24,14 @@ def keys_for(deployment: Deployment) -> list[Shape]:
 
 
 def grid(fixed: Shape, scope: Scope) -> list[Shape]:
-    """A prefill has many tokens whatever the batch is, and they get the top row. Qwen's rows are all full."""
+    """A prefill has many tokens whatever the batch is, and they get the top row. Up to a width of k, all is picked."""
     shapes: list[Shape] = []
-    ratio = fixed.get("ratio")
-    longest = scope.max_len and -(-scope.max_len // (ratio or 1))
+    longest = scope.max_len and -(-scope.max_len // fixed.get("ratio", 1))
     usual_tokens = up_to(QUICK_TOKENS if scope.quick else TOKENS, scope.most_tokens)
     for tokens in [fixed["tokens"]] if "tokens" in fixed else usual_tokens:
-        usual: Sequence[int] = QUICK_WIDTHS if scope.quick else WIDTHS
-        if ratio:
-            usual = tuple(-(-context // ratio) for context in (CONTEXTS[-1:] if scope.quick else CONTEXTS))
+        usual = QUICK_WIDTHS if scope.quick else sorted({fixed["k"], *WIDTHS})
         widths = [width for width in usual if tokens * width <= MAX_SCORES] or usual[:1]
-        for width in up_to(widths if ratio else [*widths, ANY_LENGTH["kv_len"]], longest):
+        for width in up_to([*widths, ANY_LENGTH["kv_len"]], longest):
             shapes.append({"tokens": tokens, **({"kv_len": width} if width in widths else ANY_LENGTH)})
     return shapes
 
