@@ -140,8 +140,8 @@ variants:
       area_of_an_sm: cdiv(tiles, blocks) * tile_m * tile_n
       # Each tile also pays for its edges, and narrow groups for their many scales.
       estimate: cdiv(tiles, blocks) * (tile_m + 48) * (tile_n + 48) * (9 if group == 8 else 8)
-      # TMA is slow to fill in the rows past a tensor's end, so the codes have whole tiles. Their spare rows hold junk.
-      code_rows: cdiv(m, tile_m * weight_sharers) * tile_m * weight_sharers
+      token_share: tile_m // token_sharers
+      weight_share: tile_n // weight_sharers
     constraints:
       hopper: gpu.arch == 90
       aligned: aligned
@@ -159,23 +159,24 @@ variants:
         or (tiles <= gpu.sms and tile_n * tile_m < 8192)
       large_tiles_where_there_are_waves: tiles <= gpu.sms or tile_m * tile_n >= min(16384, area_of_an_sm // 3)
       band_matters: band == 1024 or m > 1024
-    scratch:
-      <<: *scratch
-      codes: {when: quantizes_first, dtype: fp8, shape: [code_rows, k]}
+    scratch: *scratch
     tensor_maps:
       x_map: &x_map
         of: x
         shape: [1, m, k]
         strides: [m * x_stride, x_stride]
-        box: [1, tile_m // token_sharers, 128]
+        box: [1, token_share, 128]
         swizzle: 128
-      codes_map: {<<: *x_map, of: codes, shape: [1, code_rows, k], strides: [code_rows * k, k]}
-      weight_map:
+      x_last_map: &x_last_map {<<: *x_map, box: [1, (m - 1) % token_share + 1, 128]}
+      codes_map: {<<: *x_map, of: codes, strides: [m * k, k]}
+      codes_last_map: {<<: *x_last_map, of: codes, strides: [m * k, k]}
+      weight_map: &weight_map
         of: weight
         shape: [1, n, k]
         strides: [n * weight_stride, weight_stride]
-        box: [1, tile_n // weight_sharers, 128]
+        box: [1, weight_share, 128]
         swizzle: 128
+      weight_last_map: {<<: *weight_map, box: [1, (n - 1) % weight_share + 1, 128]}
       out_map: {of: out, shape: [m, n], strides: [out_stride], box: [16, 64], swizzle: 128}
       rest_map: {of: out, shape: [m, n], strides: [out_stride], box: [16, "max(tile_n % 64, 8)"]}
     launches:
@@ -189,7 +190,9 @@ variants:
         chained: true
       - <<: *many_tokens
         when: quantizes_first
-        args: {x_map: codes_map, x: codes, x_stride: k, x_scale: scales, x_scale_stride: scale_blocks, x_scale_step: 1}
+        args:
+          {x_map: codes_map, x_last_map: codes_last_map, x: codes, x_stride: k, x_scale: scales,
+           x_scale_stride: scale_blocks, x_scale_step: 1}
 
   portable:
     template: fp8_block_gemm/portable.py.j2

@@ -110,24 +110,32 @@ def verify(
     return error
 
 
-def _difference(result: Tensor, value: Tensor) -> Tensor:
-    return torch.where(result.to(value.dtype) == value, 0, result.to(value.dtype) - value)
+def _distance(result: Tensor, value: Tensor) -> Tensor:
+    """It is 0 where an infinity is met."""
+    own = result.to(value.dtype, copy=True)
+    is_met = own == value
+    return own.sub_(value).abs_().masked_fill_(is_met, 0)
+
+
+def _share(distance: Tensor, value: Tensor) -> float:
+    scale = value.nan_to_num(posinf=0, neginf=0).norm().clamp_min(torch.finfo(torch.float32).tiny)
+    return float(distance.norm() / scale)
 
 
 def relative_error(result: Tensor, value: Tensor) -> float:
     """In the L2 norm, leaving out the infinities that are met."""
-    scale = value.nan_to_num(posinf=0, neginf=0).norm().clamp_min(torch.finfo(torch.float32).tiny)
-    return float(_difference(result, value).norm() / scale)
+    return _share(_distance(result, value), value)
 
 
 def checked_error(name: str, result: Tensor, expected: Expected) -> float:
     """Bounds every element, because one wrong number vanishes in an average."""
-    allowed = torch.where(expected.value.isinf(), 0, expected.tolerance)
-    bad = ~(_difference(result, expected.value).abs() <= allowed)
-    if count := int(bad.sum()):
+    distance = _distance(result, expected.value)
+    is_right = distance <= torch.where(expected.value.isinf(), 0, expected.tolerance)
+    if not is_right.all():
+        bad = ~is_right
         first = tuple(bad.nonzero()[0].tolist())
         raise Wrong(
-            f"{count} of {bad.numel()} values are wrong: {name}{list(first)} is {result[first].item():.6g}, "
+            f"{int(bad.sum())} of {bad.numel()} values are wrong: {name}{list(first)} is {result[first].item():.6g}, "
             f"not {expected.value[first].item():.6g}"
         )
-    return relative_error(result, expected.value)
+    return _share(distance, expected.value)

@@ -15,6 +15,7 @@ from .turns import alone
 
 L2_MULTIPLE = 4  # the inputs of one rotation total at least this many L2 sizes
 MAX_SETS = 256
+HEAD_START_US = 500  # of the host over the GPU, so that no launch delay is timed
 
 
 def touched_bytes(problem: Problem, shape: Shape, tensors: Tensors) -> int:
@@ -125,6 +126,8 @@ class Replay:
         if ends:
             self._separate_calls(ends)
         self._graph.instantiate()
+        handles = self._graph.raw_cuda_graph_exec(), torch.cuda.current_stream().cuda_stream
+        _driver("cuGraphUpload", *map(ctypes.c_void_p, handles))  # or its first run would include that
 
     def _separate_calls(self, ends: set[int]) -> None:
         """`ends` are the last nodes of every call that another follows."""
@@ -154,12 +157,11 @@ def interleave(
     shuffler = random.Random(0)
     order = [i for _ in range(times) for i in shuffler.sample(range(len(replays)), len(replays))]
     marks = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in order]
-    cycles = rest_us * torch.cuda.get_device_properties().clock_rate / 1e3
+    cycles_per_us = torch.cuda.get_device_properties().clock_rate / 1e3
     with alone():
-        for replay in replays:  # uploads each graph, and keeps the GPU busy so that no launch delay is timed
-            replay.run()
+        torch.cuda._sleep(int(cycles_per_us * HEAD_START_US))
         for i, (start, end) in zip(order, marks, strict=True):
-            torch.cuda._sleep(int(cycles * replays[i].calls))
+            torch.cuda._sleep(int(cycles_per_us * rest_us * replays[i].calls))
             if empties_l2:
                 _filler().sum()
             start.record()

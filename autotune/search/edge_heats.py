@@ -33,6 +33,7 @@ class Field(NamedTuple):
     strangers: Winners  # of the other keys' rows
     searches: Sequence[tuple[Sizes, str]]  # the key's, each with its row's `study`
     ranking: Callable[[str], Sequence[Candidate]]  # of such a search. It is empty if this cache lacks the trials.
+    failures: Callable[[str], Sequence[Candidate]]  # likewise
 
 
 class Division(NamedTuple):
@@ -46,7 +47,8 @@ class Range:
     def __init__(self, judge: Judge, row: Result, lowest: Shape, field: Field) -> None:
         self._judge, self._row, self._lowest, self._field = judge, row, lowest, field
         self._space, self._op, self._gpu = judge.space, judge.space.op, judge.worker.host.gpu
-        self._limits, self._faulty, self._heats = self._op.sizes(row.shape), set[Candidate](), list[Heat]()
+        self._limits, self._heats = self._op.sizes(row.shape), list[Heat]()
+        self._faulty = set(field.failures(row.study)) - {self._kernel(row)}
         self._sound = set[Candidate]()  # those that have passed the gate at both ends of the range
         self._offers: dict[str, list[Candidate]] = {}
 
@@ -81,7 +83,7 @@ class Range:
 
     def _farthest(self, untimed: Sequence[Sizes]) -> Sizes | None:
         top = Heat(self._row.shape, self._limits, {self._kernel(self._row): self._row.time_us})
-        return next_call(untimed, [top, *self._heats], bool(self._cliffs()))
+        return next_call(untimed, [top, *self._heats], bool(self._cliffs()) or self._row.backend == "vendor")
 
     def _offered(self, call: Shape) -> list[Candidate]:
         if (name := describe(call)) not in self._offers:

@@ -22,6 +22,7 @@ from .playoff import Judge
 from .study import study_name
 
 DRAWS = 2000  # from which a row's calls are picked. That is nearly every size of a lone axis.
+UNROUNDED = 4  # times as many more for a library, which has other kernels for the sizes inside a tile
 
 
 def with_searched_row(op: Operation, rows: list[Result], new: Result, redo: bool) -> list[Result]:
@@ -103,22 +104,18 @@ class EdgeFinder:
         keys = {describe(key): key for key in op.signature.serving_keys(op.key(row.shape))}
         searched = [one for key in keys.values() for one in searched_rows(key, stored)]
         bound = max(UNBOUNDED, int(row.shape.get("kv_len", 0)))
-        drawn = (drawn_call(op, row.shape, draw, bound, to_a_tile) for _ in range(DRAWS))
+        roundings = [to_a_tile, *[int] * UNROUNDED * (row.backend == "vendor")]
+        drawn = (drawn_call(op, row.shape, draw, bound, rounded) for rounded in roundings * DRAWS)
         # Most rows of one model get the same draws.
         shapes = next(drawn), {"bound": bound, LENGTHS: row.shape.get(LENGTHS)}, *(one.shape for one in searched)
-        if (name := digest(*map(describe, shapes))) not in self._ranges:
+        if (name := digest(str(len(roundings)), *map(describe, shapes))) not in self._ranges:
             calls = op.distinct([op.at_axes(call, op.sizes(call)) for call in drawn])
             self._ranges[name] = [
                 (own.shape, call) for own, call in zip(owners(op, calls, searched), calls, strict=True)
             ]
         first, *others = op.signature.axes  # of several, the first has no top row that is meant for larger calls
         own = (call for owner, call in self._ranges[name] if owner == row.shape)
-        calls = [call for call in own if not others or op.sizes(call)[first] <= op.sizes(row.shape)[first]]
-        if row.backend != "vendor":
-            return calls
-        last = op.signature.axes[-1]  # a library has other kernels for the sizes inside a tile
-        inside = [op.at_axes(call, {**op.sizes(call), last: max(op.sizes(call)[last] - 1, 1)}) for call in calls]
-        return [*calls, *(call for call, own in zip(inside, owners(op, inside, searched), strict=True) if own == row)]
+        return [call for call in own if not others or op.sizes(call)[first] <= op.sizes(row.shape)[first]]
 
     def _if_right(self, announced: list[Result], row: Result, lowest: Shape) -> list[Result]:
         """Another host's rows, if each is right here too."""

@@ -11,7 +11,7 @@ from .playoff import HOLDERS_MARGIN, HOLDERS_US
 
 Sizes = Mapping[str, int]
 
-LEAST_GAP = 0.25  # octaves between two timed calls, until one shows a cliff
+LEAST_GAP = 0.25  # octaves between two timed calls, of a generated kernel that has shown no cliff
 CLIFF_WEIGHT = 3  # for the distance of a call whose two nearest need other kernels
 
 
@@ -39,10 +39,10 @@ def octaves(one: Sizes, other: Sizes) -> float:
     return sum(abs(math.log2(one[axis] / other[axis])) for axis in one)
 
 
-def next_call(untimed: Sequence[Sizes], heats: Sequence[Heat], has_cliffs: bool) -> Sizes | None:
+def next_call(untimed: Sequence[Sizes], heats: Sequence[Heat], is_erratic: bool) -> Sizes | None:
     """The farthest from those that are timed. So the first is just above the row below, where cliffs are steepest.
 
-    `heats` starts with the row's own.
+    `heats` starts with the row's own. Where its kernel `is_erratic`, no call is too near to the others.
     """
 
     def need(call: Sizes) -> float:
@@ -51,7 +51,7 @@ def next_call(untimed: Sequence[Sizes], heats: Sequence[Heat], has_cliffs: bool)
         return octaves(call, nearest.sizes) * (CLIFF_WEIGHT if is_cliff else 1)
 
     call = max(untimed, key=need, default=None)
-    return call if call and (has_cliffs or len(heats) == 1 or need(call) >= LEAST_GAP) else None
+    return call if call and (is_erratic or len(heats) == 1 or need(call) >= LEAST_GAP) else None
 
 
 def from_the_top(heats: Sequence[Heat], searched: Sizes) -> list[Heat]:

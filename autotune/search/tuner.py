@@ -110,7 +110,7 @@ class Tuner:
     def _field(self, key: Shape) -> Field:
         op, stored = self._op, self._stored()
         searches = [(op.sizes(row.shape), row.study) for row in searched_rows(key, stored)]
-        found = Field([], [], searches, self._ranking)
+        found = Field([], [], searches, self._ranking, self._failures)
         for row in (*stored, *self._known):
             if kernel := self._space.searchable(row.variant, row.config):
                 winners = found.neighbours if op.key(row.shape) == key else found.strangers
@@ -121,6 +121,10 @@ class Tuner:
         passed = (trial for trial in trials_behind(study) if not isinstance(trial.outcome, Failure))
         kernels = (self._space.searchable(one.variant, one.config) for one in sorted(passed, key=attrgetter("outcome")))
         return list(filter(None, kernels))
+
+    def _failures(self, study: str) -> list[Candidate]:
+        failed = (trial for trial in trials_behind(study) if isinstance(trial.outcome, Failure))
+        return list(filter(None, (self._space.searchable(one.variant, one.config) for one in failed)))
 
     def _searches(self, shapes: Sequence[Shape]) -> Iterator[Search]:
         """For the shapes of one key.

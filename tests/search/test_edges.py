@@ -53,6 +53,15 @@ def test_a_library_that_is_slow_inside_a_tile_keeps_only_its_end(card):
     assert card.winners() == {576: 1, 639: 1, 640: "cublas", TOP: 1}
 
 
+def test_a_library_that_is_slow_only_in_the_middle_of_a_narrow_range_loses_that_part(card):
+    card.script({1: {"us": 32.0}, "cublas": {"us": 30.0, "us_at": {str(m): 39.0 for m in range(600, 624)}}})
+
+    card.tune(sizes=[576, 640])
+
+    served = {m: next(one for top, one in card.winners().items() if top >= m) for m in range(577, 641)}
+    assert {served[m] for m in range(600, 622)} == {1} and {served[m] for m in range(624, 641)} == {"cublas"}
+
+
 def test_the_end_of_a_wave_is_found_in_a_wide_range(card):
     """Kernel 1 wins the row at 512 and kernel 2 that at 4096, where neither has a partial tile."""
     card.write_space([1, 2], vendor=False)

@@ -10,7 +10,8 @@ from ..typical_lengths import LENGTHS, MIXED
 from .lengths import mean_blocks
 
 PREFILL = 1024  # tokens: one of qsa_select's chunks
-BATCHES, QUICK_BATCHES = {1: (1, 8, 64), 8: (1, 16), PREFILL: (1,)}, {1: (1, 64), PREFILL: (1,)}  # by q_len
+BATCHES = {1: (1, 8, 32, 64), 8: (1, 16), 64: (1, 16), PREFILL: (1,)}  # by q_len
+QUICK_BATCHES = {1: (1, 64), PREFILL: (1,)}
 CONTEXTS = (32768, UNBOUNDED)
 RAGGED_BATCH, RAGGED_BOUND = 7, 3001
 

@@ -7,20 +7,30 @@ __device__ inline void prefetch_rows(const char* matrix, i64 stride, u32 rows, u
   if (row < rows && column < k) prefetch_line(matrix + row * stride + column);
 }
 
+// TMA is slow to fill in the rows past a matrix's end, so its last box has a map of its own, with just the rows that
+// exist. The rest of that stage is junk, which reaches only results that are dropped.
+struct Operand {
+  const TensorMap &map, &last_map;
+  int rows;
+};
+
 // From one thread. This block loads its share of each tile for all kSharers blocks that use it.
 template <int kSharers, int kRows>
-__device__ inline void fill_ring(Shared& shared, Tile<kRows> (&ring)[kStages], const TensorMap& map, Tiles tiles,
+__device__ inline void fill_ring(Shared& shared, Tile<kRows> (&ring)[kStages], Operand operand, Tiles tiles,
                                  int Tiles::*corner, int k) {
-  const int first = Tiles::rank() % kSharers * (kRows / kSharers);
+  constexpr int kShare = kRows / kSharers;
+  const int first = Tiles::rank() % kSharers * kShare;
   Position at;
   while (tiles.advance()) {
+    const int rows = min(max(operand.rows - tiles.*corner, 0), kRows);
+    const TensorMap& map = rows - first >= kShare ? operand.map : operand.last_map;
 #pragma unroll 1
     for (int column = 0; column < runs_in(k) * kRun * kBlock; column += kBlock, at.advance<kStages>()) {
       Barrier& filled = shared.filled[at.stage];
       shared.drained[at.stage].wait(at.parity ^ 1);
-      filled.arrive_expecting(kRows * kBlock);
+      filled.arrive_expecting(rows * kBlock);
       const int3 box = {0, tiles.*corner + first, column};
-      tma_load(ring[at.stage].elements[first], map, box, filled, kSharers > 1 ? 3 : 0);
+      if (rows > first) tma_load(ring[at.stage].elements[first], map, box, filled, kSharers > 1 ? 3 : 0);
     }
   }
   let_next_kernel_start();

@@ -59,6 +59,14 @@ def test_on_a_gpu(gpu_functions, variant, case):
 
 
 @pytest.mark.gpu
+def test_a_matrix_may_end_in_either_half_of_a_tile_or_of_a_pair_of_tiles(gpu_functions):
+    sizes = [(1, 8), (31, 200), (33, 24), (65, 104), (129, 392), (200, 56), (257, 296), (400, 136)]
+    for function, form in gpu_functions(OP, "persistent"):
+        for m, n in sizes:
+            Trial(function, "cuda", form).require_exact(whole_numbers(m, n, 640))
+
+
+@pytest.mark.gpu
 def test_the_package_serves_misaligned_tensors_and_more_tiles_than_a_grid_axis_holds(kernels):
     for trial in (Trial(kernels.fp8_block_gemm, "cuda", form) for form in FORMS):
         odd_sizes_addresses_and_strides_are_honoured(trial)

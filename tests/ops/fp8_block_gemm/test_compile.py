@@ -40,7 +40,7 @@ def require_builds(builder, pairs, gpu):
         assert not kernel.spills or SPACE.variants[candidate.variant].backend == "triton", candidate
         scratch = load_plan(kernel.folder).scratch_bytes(SPACE.op.signature.dense_call(**SHAPE, **form), gpu)
         traits = SPACE.traits(candidate, SHAPE | form, gpu)
-        assert scratch == 56 * (128 * traits.get("code_rows", 300) + 4 * 300) * traits.get("quantizes_first", 0)
+        assert scratch == 56 * (128 + 4) * 300 * traits.get("quantizes_first", 0)
         # The warpgroups trade 168 registers each. With fewer at the start, those that grow would wait for ever.
         if candidate.variant == "persistent" and candidate.config["tile_m"] > 64:
             assert kernel.registers == 168, candidate

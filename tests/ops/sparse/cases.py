@@ -58,6 +58,17 @@ def short_rows_give_their_columns_and_then_padding(topk, device, form):
 
 
 @case("topk_indices")
+def logits_no_wider_than_k_are_listed_whole(topk, device, form):
+    logits, table = torch.randn(4, 4, device=device), ints(device, 7, 2, -1, 5).view(2, 2)
+    starts, ends, ids = ints(device, 0, 1, 3, 0), ints(device, 9, 4, 2, 4), ints(device, 0, 1, 0, 2)
+
+    assert topk(logits, ends, 5, starts=starts).tolist()[:3] == [[0, 1, 2, 3, -1], [1, 2, 3, -1, -1], [-1] * 5]
+    slots = topk(logits, ends, 4, starts=starts, block_table=table, page_size=2, seq_ids=ids)
+    assert slots.tolist() == [[14, 15, 4, 5], [-1, -1, 10, -1], [-1] * 4, [-1] * 4]
+    passes_the_gate("topk_indices", topk, device, {"tokens": 9, "kv_len": 2001, "k": 2048})
+
+
+@case("topk_indices")
 def scores_rank_from_infinity_down_to_nan(topk, device, form):
     logits = torch.tensor([[NAN, -0.0, -INF, 1e-45, 0.0, -NAN, INF, -1e-45, -3e38, INF, NAN]], device=device)
     best_first = [6, 3, 1, 4, 7, 8, 2, 0]
