@@ -14,7 +14,8 @@ struct Operand {
   int rows;
 };
 
-// From one thread. This block loads its share of each tile for all kSharers blocks that use it.
+// From a whole warp, whose addresses can then stay in uniform registers.
+// This block loads its share of each tile for all kSharers blocks that use it.
 template <int kSharers, int kRows>
 __device__ inline void fill_ring(Shared& shared, Tile<kRows> (&ring)[kStages], Operand operand, Tiles tiles,
                                  int Tiles::*corner, int k) {
@@ -22,16 +23,21 @@ __device__ inline void fill_ring(Shared& shared, Tile<kRows> (&ring)[kStages], O
   const int first = Tiles::rank() % kSharers * kShare;
   Position at;
   while (tiles.advance()) {
-    const int rows = min(max(operand.rows - tiles.*corner, 0), kRows);
-    const TensorMap& map = rows - first >= kShare ? operand.map : operand.last_map;
+    const int top = tiles.*corner, rows = min(max(operand.rows - top, 0), kRows);
+    // This loop sets the pace of a small tile, so each case has a copy of it.
+    const auto fill = [&](const TensorMap* map) {
 #pragma unroll 1
-    for (int column = 0; column < runs_in(k) * kRun * kBlock; column += kBlock, at.advance<kStages>()) {
-      Barrier& filled = shared.filled[at.stage];
-      shared.drained[at.stage].wait(at.parity ^ 1);
-      filled.arrive_expecting(rows * kBlock);
-      const int3 box = {0, tiles.*corner + first, column};
-      if (rows > first) tma_load(ring[at.stage].elements[first], map, box, filled, kSharers > 1 ? 3 : 0);
-    }
+      for (int column = 0; column < runs_in(k) * kRun * kBlock; column += kBlock, at.advance<kStages>()) {
+        Barrier& filled = shared.filled[at.stage];
+        shared.drained[at.stage].wait(at.parity ^ 1);
+        if (!elect_one()) continue;
+        filled.arrive_expecting(rows * kBlock);
+        if (map) tma_load(ring[at.stage].elements[first], *map, {0, top + first, column}, filled, kSharers > 1 ? 3 : 0);
+      }
+    };
+    if (rows - first >= kShare) fill(&operand.map);
+    else if (rows > first) fill(&operand.last_map);
+    else fill(nullptr);
   }
   let_next_kernel_start();
   // The other block's warps still arrive at this one's barriers.
