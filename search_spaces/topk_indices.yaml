@@ -59,19 +59,9 @@ variants:
         threads: threads
         shared: shared_bytes
         chained: gpu.arch >= 90
-        args: &paging
+        args:
           table: block_table
           per_page: cdiv(4611686018427387904, max(page_size, 1))
-
-  whole:
-    template: topk_indices/whole.cu.j2
-    knobs:
-      threads: [128, 256, 512, 1024]
-    constraints:
-      nothing_to_choose: kv_len <= k
-      sizes_fit_30_bits: max(k, tokens) < 1000000000
-    launches:
-      - {entry: list, grid: [tokens], threads: threads, chained: gpu.arch >= 90, args: *paging}
 
   portable:
     template: topk_indices/portable.py.j2

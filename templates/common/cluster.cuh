@@ -120,8 +120,3 @@ __device__ inline void send(u32 to, uint4 v, u32 arrived) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.u32 [%0], {%1, %2, %3, %4}, [%5];"
                ::"r"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(arrived) : "memory");
 }
-
-// After a wait for what peers sent: this thread sees all that they stored in their shared memory before they sent it.
-__device__ inline void acquire_from_cluster() {
-  asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
-}

@@ -17,12 +17,8 @@ struct Token {
     length = max(min(max(any_end, 0), width) - start, 0);
     scores = logits + start;
   }
-  // The table may be null. A sequence that it lacks has no range, nor has one that is longer than its `reach`.
-  __device__ void page_by(const int* table, u32 sequence, int table_rows, i64 table_stride, u32 size, u64 reciprocal,
-                          int reach, int* too_long) {
-    if (table && sequence >= table_rows) length = 0;
-    else if (table) pages = held(table + sequence * table_stride), page_size = size, per_page = reciprocal;
-    if (length > reach) *too_long = length, length = 0;
+  __device__ void page_by(const int* row, u32 size, u64 reciprocal) {
+    pages = held(row), page_size = size, per_page = reciprocal;
   }
 
   __device__ int slot(u32 position) const {

@@ -50,5 +50,4 @@ inline void send(u32 to, uint4 value, u32 arrived) { send<uint4>(to, value, arri
 
 // Only for branches that a block on its own never takes.
 void sync_cluster();
-void acquire_from_cluster();
 template <class T> const T* in_block(const T* pointer, u32 rank);

@@ -10,14 +10,11 @@ from tests.sanitizer import MARKS, require_clean
 
 pytestmark = MARKS
 
-OWN_SIZES = {"whole": {"kv_len": 501}}  # of the variants that do not take the usual ones
-
 
 @pytest.mark.parametrize("op", [op for op in SHAPES if op != SPACE.op.name])
 def test_no_kernel_strays_or_races(gpu_kernels, tool, op):
-    kernels = [(name, *kernel) for name in space_of(op).variants for kernel in gpu_kernels(op, name)]
-    jobs = [(op, str(folder), form | OWN_SIZES.get(name, {})) for name, folder, form in kernels]
-    require_clean(tool, "tests.ops.small", jobs)
+    kernels = [kernel for name in space_of(op).variants for kernel in gpu_kernels(op, name)]
+    require_clean(tool, "tests.ops.small", [(op, str(folder), form) for folder, form in kernels])
 
 
 def test_no_kernel_strays_from_pages_of_a_few_keys(gpu_kernels, tool):

@@ -8,6 +8,9 @@ import pytest
 from autotune.cli.options import tuned_operations
 from autotune.ops import Use, operation
 from autotune.ops.problem import problem, timing_inputs
+from autotune.spaces.space import load_space
+from autotune.tables.catalog import Listing
+from autotune.tables.store import Results
 from autotune.workloads.calls import is_worth_timing, result_bytes, to_a_tile
 from autotune.workloads.models import presets
 from benchmarks import random_calls
@@ -15,9 +18,9 @@ from benchmarks import random_calls
 OPS = [op.name for op in tuned_operations(None) if op.use is not Use.LAYER]
 
 
-def calls_of(name, seed=1):
+def calls_of(name, seed=1, count=40):
     op = operation(name)
-    return random_calls.drawn_calls(op, [*random_calls.served_shapes(op, sorted(presets()), (8, 1))], 40, seed)
+    return random_calls.drawn_calls(op, [*random_calls.served_shapes(op, sorted(presets()), (8, 1))], count, seed)
 
 
 @pytest.mark.parametrize("name", OPS)
@@ -30,13 +33,24 @@ def test_an_operation_gets_varied_calls_that_it_takes(name):
     assert timing_inputs(problem(name), min(calls, key=op.traffic), "cpu", 0)
 
 
+@pytest.mark.parametrize("name", OPS)
+def test_the_h100s_rows_take_every_call_that_a_server_sends(name):
+    """A row's kernel may decline a call that another key or a clamp sends it, which then runs a fallback."""
+    op = operation(name)
+    listing = Listing(load_space(op), {"h100-sxm": Results.of_tilefit().tables(op)["h100-sxm"]})
+    [card], calls = listing.catalog.tables, calls_of(name, count=400)
+    calls += [{**call, "k": 1024} for call in calls if name == "topk_indices"]
+
+    assert [warning for call in calls if (warning := listing.choose(call, card).warning)] == []
+
+
 def test_decode_meets_the_full_bound_each_page_size_and_both_caches():
     seen = {name: {call[name] for call in calls_of("mla_decode")} for name in ("kv_len", "page_size", "kv_dtype")}
     assert 163840 in seen["kv_len"] and seen["page_size"] == {1, 16, 64} and seen["kv_dtype"] == {"bf16", "fp8"}
 
 
 def test_only_a_top_k_under_the_full_bound_has_short_rows():
-    calls = [call for call in calls_of("topk_indices") if call["k"] == 2048]
+    calls = calls_of("topk_indices")
     assert {("lengths" in call, call["kv_len"] == 163840) for call in calls} == {(True, True), (False, False)}
 
 

@@ -3,12 +3,16 @@
 import pytest
 
 from autotune.ops import operation
+from autotune.ops.layer_step import asks_for_switch
+from autotune.ops.mla_decode.lengths import UNBOUNDED
 from autotune.paths import SHIPPED_RESULTS
 from autotune.tables.store import Results
 from autotune.workloads.models import presets, read_model
 
 WHOLE_ON_ONE_GPU = ("glm-4.7-flash", "deepseek-v2-lite", "qwen4-exp")
 ON_THE_H200 = ("deepseek-v3", "deepseek-v3.2", "qwen4-exp")
+# How many rows were measured on the H100 alone. The README's table says "borrowed" for these.
+LACKING = {("h200", "qwen4-exp", "topk_indices"): 6, ("h200", "qwen4-exp", "qsa_scores"): 6}
 
 
 @pytest.mark.parametrize(
@@ -23,8 +27,12 @@ def test_a_card_has_a_row_for_each_shape_of_its_presets(cli, card, model):
     for op in map(operation, names):
         rows = Results(SHIPPED_RESULTS).tables(op)[card].rows
         wanted = {op.order(job["shape"]) for job in planned if job["op"] == op.name}
-        assert wanted - {op.order(row.shape) for row in rows} == set()
+        assert len(wanted - {op.order(row.shape) for row in rows}) == LACKING.get((card, model, op.name), 0)
         assert op.name != "qkv_a_gemm" or all(row.edges_measured for row in rows if not row.edge)
+
+
+def is_a_tight_step(shape):
+    return not asks_for_switch(shape) and shape["kv_len"] < UNBOUNDED
 
 
 @pytest.mark.parametrize("model", sorted(presets()))
@@ -33,8 +41,10 @@ def test_the_h100_has_each_operations_rows_for_both_caches_and_up_to_four_tokens
     caches = [f"--kv-dtype={cache}" for cache in ("bf16", "fp8" if read_model(model).is_mla else "int8")]
     tokens = [f"--q-len={q_len}" for q_len in range(1, 5)]
     planned = cli("tune", f"--model={model}", *sizes, *caches, *tokens, "--dry-run", "--json").json()
+    # The layer's row for any length also takes the tight bounds.
+    planned = [job for job in planned if job["op"] != "layer_step" or not is_a_tight_step(job["shape"])]
 
-    for op in map(operation, {job["op"] for job in planned} - {"layer_step"}):
+    for op in map(operation, {job["op"] for job in planned}):
         rows = {op.order(row.shape) for row in Results(SHIPPED_RESULTS).tables(op)["h100-sxm"].rows if not row.edge}
         assert {op.order(job["shape"]) for job in planned if job["op"] == op.name} - rows == set()
 

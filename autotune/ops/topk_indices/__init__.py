@@ -24,12 +24,12 @@ def keys_for(deployment: Deployment) -> list[Shape]:
 
 
 def grid(fixed: Shape, scope: Scope) -> list[Shape]:
-    """A prefill has many tokens whatever the batch is, and they get the top row. Up to a width of k, all is picked."""
+    """A prefill has many tokens whatever the batch is, and they get the top row."""
     shapes: list[Shape] = []
     longest = scope.max_len and -(-scope.max_len // fixed.get("ratio", 1))
     usual_tokens = up_to(QUICK_TOKENS if scope.quick else TOKENS, scope.most_tokens)
     for tokens in [fixed["tokens"]] if "tokens" in fixed else usual_tokens:
-        usual = QUICK_WIDTHS if scope.quick else sorted({fixed["k"], *WIDTHS})
+        usual = QUICK_WIDTHS if scope.quick else WIDTHS
         widths = [width for width in usual if tokens * width <= MAX_SCORES] or usual[:1]
         for width in up_to([*widths, ANY_LENGTH["kv_len"]], longest):
             shapes.append({"tokens": tokens, **({"kv_len": width} if width in widths else ANY_LENGTH)})

@@ -5,13 +5,12 @@ import pytest
 from autotune.measure import gate
 from autotune.ops.problem import problem
 from tests.covering import covering
-from tests.ops.sparse.cases import CASES, UNALIGNED_CASES, logits_no_wider_than_k_are_listed_whole
+from tests.ops.sparse.cases import CASES, UNALIGNED_CASES
 from tests.ops.sparse.interpreted import run_case
 from tests.ops.sparse.sample import SPACES, VARIANTS
 from tests.samples import A100
 
-ON_VARIANTS = [(op, name, case) for op, name in VARIANTS for own, case in CASES if own == op and name != "whole"]
-ON_VARIANTS.append(("topk_indices", "whole", logits_no_wider_than_k_are_listed_whole))  # it takes no others
+ON_VARIANTS = [(op, name, case) for op, name in VARIANTS for own, case in CASES if own == op]
 
 
 def interpreted_as(case):
@@ -49,10 +48,10 @@ MANY_ROWS = {
 @pytest.mark.gpu
 @pytest.mark.parametrize(("op", "name"), [variant for variant in VARIANTS if variant[0] in MANY_ROWS])
 def test_more_rows_than_a_grids_third_axis_holds_are_computed_or_declined(gpu_functions, op, name):
-    taken, shape = 0, MANY_ROWS[op] | ({"k": 20} if name == "whole" else {})
+    taken = 0
     for function, form in gpu_functions(op, name):
         try:
-            gate.verify(problem(op), function, shape | form, "cuda")
+            gate.verify(problem(op), function, MANY_ROWS[op] | form, "cuda")
             taken += 1
         except gate.Wrong as wrong:
             assert "breaks its constraint" in str(wrong)

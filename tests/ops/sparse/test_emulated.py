@@ -97,11 +97,3 @@ def test_graded_is_exact_where_a_row_outgrows_the_room(child, tmp_path, blocks):
     lengths = [blocks * length for length in (32797, 32800, 32801, 32805, 65600, 70001)]
 
     assert not child.call(300, differences_from_the_reference, graded(256, blocks), lengths, 2047, 64, tmp_path)
-
-
-@pytest.mark.parametrize("candidate", [candidate for candidate, _ in covering(OP, "whole", H100)], ids=str)
-@pytest.mark.parametrize(("k", "page_size"), [(8, 3), (2048, None), (4200, 48)])
-def test_whole_lists_every_position_of_narrow_logits(child, tmp_path, candidate, k, page_size):
-    lengths = [0, 1, k // 8, k - 7]
-
-    assert not child.call(300, differences_from_the_reference, candidate, lengths, k, page_size, tmp_path)
