@@ -32,7 +32,8 @@ FALLBACK_SLOWNESS = 4  # roughly, against a tuned kernel
 BYTES_PER_US = 3e6  # roughly, and only for choosing the length of a replay
 REST = 1.5  # times the compute floor. So the card stays under its power limit.
 MOST_KEPT_BYTES = 4 << 30  # of an earlier shape's memory, which another worker may need
-CLEAR_LOSS = 1.15  # a candidate this much slower than the best gets no second replay
+CLEAR_LOSS = 1.15  # a candidate this much slower than the best is timed no further
+SMALL_US = 10  # of a call, by its bytes or its FLOPs
 CLOSE = 1.05  # in a play-off, only a kernel this near to the best is timed chained too
 
 
@@ -103,9 +104,15 @@ class Stage(NamedTuple):
             return self._replace(limit_us=QUICK_LIMIT_US).replay(function, calls)
         return timer.Replay(function, self.sets[: QUICK_SETS + -QUICK_SETS % turns(problem(self.op))], 1)
 
+    def _quick_samples(self, replays: Sequence[timer.Replay], times: int) -> list[list[float]]:
+        return timer.interleave(replays, times, self.rest_us, len(self.sets) >= QUICK_SETS)
+
+    def first_times(self, replays: Sequence[timer.Replay]) -> list[float]:
+        """Enough to tell a clear loss. Small calls run twice, as the cost of a first run could look like one."""
+        return list(map(min, self._quick_samples(replays, 2 if self.least_us < SMALL_US else 1)))
+
     def quick_times(self, replays: Sequence[timer.Replay], times: int) -> list[float]:
-        samples = timer.interleave(replays, times, self.rest_us, len(self.sets) >= QUICK_SETS)
-        return list(map(statistics.median, samples))
+        return list(map(statistics.median, self._quick_samples(replays, times)))
 
     def timings(self, replays: Sequence[timer.Replay], times: int) -> list[Timing]:
         samples = timer.interleave(replays, min(times, LONG_RACE_TURNS) if self.is_long else times, self.rest_us)
@@ -170,7 +177,7 @@ def trial(op: str, shape: Shape, kernel: Path, best_us: float) -> float | Failur
                 return undisturbed_us
     replay = here.quick_replay(function, TRIAL_CALLS)
     with alone():
-        [first] = here.quick_times([replay], 1)
+        [first] = here.first_times([replay])
         if first > CLEAR_LOSS * best_us:
             return first
         times = LONG_TRIAL_TURNS if first * replay.calls > REPLAY_LIMIT_US else TRIAL_TURNS
@@ -183,7 +190,7 @@ def heat(op: str, shape: Shape, kernels: Sequence[Path]) -> list[float | Failure
     passed = [kernel for kernel in kernels if not isinstance(verdicts[kernel], Failure)]
     replays = {kernel: here.quick_replay(_served(op, kernel), HEAT_CALLS) for kernel in passed}
     with alone():
-        times = dict(zip(passed, here.quick_times([*replays.values()], 1), strict=True))
+        times = dict(zip(passed, here.first_times([*replays.values()]), strict=True))
         close = [kernel for kernel in passed if times[kernel] <= CLEAR_LOSS * min(times.values())]
         times |= zip(close, here.quick_times([replays[kernel] for kernel in close], HEAT_TURNS), strict=True)
     return [times.get(kernel, verdicts[kernel]) for kernel in kernels]

@@ -12,7 +12,7 @@ from ..runtime.selection import Row, round_up
 from ..runtime.signature import Shape, describe
 from ..spaces.space import Candidate
 from ..tables.format import Result
-from ..workloads.calls import is_worth_timing
+from ..workloads.calls import is_worth_timing, to_a_tile
 from .edges import Heat, Sizes, challenger, from_the_top, next_call, octaves
 from .guesses import ESTIMATE, best_estimated, most_like
 from .playoff import Judge
@@ -59,7 +59,7 @@ class Range:
         suspected = sorted((place for place in excess if excess[place] > SUSPECT), key=excess.__getitem__)
         while len(self._heats) < count * min(1 + len(self._cliffs()), MOST_GROWTH):
             suspected = [place for place in suspected if place in untimed]
-            sizes = None if suspected and len(self._heats) % 2 else self._farthest([*map(dict, untimed)])
+            sizes = None if suspected and len(self._heats) % 2 else self._next([*map(dict, untimed)])
             if suspected and not sizes:
                 sizes = dict(suspected.pop())
             if not sizes:
@@ -81,7 +81,11 @@ class Range:
     def _cliffs(self) -> list[Heat]:
         return [heat for heat in self._heats if not heat.suits(self._kernel(self._row))]
 
-    def _farthest(self, untimed: Sequence[Sizes]) -> Sizes | None:
+    def _next(self, untimed: Sequence[Sizes]) -> Sizes | None:
+        """After a cliff inside a tile, the end of that tile, so that its edge can reach there."""
+        ends = ({axis: to_a_tile(size) for axis, size in heat.sizes.items()} for heat in self._cliffs())
+        if self._row.backend == "vendor" and (end := next((end for end in ends if end in untimed), None)):
+            return end
         top = Heat(self._row.shape, self._limits, {self._kernel(self._row): self._row.time_us})
         return next_call(untimed, [top, *self._heats], bool(self._cliffs()) or self._row.backend == "vendor")
 

@@ -15,7 +15,7 @@ from ..tables.format import Result
 from ..tables.rows import lowest_served
 from ..tables.searched import owner_of_each, owners, searched_rows
 from ..tables.store import Results
-from ..workloads.calls import drawn_call, to_a_tile
+from ..workloads.calls import Rounding, drawn_call, to_a_tile
 from .claims import Team
 from .edge_heats import Field, Range
 from .playoff import Judge
@@ -104,7 +104,7 @@ class EdgeFinder:
         keys = {describe(key): key for key in op.signature.serving_keys(op.key(row.shape))}
         searched = [one for key in keys.values() for one in searched_rows(key, stored)]
         bound = max(UNBOUNDED, int(row.shape.get("kv_len", 0)))
-        roundings = [to_a_tile, *[int] * UNROUNDED * (row.backend == "vendor")]
+        roundings: list[Rounding] = [to_a_tile, *[int] * UNROUNDED * (row.backend == "vendor")]
         drawn = (drawn_call(op, row.shape, draw, bound, rounded) for rounded in roundings * DRAWS)
         # Most rows of one model get the same draws.
         shapes = next(drawn), {"bound": bound, LENGTHS: row.shape.get(LENGTHS)}, *(one.shape for one in searched)

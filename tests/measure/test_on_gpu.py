@@ -77,6 +77,25 @@ def test_a_trial_of_a_small_call_empties_l2_and_only_a_race_makes_all_the_sets(
     assert seen == [quick, *[(max(whole, 102), False)] * 2, quick]
 
 
+def test_a_slow_first_run_does_not_cost_a_small_kernel_its_trial(replays, monkeypatch):
+    def slow_at_first(field, turns, *_):
+        times = (vars(one).setdefault("times", iter([9.0] + [1.0] * 9)) for one in field)
+        return [[next(own) for _ in range(turns)] for own in times]
+
+    monkeypatch.setattr(timer, "glance", lambda *_: 1.0)
+    monkeypatch.setattr(timer, "interleave", slow_at_first)
+
+    assert on_gpu.trial(OP, SHAPE, KERNEL, 1.0) == 1.0
+
+
+def test_a_heat_times_only_the_close_kernels_again(replays, monkeypatch, tmp_path):
+    fields, interleave, function = [], timer.interleave, pinned(OP, KERNEL)
+    monkeypatch.setattr(on_gpu, "pinned", lambda *_, **__: function)
+    monkeypatch.setattr(timer, "interleave", lambda field, *rest: fields.append(len(field)) or interleave(field, *rest))
+
+    assert on_gpu.heat(OP, SHAPE, [KERNEL, tmp_path]) == [1, 2] and fields == [2, 1]
+
+
 def test_only_the_kernels_that_may_win_a_play_off_are_timed_chained(replays):
     race = on_gpu.race(OP, SHAPE, [KERNEL, KERNEL], KERNEL, KERNEL)
     assert race.kernels == [(1, 0, 5), (2, 0, None)]

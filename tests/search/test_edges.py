@@ -62,6 +62,14 @@ def test_a_library_that_is_slow_only_in_the_middle_of_a_narrow_range_loses_that_
     assert {served[m] for m in range(600, 622)} == {1} and {served[m] for m in range(624, 641)} == {"cublas"}
 
 
+def test_an_edge_against_a_library_reaches_the_end_of_its_tile(card):
+    card.script({1: {"us": 35.0}, "cublas": {"us": 30.0, "us_at": {str(m): 41.0 for m in range(641, 705)}}})
+
+    card.tune(sizes=[640, 768])
+
+    assert card.winners() == {640: "cublas", 704: 1, 768: "cublas", TOP: "cublas"}
+
+
 def test_the_end_of_a_wave_is_found_in_a_wide_range(card):
     """Kernel 1 wins the row at 512 and kernel 2 that at 4096, where neither has a partial tile."""
     card.write_space([1, 2], vendor=False)
