@@ -56,9 +56,15 @@ def test_every_token_count_of_top_k_has_full_rows_and_one_for_any_length(listed,
         assert rows == [*((width, None) for width in widths), (1 << 20, "mixed")]
 
 
-def test_qwens_top_k_rows_stay_full_and_the_flag_says_that_it_did_nothing(cli):
-    outcome = cli("tune", "topk_indices", "--model=qwen4-exp", "--dry-run", "--lengths=2000")
-    assert "topk_indices" in outcome.stdout and "lengths" not in outcome.stdout
+def test_only_the_widest_of_qwens_top_k_rows_take_the_lengths(cli):
+    rows = cli("tune", "topk_indices", "--model=qwen4-exp", "--dry-run", "--lengths=2000", "--json").json()
+    widths = {(row["shape"]["kv_len"], row["shape"].get("lengths")) for row in rows}
+    assert widths == {(8192, None), (32768, None), (1 << 20, "2000")}
+
+
+def test_with_no_row_for_any_length_the_flag_says_that_it_did_nothing(cli):
+    outcome = cli("tune", "sparse_gqa", "--model=qwen4-exp", "--dry-run", "--lengths=2000")
+    assert "sparse_gqa" in outcome.stdout and "lengths" not in outcome.stdout
     assert "--lengths changes nothing" in outcome.stderr
 
 

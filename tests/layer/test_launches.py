@@ -97,7 +97,7 @@ def test_a_batch_of_one_kind_pays_nothing_for_the_other(rig, counts, options, wa
         ([4] * 32 + [200], 4, 200, f"{START} {PASS} {DECODES}", 13),
         ([1] * 32 + [40], 1, 4000, f"{START} decode_groups {DECODES}", 10),
         ([1] * 32 + [8], 1, 8, f"{START} {PASS} {DECODES}", 13),
-        ([1, 200, 200], 1, 400, f"{START} {PASS} {DECODES}", 13),
+        ([1, 200, 200], 1, 400, f"{START} {PASS} {DECODES}", 12),  # its prefill's kernel sorts nothing
         ([1] * 32, 1, 0, ABSORBED, 10),
         ([512, 300], 0, 5000, chunks(0), 9),
         ([4096], 1, 4096, chunks(0), 9),

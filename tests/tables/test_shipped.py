@@ -27,7 +27,8 @@ def test_a_card_has_a_row_for_each_shape_of_its_presets(cli, card, model):
     for op in map(operation, names):
         rows = Results(SHIPPED_RESULTS).tables(op)[card].rows
         wanted = {op.order(job["shape"]) for job in planned if job["op"] == op.name}
-        assert len(wanted - {op.order(row.shape) for row in rows}) == LACKING.get((card, model, op.name), 0)
+        lacking = wanted - {op.order(row.shape) for row in rows if not row.edge}
+        assert len(lacking) == LACKING.get((card, model, op.name), 0)
         assert op.name != "qkv_a_gemm" or all(row.edges_measured for row in rows if not row.edge)
 
 

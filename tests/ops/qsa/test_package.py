@@ -46,9 +46,9 @@ def test_tuning_qsa_select_tunes_its_scores_and_a_top_k_of_blocks(cli):
     rows = cli("tune", "qsa_select", "--model", "qwen4-exp", "--dry-run", "--json").json()
 
     scores, top = ([row["shape"] for row in rows if row["op"] == op] for op in ("qsa_scores", "topk_indices"))
-    assert len(scores) == len(top) == 12
+    assert len(scores) == len(top) == 18
     assert {(s["heads"], s["head_dim"], s["kv_len"]) for s in scores} == {(4, 128, 32768), (4, 128, 131072)}
-    assert {(s["k"], s["kv_len"]) for s in top} == {(512, 8192), (512, 32768)}
+    assert {(s["k"], s["kv_len"]) for s in top} == {(512, 8192), (512, 32768), (512, 1 << 20)}
 
 
 @pytest.mark.parametrize(
