@@ -96,7 +96,8 @@ variants:
     derived: {<<: *derived, folds: 1}
     heuristics:
       fills_shared_memory: *fills_shared_memory
-      one_wave: most_jobs <= gpu.sms and q_len > 128
+      # Whatever the timed lengths are, a row also serves sequences that all have q_len tokens.
+      one_wave: max(most_jobs, pairs * cdiv(q_len, tile_rows)) <= gpu.sms and q_len > 128
 
   portable:
     template: mla_prefill/portable.py.j2

@@ -8,6 +8,7 @@ from triton import knobs
 
 from autotune.ops import Scope
 from autotune.runtime.plans import load_plan
+from autotune.tables.store import Results
 from tests.covering import covering, space_of
 from tests.samples import A100, H100, L4
 
@@ -16,6 +17,18 @@ SPACE = space_of("mla_prefill")
 
 def usual_shapes(form):
     return SPACE.op.usual_shapes(form, Scope())
+
+
+@pytest.mark.parametrize(("q_len", "is_offered"), [(2048, True), (3072, False)])
+def test_folded_is_offered_only_where_full_sequences_would_be_one_wave_too(q_len, is_offered):
+    uneven = SPACE.op.checked_shape({"heads": 2, "batch": 4, "q_len": q_len, "tokens": 2 * q_len}, "a test")
+    assert ("folded" in {one.variant for one in SPACE.feasible(uneven, H100)}) == is_offered
+
+
+def test_no_shipped_row_runs_folded_over_two_waves():
+    tables = Results.of_tilefit().tables(SPACE.op).values()
+    folded = [(table.gpu, row.shape) for table in tables for row in table.rows if row.variant == "folded"]
+    assert folded and all(s["heads"] * s["batch"] * -(-s["q_len"] // 128) <= gpu.sms for gpu, s in folded)
 
 
 @pytest.mark.parametrize(
