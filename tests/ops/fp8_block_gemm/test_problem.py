@@ -78,7 +78,7 @@ def test_deep_gemm_declines_fp16_and_rows_that_are_not_aligned(library, change):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("form", "peer"), zip(FORMS[::2], peers_for(OP)[::-1], strict=True))
+@pytest.mark.parametrize(("form", "peer"), [*zip(FORMS[::2], peers_for(OP)[::-1], strict=True)])
 def test_an_installed_peer_computes_what_we_do(form, peer):
     if reason := peer.missing():
         pytest.skip(f"{peer.name}: {reason}")
