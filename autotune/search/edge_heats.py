@@ -26,14 +26,20 @@ Placed = TypeVar("Placed")
 Winners = list[tuple[Sizes, Candidate]]
 
 
+class Tried(NamedTuple):
+    """The kernels of one search. There are none if this cache lacks its trials."""
+
+    ranking: list[Candidate]
+    failed: list[Candidate]
+
+
 class Field(NamedTuple):
     """Where the contenders come from."""
 
     neighbours: Winners  # of the key's rows, on any card
     strangers: Winners  # of the other keys' rows
     searches: Sequence[tuple[Sizes, str]]  # the key's, each with its row's `study`
-    ranking: Callable[[str], Sequence[Candidate]]  # of such a search. It is empty if this cache lacks the trials.
-    failures: Callable[[str], Sequence[Candidate]]  # likewise
+    tried: Callable[[str], Tried]  # in such a search
 
 
 class Division(NamedTuple):
@@ -48,7 +54,7 @@ class Range:
         self._judge, self._row, self._lowest, self._field = judge, row, lowest, field
         self._space, self._op, self._gpu = judge.space, judge.space.op, judge.worker.host.gpu
         self._limits, self._heats = self._op.sizes(row.shape), list[Heat]()
-        self._faulty = set(field.failures(row.study)) - {self._kernel(row)}
+        self._faulty = set(field.tried(row.study).failed) - {self._kernel(row)}
         self._sound = set[Candidate]()  # those that have passed the gate at both ends of the range
         self._offers: dict[str, list[Candidate]] = {}
 
@@ -83,11 +89,12 @@ class Range:
 
     def _next(self, untimed: Sequence[Sizes]) -> Sizes | None:
         """After a cliff inside a tile, the end of that tile, so that its edge can reach there."""
+        is_library = self._row.backend == "vendor"
         ends = ({axis: to_a_tile(size) for axis, size in heat.sizes.items()} for heat in self._cliffs())
-        if self._row.backend == "vendor" and (end := next((end for end in ends if end in untimed), None)):
+        if is_library and (end := next((end for end in ends if end in untimed), None)):
             return end
         top = Heat(self._row.shape, self._limits, {self._kernel(self._row): self._row.time_us})
-        return next_call(untimed, [top, *self._heats], bool(self._cliffs()) or self._row.backend == "vendor")
+        return next_call(untimed, [top, *self._heats], is_library or bool(self._cliffs()))
 
     def _offered(self, call: Shape) -> list[Candidate]:
         if (name := describe(call)) not in self._offers:
@@ -106,7 +113,10 @@ class Range:
     def _contenders(self, call: Shape) -> list[Candidate]:
         """All but the row's own must pass the heuristics there. That is how a tile that suits the size gets in."""
         space, sizes = self._space, self._op.sizes(call)
-        offered = dict.fromkeys(self._offered(call))
+        offered, own = dict.fromkeys(self._offered(call)), self._kernel(self._row)
+        found = [] if own in self._faulty else [own]
+        if len(offered) <= SMALL_FIELD:
+            return [*dict.fromkeys([*found, *offered])]
 
         def by_distance(places: Iterable[tuple[Sizes, Placed]]) -> list[Placed]:
             return [placed for _, placed in sorted(places, key=lambda one: octaves(sizes, one[0]))]
@@ -116,18 +126,17 @@ class Range:
 
         leaders = by_distance((heat.sizes, heat.leader) for heat in self._cliffs())
         neighbours, strangers = by_distance(self._field.neighbours), by_distance(self._field.strangers)
-        found = [self._kernel(self._row)]
-        found += first(offered if len(offered) <= SMALL_FIELD else space.vendors(), len(offered))
+        found += first(space.vendors(), len(offered))
         found += first(leaders, LEADERS)
         found += first((most_like(one, [*offered]) for one in [*dict.fromkeys(neighbours)][:NEIGHBOURS]), NEIGHBOURS)
         found += first(strangers, STRANGERS)
         estimating = {variant.name for variant in space.searched if ESTIMATE in variant.derived}
         traits = {one: space.traits(one, call, self._gpu) for one in offered if one.variant in estimating}
         found += first(best_estimated(traits, [*leaders, *neighbours, *strangers]), len(traits))
-        rankings = map(self._field.ranking, by_distance(self._field.searches))
+        rankings = (self._field.tried(study).ranking for study in by_distance(self._field.searches))
         for ranking in itertools.islice(filter(None, rankings), SEARCHES):
             found += first(ranking, FINALISTS)
-        return [kernel for kernel in found if kernel not in self._faulty]
+        return found
 
     def _run(self, heat: Heat, kernels: Sequence[Candidate]) -> None:
         """Adds the times of those that take the call and have none there, if it fits in memory."""

@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from operator import attrgetter
 from typing import Any
 
 from ..errors import UserError
@@ -17,7 +16,7 @@ from ..tables.rows import lowest_served
 from ..tables.searched import searched_rows
 from ..tables.store import Results
 from .claims import Task, Team
-from .edge_heats import Field
+from .edge_heats import Field, Tried
 from .edge_rows import EdgeFinder, with_searched_row
 from .guesses import best_estimated
 from .playoff import Judge
@@ -75,7 +74,7 @@ class Tuner:
         self._shapes, self._waiting, self._decided = shapes, list(shapes), list[Shape]()
         self._known, self._last_finalists = known, list[Candidate]()
         self._earlier = {row.study for row in self._stored()}
-        self._ranking = functools.cache(self._read_ranking)
+        self._tried = functools.cache(self._read_trials)
         self._began, self._new_rows = 0.0, 0
 
     def place(self, shape: Shape) -> Place:
@@ -110,21 +109,23 @@ class Tuner:
     def _field(self, key: Shape) -> Field:
         op, stored = self._op, self._stored()
         searches = [(op.sizes(row.shape), row.study) for row in searched_rows(key, stored)]
-        found = Field([], [], searches, self._ranking, self._failures)
+        found = Field([], [], searches, self._tried)
         for row in (*stored, *self._known):
             if kernel := self._space.searchable(row.variant, row.config):
                 winners = found.neighbours if op.key(row.shape) == key else found.strangers
                 winners.append((op.sizes(row.shape), kernel))
         return found
 
-    def _read_ranking(self, study: str) -> list[Candidate]:
-        passed = (trial for trial in trials_behind(study) if not isinstance(trial.outcome, Failure))
-        kernels = (self._space.searchable(one.variant, one.config) for one in sorted(passed, key=attrgetter("outcome")))
-        return list(filter(None, kernels))
-
-    def _failures(self, study: str) -> list[Candidate]:
-        failed = (trial for trial in trials_behind(study) if isinstance(trial.outcome, Failure))
-        return list(filter(None, (self._space.searchable(one.variant, one.config) for one in failed)))
+    def _read_trials(self, study: str) -> Tried:
+        times, failed = dict[Candidate, float](), []
+        for variant, config, outcome in trials_behind(study):
+            if not (kernel := self._space.searchable(variant, config)):
+                continue
+            if isinstance(outcome, Failure):
+                failed.append(kernel)
+            else:
+                times[kernel] = min(outcome, times.get(kernel, math.inf))
+        return Tried(sorted(times, key=times.__getitem__), failed)
 
     def _searches(self, shapes: Sequence[Shape]) -> Iterator[Search]:
         """For the shapes of one key.

@@ -22,6 +22,11 @@ from tests.search.test_rows import assert_verified_at_both_ends
 CROSSING = {1: {"us": 5.0, "per_m": 0.1}, 2: {"us": 9.8}}  # equal at 48
 
 
+def served_by(card, sizes):
+    winners = card.winners()
+    return {m: next(one for top, one in winners.items() if top >= m) for m in sizes}
+
+
 def heats(card):
     return [entry["m"] for entry in card.log("heat")]
 
@@ -58,7 +63,7 @@ def test_a_library_that_is_slow_only_in_the_middle_of_a_narrow_range_loses_that_
 
     card.tune(sizes=[576, 640])
 
-    served = {m: next(one for top, one in card.winners().items() if top >= m) for m in range(577, 641)}
+    served = served_by(card, range(577, 641))
     assert {served[m] for m in range(600, 622)} == {1} and {served[m] for m in range(624, 641)} == {"cublas"}
 
 
@@ -77,7 +82,7 @@ def test_the_end_of_a_wave_is_found_in_a_wide_range(card):
 
     report = card.tune("--json", sizes=[512, 4096]).json()
 
-    served = {m: next(one for top, one in card.winners().items() if top >= m) for m in (520, 1280, 2000, 2100, 3300)}
+    served = served_by(card, (520, 1280, 2000, 2100, 3300))
     assert served == {520: 1, 1280: 1, 2000: 2, 2100: 1, 3300: 2}
     assert report["regrets"]["qkv_a_gemm"]["worst"] <= 0.04
 

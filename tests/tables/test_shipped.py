@@ -15,6 +15,11 @@ ON_THE_H200 = ("deepseek-v3", "deepseek-v3.2", "qwen4-exp")
 LACKING = {("h200", "qwen4-exp", "topk_indices"): 6, ("h200", "qwen4-exp", "qsa_scores"): 6}
 
 
+def lacking(op, card, planned):
+    rows = {op.order(row.shape) for row in Results(SHIPPED_RESULTS).tables(op)[card].rows if not row.edge}
+    return {op.order(job["shape"]) for job in planned if job["op"] == op.name} - rows
+
+
 @pytest.mark.parametrize(
     ("card", "model"), [*(("h100-sxm", name) for name in sorted(presets())), *(("h200", name) for name in ON_THE_H200)]
 )
@@ -26,9 +31,7 @@ def test_a_card_has_a_row_for_each_shape_of_its_presets(cli, card, model):
     assert names
     for op in map(operation, names):
         rows = Results(SHIPPED_RESULTS).tables(op)[card].rows
-        wanted = {op.order(job["shape"]) for job in planned if job["op"] == op.name}
-        lacking = wanted - {op.order(row.shape) for row in rows if not row.edge}
-        assert len(lacking) == LACKING.get((card, model, op.name), 0)
+        assert len(lacking(op, card, planned)) == LACKING.get((card, model, op.name), 0)
         assert op.name != "qkv_a_gemm" or all(row.edges_measured for row in rows if not row.edge)
 
 
@@ -46,8 +49,7 @@ def test_the_h100_has_each_operations_rows_for_both_caches_and_up_to_four_tokens
     planned = [job for job in planned if job["op"] != "layer_step" or not is_a_tight_step(job["shape"])]
 
     for op in map(operation, {job["op"] for job in planned}):
-        rows = {op.order(row.shape) for row in Results(SHIPPED_RESULTS).tables(op)["h100-sxm"].rows if not row.edge}
-        assert {op.order(job["shape"]) for job in planned if job["op"] == op.name} - rows == set()
+        assert lacking(op, "h100-sxm", planned) == set()
 
 
 @pytest.mark.parametrize("tp", [8, 1])
