@@ -9,11 +9,16 @@ from ...workloads.models import Deployment
 from ..definition import Operation, Scope, Use, up_to
 
 GROUP, KV_HEADS = 12, 2
+MOST_TOKENS = 8192  # of a timed call whose q_len the grid chose
 # For each q_len, its batches. Larger calls clamp to the last q_len, and to the last batch of each.
 # Masked tiles take as long for part of a wave as for all of it, so the first waves have rows close together.
-BATCHES = {1: (1, 4, 16, 64, 256), 8: (1, 8, 64), **dict.fromkeys((128, 256, 512, 1024, 2048, 8192), (1,))}
+BATCHES = {
+    1: (1, 4, 16, 64, 256),
+    8: (1, 8, 64),
+    **{q_len: (1, MOST_TOKENS // q_len) for q_len in (128, 256, 512, 1024, 2048)},
+    MOST_TOKENS: (1,),
+}
 QUICK_BATCHES = {1: (1, 256), 8: (1, 64), 512: (1,), 8192: (1,)}
-MOST_TOKENS = 8192  # of a timed call whose q_len the grid chose
 ODD_K, ODD_GROUP, RAGGED_BATCH, RAGGED_Q_LEN = 333, 20, 7, 300
 
 
