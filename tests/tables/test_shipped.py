@@ -11,8 +11,6 @@ from autotune.workloads.models import presets, read_model
 
 WHOLE_ON_ONE_GPU = ("glm-4.7-flash", "deepseek-v2-lite", "qwen4-exp")
 ON_THE_H200 = ("deepseek-v3", "deepseek-v3.2", "qwen4-exp")
-# How many rows were measured on the H100 alone. The README's table says "borrowed" for these.
-LACKING = {("h200", "qwen4-exp", "topk_indices"): 6, ("h200", "qwen4-exp", "qsa_scores"): 6}
 
 
 def lacking(op, card, planned):
@@ -31,7 +29,7 @@ def test_a_card_has_a_row_for_each_shape_of_its_presets(cli, card, model):
     assert names
     for op in map(operation, names):
         rows = Results(SHIPPED_RESULTS).tables(op)[card].rows
-        assert len(lacking(op, card, planned)) == LACKING.get((card, model, op.name), 0)
+        assert lacking(op, card, planned) == set()
         assert op.name != "qkv_a_gemm" or all(row.edges_measured for row in rows if not row.edge)
 
 
