@@ -6,7 +6,7 @@ A call comes from any preset at tensor-parallel size 8 or 1, with either cache a
 those of autotune/workloads/calls.py. Its *own best* is the winner of a search at that very call, which stores no row.
 The worst calls come first. `tune` draws with the seed 0 by default, so report on another.
 
-The status is 1 if a call fails, or if an operation misses one of the targets below.
+The status is 1 if a call fails, or if an operation misses one of the targets below, and 2 for bad input.
 """
 
 import argparse
@@ -32,6 +32,7 @@ from autotune.cli.output import print_columns, say
 from autotune.cli.shapes import Settings
 from autotune.cli.tune import TRIALS
 from autotune.codegen.builder import Builder
+from autotune.errors import UserError
 from autotune.measure import worker as workers
 from autotune.measure.reports import Crowded, Race
 from autotune.ops import Operation, Scope, Use, operation
@@ -161,6 +162,19 @@ def report(rows: list[dict[str, Any]]) -> bool:
     return not any(verdict[-1] for verdict in (*verdicts, *means))
 
 
+def calls_asked(options: argparse.Namespace) -> dict[str, list[Shape]]:
+    """By operation."""
+    if options.count < 1:
+        raise UserError(f"--count is {options.count}. Give at least 1.")
+    asked = {}
+    for op in (op for op in tuned_operations(options.ops) if op.use is not Use.LAYER):
+        likes = [*served_shapes(op, options.model or sorted(presets()), options.tp or TPS)]
+        asked[op.name] = drawn_calls(op, likes, options.count, options.seed)
+    if not any(asked.values()):
+        raise UserError("there is no call to time. Name an operation that those models use, other than layer_step.")
+    return asked
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("ops", nargs="*", metavar="OP", help="by default all")
@@ -177,11 +191,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--json", type=Path, default=Path(os.devnull), help="gets a line after each call")
     options = parser.parse_intermixed_args(arguments)
     options.deadline = time.monotonic() + options.time_limit
-    options.json.write_text("")
-    left = {}
-    for op in (op for op in tuned_operations(options.ops) if op.use is not Use.LAYER):
-        likes = [*served_shapes(op, options.model or sorted(presets()), options.tp or TPS)]
-        left[op.name] = drawn_calls(op, likes, options.count, options.seed)
+    try:
+        left = calls_asked(options)
+        options.json.write_text("")
+    except (UserError, OSError) as error:
+        parser.error(str(error))
     parts: list[Part] = []
     if options.workers > 1:
         with ProcessPoolExecutor(options.workers, get_context("spawn"), max_tasks_per_child=1) as pool:

@@ -6,7 +6,7 @@ variants:
   cluster:
     template: layer/queries.cu.j2
     knobs:
-      tile_m: [8, 16, 32]
+      tile_m: [8, 16, 24, 32]
       warps: [6, 12, 16]
       tile_nope: [128, 192]
       ahead: [0, 1]
@@ -20,9 +20,9 @@ variants:
       hopper: gpu.arch == 90
       fits_shared_memory: shared_bytes <= gpu.shared_bytes_per_block
       the_models_sizes: k == 128 * warps and nope == tile_nope
-      one_tile: max(tokens, batch) <= tile_m
+      one_tile: max(tokens, batch * q_len) <= tile_m
     heuristics:
-      tile_suits_tokens: tile_m < max(2 * tokens, 16)
+      tile_suits_tokens: tile_m == 8 * cdiv(tokens, 8)
     launches:
       - entry: queries
         grid: [split, 1 + heads]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..runtime.signature import Shape, describe
-from ..tables.coverage import Coverage
+from ..tables.coverage import NO_ROWS, Coverage
 from .output import print_columns, print_json, tell
 
 Flags = Mapping[str, Sequence[object] | None]  # each one's values, as they were given
@@ -33,13 +33,17 @@ def _as_json(one: Coverage) -> dict[str, Any]:
 
 
 def _tune_command(keys: Sequence[Coverage], flags: Flags) -> str | None:
-    ops = dict.fromkeys(one.op for one in keys if one.status != "tuned")
+    """It keeps the user's rows, unless one of them may be what cannot serve."""
+    ops = dict.fromkeys(one.op for one in keys if one.status != "tuned" or one.edges_unmeasured)
+    keeps = ["--missing"] * all(reason == NO_ROWS for one in keys for reason in one.fallbacks)
     given = [word for flag, values in flags.items() for value in values or () for word in (flag, str(value))]
-    return shlex.join(["tilefit", "tune", *ops, *given]) if ops else None
+    return shlex.join(["tilefit", "tune", *ops, *given, *keeps]) if ops else None
 
 
 def _rest(one: Coverage) -> str:
-    return "; ".join([*one.fallbacks, *([f"from {_lenders(one.lenders)}"] if one.lenders else [])])
+    borrowed = [f"from {_lenders(one.lenders)}"] if one.lenders else []
+    edges = [f"edges not measured for {one.edges_unmeasured}"] if one.edges_unmeasured else []
+    return "; ".join([*one.fallbacks, *edges, *borrowed])
 
 
 def _lenders(lenders: Sequence[Shape]) -> str:

@@ -25,6 +25,7 @@ from ..tables.store import DEFAULT, Results
 from ..workloads.layer import LAYER
 from ..workloads.models import Deployment
 from . import options
+from .any_length import with_any_length
 from .output import print_columns, print_json, say, tell
 from .shapes import Settings
 from .work import Work, asked_work, distinct_calls
@@ -115,10 +116,13 @@ def tune(
             _rehearse(space.op, planned[0])
     options.require_compiling(spaces)
     if dry_run:
-        listed = [(space.op.name, shape) for space, planned in jobs for shape in planned]
+        listed = [(space.op, shape) for space, planned in jobs for shape in planned]
+        if missing:
+            say("--dry-run does not know the card, so it also lists the shapes whose rows --missing would keep.")
         if json:
-            return print_json([{"op": name, "shape": shape} for name, shape in listed])
-        return print_columns(["op", "shape"], [(name, describe(shape)) for name, shape in listed])
+            return print_json([{"op": op.name, "shape": shape} for op, shape in listed])
+        lines = [(op.name, with_any_length(op, shape, describe(shape))) for op, shape in listed]
+        return print_columns(["op", "shape"], lines)
 
     results = Results(folder or DEFAULT)
     require_writable(results.folder, "Give --results a folder that you can write to.")

@@ -40,9 +40,10 @@ class LayerJudge:
             folder = self._builder.build(*kernel, self.gpu.arch).result().folder
         except CompileError as error:
             return Failure(f"does not compile: {error}")
-        fewer = [step_shapes({**shape, "batch": batch})[step] for batch in (1, shape["batch"] // 2 + 1)]
+        batches, form = (1, shape["batch"] // 2 + 1), space.op.form(top)
+        fewer = [{**step_shapes({**shape, "batch": batch})[step], **form} for batch in batches]
         if step in FUSES:  # the rows and the sequences need not be as many
-            fewer += [{**top, "tokens": 1}, {**top, "batch": 1}]
+            fewer += [{**top, "tokens": 1}, {**fewer[0], "tokens": top["tokens"]}]
         probes = [Probe(folder, one) for one in (top, *fewer) if not space.broken_constraint(candidate, one, self.gpu)]
         verdict = self._worker.verify_apart(space.op.name, probes)
         return verdict if isinstance(verdict, Failure) else None

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 
-def one_or_none(batch: int, tokens: int, device: str) -> Tensor:
-    """cu_seqlens for up to `tokens` rows. From three on, some sequences have no token, and some rows no sequence."""
-    most = min(batch, tokens)
-    served = random.sample(range(batch), most - (most > 2) * random.randint(1, 2))
+def uneven_offsets(batch: int, q_len: int, tokens: int, device: str) -> Tensor:
+    """cu_seqlens for up to `tokens` rows. From three on, some sequences lack tokens, and some rows a sequence."""
+    most = min(batch * q_len, tokens)
+    served = [row // q_len for row in random.sample(range(batch * q_len), most - (most > 2) * random.randint(1, 2))]
     first = random.randint(0, tokens - len(served))
-    ends = itertools.accumulate((sequence in served for sequence in range(batch)), initial=first)
+    ends = itertools.accumulate(map(served.count, range(batch)), initial=first)
     return torch.tensor(list(ends), dtype=torch.int32, device=device)

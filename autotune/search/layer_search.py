@@ -63,7 +63,7 @@ class LayerTuner(Tuner):
         best: RowKernels = {}
         for step in TURNS:
             if step in step_shapes(shape) and step in without_replaced(dict.fromkeys([*best, step])):
-                rivals = [without_replaced({**best, step: kernel}) for kernel in self._on_trial(shape, step)]
+                rivals = [self._together(shape, {**best, step: kernel}) for kernel in self._on_trial(shape, step)]
                 best = self._fastest(shape, best, rivals, LEAST_MARGIN)
         lent = (self._kernels(row) for row in self._known if self._op.order(row.shape) == self._op.order(shape))
         best = self._fastest(shape, best, [one for one in lent if one and _is_searched(one)], LEAST_MARGIN)
@@ -83,6 +83,13 @@ class LayerTuner(Tuner):
         for candidate in candidates:
             self._judge.builder.build(space, candidate, own, gpu.arch)
         return [RowKernel(space, candidate, own) for candidate in candidates]
+
+    def _together(self, shape: Shape, kernels: RowKernels) -> RowKernels:
+        """A projection keeps its kernel when a fused step quantises for it, if that has such a form."""
+        kept = without_replaced(kernels)
+        shapes, gpu = step_shapes(shape, kept), self._host.gpu
+        formed = {step: kernel._replace(shape=shapes[step]) for step, kernel in kept.items()}
+        return {step: one for step, one in formed.items() if not one.space.broken_constraint(*one[1:], gpu)}
 
     def _fastest(self, shape: Shape, holder: RowKernels, rivals: Sequence[RowKernels], margin: float) -> RowKernels:
         """A rival must be right, and faster by `margin`."""

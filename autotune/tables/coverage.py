@@ -24,6 +24,7 @@ class Coverage(NamedTuple):
     key: Shape  # with the deployment's heads
     shapes: int
     tuned: int  # those of them that have a searched row of their own on this card
+    edges_unmeasured: int  # those of these below which no calls were timed
     lenders: list[Shape]  # how the rows that serve others differ, in `gpu` or in `key`. Empty: only in their sizes.
     fallbacks: list[str]  # why no row serves the rest
 
@@ -52,19 +53,21 @@ def coverage(listing: Listing, wanted: Wanted, gpu: Gpu) -> list[Coverage]:
     }
 
     def of_key(key: Shape, shapes: Sequence[Shape]) -> Coverage:
-        tuned, lenders, fallbacks = 0, dict[str, Shape](), dict[str, None]()
+        tuned, lenders, fallbacks = list[Result](), dict[str, Shape](), dict[str, None]()
         for shape in shapes:
             if isinstance(row := _serving_row(listing, shape, gpu), str):
                 fallbacks[row] = None
                 continue
             # Other heads can give the same row: 16 heads of one token are 8 heads of two.
             is_same = op.order(row.shape) == op.order(shape) and not row.edge
-            differences = {name: row.shape[name] for name in key if row.shape[name] != key[name] and not is_same}
+            names = op.key(shape).keys() & key if op.sizes(row.shape) == op.sizes(shape) else key
+            differences = {name: row.shape[name] for name in key if name in names and row.shape[name] != key[name]}
             if (lender := {**homes[id(row)], **differences}) or not is_same:
                 lenders[describe(lender)] = lender
             else:
-                tuned += 1
-        return Coverage(op.name, key, len(shapes), tuned, list(lenders.values()), list(fallbacks))
+                tuned.append(row)
+        unmeasured = sum(not row.edges_measured for row in tuned if op.use is not Use.LAYER)
+        return Coverage(op.name, key, len(shapes), len(tuned), unmeasured, list(lenders.values()), list(fallbacks))
 
     return [of_key(*called) for called in called_shapes(op, wanted)]
 

@@ -40,9 +40,10 @@ def row_kernels(op: Operation, row: Result, spaces: Spaces, gpu: Gpu) -> RowKern
 
     if op.use is not Use.LAYER:
         return {op.name: resolved(op.name, row, row.shape)}
-    steps, shapes = row.steps or {}, step_shapes(row.shape)
+    steps = row.steps or {}
+    shapes = step_shapes(row.shape, without_replaced(steps))
     for step in steps.keys() - shapes.keys():
-        raise LookupError(f"at that q_len the layer has no step named {step!r}")
+        raise LookupError(f"at those sizes the layer has no step named {step!r}")
     if row.variant == SWITCH and (steps or not 0 < row.config.get(ABSORB_UP_TO, 0) <= int(row.shape["q_len"])):
         raise LookupError(f"a switch has no steps, and its config needs an {ABSORB_UP_TO} from 1 to its q_len")
     if row.variant not in (SWITCH, variant_of(steps)):

@@ -9,3 +9,6 @@ template <Dtype kDtype>
 __device__ inline uint2 by_token(float4 sums) {
   return {transpose(pack<kDtype>(sums.x, sums.y)), transpose(pack<kDtype>(sums.z, sums.w))};
 }
+
+template <Dtype kDtype>
+__device__ inline uint2 rounded(float4 sums) { return {pack<kDtype>(sums.x, sums.y), pack<kDtype>(sums.z, sums.w)}; }

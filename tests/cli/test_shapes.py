@@ -87,7 +87,7 @@ def test_qwen_gets_sparse_gqa_on_the_cache_that_is_asked_for(listed, flags, head
     assert {(s["heads"], s["kv_heads"], s["head_dim"], s["k"], s["kv_dtype"]) for s in shapes} == {
         (*heads, 256, 2051, cache)
     }
-    assert len(shapes) == 14 and (shapes[-1]["q_len"], shapes[-1]["batch"]) == (8192, 1)
+    assert len(shapes) == 19 and (shapes[-1]["q_len"], shapes[-1]["batch"]) == (8192, 1)
 
 
 def test_a_narrowed_grid_of_sparse_gqa_keeps_its_tops(listed, table):
@@ -98,6 +98,7 @@ def test_a_narrowed_grid_of_sparse_gqa_keeps_its_tops(listed, table):
         (1, 256),
         *((q_len, batch) for q_len in (3, 8) for batch in (1, 8, 64)),
         (128, 1),
+        (128, 64),
         (8192, 1),
     ]
     assert [(s["q_len"], s["batch"]) for s in shapes] == sizes

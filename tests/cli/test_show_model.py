@@ -23,7 +23,7 @@ def made_up(op, shape, card):
         return row(1, *(("switch", {"absorb_up_to": 64}) if asks_for_switch(shape) else ("unfused",)), shape=shape)
     space = load_space(operation(op))
     winner = space.first_fitting(space.fallbacks_for(shape, card.arch), shape, card)
-    return row(1, winner.variant, winner.config, shape=shape)
+    return row(1, winner.variant, winner.config, shape=shape, edges_measured=True)
 
 
 @pytest.fixture
@@ -87,7 +87,7 @@ def test_the_command_survives_a_shell(tune, show, results, tmp_path):
     [card] = show(shlex.join(["qkv_a_gemm", f"--model={config}", f"--space={space}", "--json"])).json()
 
     flags = ["--model", str(config), "--space", str(space), "--results", str(results)]
-    assert shlex.split(card["tune"]) == ["tilefit", "tune", "qkv_a_gemm", *flags]
+    assert shlex.split(card["tune"]) == ["tilefit", "tune", "qkv_a_gemm", *flags, "--missing"]
 
 
 @pytest.mark.parametrize(
@@ -132,6 +132,24 @@ def test_a_switch_is_no_row_for_a_step_of_several_tokens(tune, show):
     assert (three["status"], three["lenders"], three["tuned"]) == ("fallback", [], one["shapes"])
 
 
+def test_rows_whose_edges_were_not_measured_are_left_to_tune(tune, show, results):
+    tune(f"qkv_a_gemm {V3}")
+    [table] = results.glob("*/*.json")
+    table.write_text(table.read_text().replace('"edges_measured": true', '"edges_measured": false', 2))
+
+    text = show(f"qkv_a_gemm {V3}").stdout
+
+    assert "edges not measured for 2" in text and "tilefit tune qkv_a_gemm" in text
+
+
+def test_other_heads_that_give_the_same_row_are_no_lender(tune, show):
+    tune("mla_decode --shape=heads=8,q_len=2,batch=1,kv_len=1024")
+
+    [card] = show(f"mla_decode {V3} --page-size=16 --json").json()
+
+    assert {"page_size": 64} in card["keys"][0]["lenders"]
+
+
 def test_an_edge_is_no_searched_row(show, results):
     write_results(results, [row(8), row(16, edge=True), row(16384)])
 
@@ -149,6 +167,7 @@ def test_a_row_that_cannot_serve_is_a_fallback_for_emit_too(show, cli, results, 
     emitted = cli("emit", "qkv_a_gemm", *V3.split(), "--space", space, "--results", results, "--out", tmp_path / "out")
 
     assert line.split()[2] == "fallback" and reason in line
+    assert "--missing" not in show(f"qkv_a_gemm {V3} --space={space}").stdout
     assert reason in next(text for text in emitted.stderr.splitlines() if "no row of qkv_a_gemm serves" in text)
 
 

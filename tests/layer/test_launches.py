@@ -5,11 +5,11 @@ import random
 import pytest
 import torch
 
-from autotune.runtime.layer import OPERATIONS
+from autotune.runtime.layer import FUSED, OPERATIONS
 from autotune.runtime.layer.kernels import Kernels
 from autotune.runtime.layer.module import Layer
 from autotune.runtime.layer.rows import LayerRows, SwitchRow
-from tests.layer.models import checkpoint, config_of
+from tests.layer.models import checkpoint, config_of, quantized
 from tests.layer.recorded import Unbacked, shipped_dispatchers
 from tests.samples import H100
 
@@ -28,9 +28,10 @@ def dispatchers(tmp_path_factory):
 
 
 class Rig:
-    def __init__(self, dispatchers):
+    def __init__(self, dispatchers, fp8=False):
         self.card, self.traces = Unbacked(), []
-        self.layer = Layer.from_state_dict(CONFIG, checkpoint(CONFIG, torch.bfloat16))
+        weights = checkpoint(CONFIG, torch.bfloat16)
+        self.layer = Layer.from_state_dict(CONFIG, quantized(weights)[0] if fp8 else weights)
         self.layer.kernels = Kernels(dispatchers, SWITCHES, lambda device: self.traces.append(device) or self.card)
         self.folders = {one.kernels: op for op, one in dispatchers.items()}
 
@@ -88,6 +89,37 @@ def chunks(count):
 )
 def test_a_batch_of_one_kind_pays_nothing_for_the_other(rig, counts, options, wanted):
     assert rig.operations(counts, **options) == wanted
+
+
+@pytest.fixture(scope="module")
+def fusing(dispatchers, tmp_path_factory):
+    return dispatchers | shipped_dispatchers(FUSED, tmp_path_factory)
+
+
+@pytest.mark.filterwarnings("ignore:fp8_block_gemm at .* is not tuned")
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("counts", [[1], [5], [1] * 33, [2, 0, 1] * 20, [8] * 64])
+def test_a_step_with_no_row_launches_nothing_only_to_move_or_quantize(fusing, counts, fp8):
+    rig = Rig(fusing, fp8)
+    wanted = "product layer_q_norm product layer_gen_pre mla_decode layer_gen_post product"
+
+    found = rig.operations(counts)
+
+    quantizes_hidden = rig.card.launches[0][1] != "cublas" and rig.card.launches[0][1].stem == "quantize"
+    assert found == "product " * quantizes_hidden + wanted
+
+
+@pytest.mark.parametrize(
+    ("counts", "options"), [([1] * 4, {"batch_invariant": True}), ([3] * 171, {"form": "absorbed"})]
+)
+def test_an_invariant_call_and_a_very_large_one_fuse_nothing(fusing, counts, options):
+    assert Rig(fusing).operations(counts, **options) == ABSORBED
+
+
+def test_a_buffer_that_is_not_dense_is_served_without_fusion(fusing):
+    rig = Rig(fusing)
+    rig.layer.kv_b = rig.layer.kv_b.new_empty(len(rig.layer.kv_b), 520)[:, :512]
+    assert rig.operations([1] * 40) == ABSORBED
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,16 @@ from tests.packages import untuned_package
 
 pytestmark = pytest.mark.gpu
 
-PROMPTS, DECODES, ROWS = (700, 63, 0, 129), [(1, 1, 1, 1), (1, 0, 1, 1), (0, 0, 0, 0), (0, 1, 1, 0)], 7
+PROMPTS = 700, 63, 0, 129
+# By q_len, the new tokens of each step.
+DECODES = {
+    1: [(1, 1, 1, 1), (1, 0, 1, 1), (0, 0, 0, 0), (0, 1, 1, 0)],
+    3: [(3, 3, 3, 3), (1, 0, 3, 2), (0, 0, 0, 0), (0, 3, 1, 0)],
+}
+# With None there is no row, and so the usual fusions run.
+FUSIONS = [(1, ["queries"]), (1, ["attend"]), (1, ["queries", "attend"]), (1, ["pre", "attend"]),
+           (3, ["pre"]), (3, ["post"]), (3, ["queries", "post"]), (1, None), (3, None)]  # fmt: skip
+ENTRIES = {"pre": "gen_pre", "queries": "queries", "post": "gen_post", "attend": "project"}
 # The second has a shard that starts inside a block of scales, and the third has no q_a_proj.
 MODELS = {
     "v3": (config_of("deepseek-v3", q_lora_rank=1536, num_attention_heads=32), False, None),
@@ -36,9 +45,9 @@ def package(builder):
     return untuned_package(builder, [*names.OPERATIONS, *names.FUSED])
 
 
-def shape_of(config, fp8, kv_dtype):
+def shape_of(config, fp8, kv_dtype, q_len=1):
     return {
-        "q_len": 1, "batch": 8, "kv_len": 8192, "n": 576 + (config["q_lora_rank"] or 0), "k": config["hidden_size"],
+        "q_len": q_len, "batch": 8, "kv_len": 8192, "n": 576 + (config["q_lora_rank"] or 0), "k": config["hidden_size"],
         "heads": config["num_attention_heads"] // 2, "nope": config["qk_nope_head_dim"], "value": config["v_head_dim"],
         "weights": "fp8" if fp8 else "fp16", "dtype": "fp16", "kv_dtype": "fp8" if kv_dtype else "fp16",
     }  # fmt: skip
@@ -49,9 +58,13 @@ def kernel_for(builder, shape, step, gpu):
     return builder.build(space, space.offered(own, gpu)[-1], own, gpu.arch)
 
 
+def folders_for(builder, shape, steps):
+    return steps and {step: kernel_for(builder, shape, step, describe_gpu(0)).result().folder for step in steps}
+
+
 def arranged(package, shape, folders):
-    """Calls a layer of the package under a table whose one row names those kernels."""
-    kernels = type(package.MLALayer.kernels)(package._DISPATCHERS, one_row(shape, folders))
+    """Calls a layer of the package under a table whose one row names those kernels, or with None under no table."""
+    kernels = type(package.MLALayer.kernels)(package._DISPATCHERS, {} if folders is None else one_row(shape, folders))
 
     def call(layer, *tensors, **options):
         layer.kernels = kernels
@@ -63,19 +76,24 @@ def arranged(package, shape, folders):
     return call
 
 
-@pytest.mark.parametrize("steps", [["queries"], ["attend"], ["queries", "attend"]], ids="+".join)
+@pytest.mark.parametrize(("q_len", "steps"), FUSIONS, ids=str)
 @pytest.mark.parametrize("model", MODELS)
-def test_a_graph_of_the_fused_layer_gives_the_same_outputs_and_cache(builder, package, model, steps, monkeypatch):
+def test_a_graph_of_the_fused_layer_gives_the_same_outputs_and_cache(
+    builder, package, model, q_len, steps, monkeypatch
+):
     if describe_gpu(0).arch != 90:
         pytest.skip("only Hopper has the fused kernels")
     config, fp8, kv_dtype = MODELS[model]
-    weights, shape = checkpoint(config, device="cuda"), shape_of(config, fp8, kv_dtype)
+    weights, shape = checkpoint(config, device="cuda"), shape_of(config, fp8, kv_dtype, q_len)
     layer = package.MLALayer.from_state_dict(config, quantized(weights)[0] if fp8 else weights, tp=2, rank=1)
-    folders = {step: kernel_for(builder, shape, step, describe_gpu(0)).result().folder for step in steps}
-    fused = functools.partial(arranged(package, shape, folders), layer, max_seqlen_q=1)
-    plain = Server(requests_for(config, [PROMPTS, *DECODES], device="cuda"), kv_dtype, 48)
+    fused, unfused = (
+        functools.partial(arranged(package, shape, folders), layer, max_seqlen_q=q_len, form="absorbed")
+        for folders in (folders_for(builder, shape, steps), {})
+    )
+    rows = 4 * q_len + 3
+    plain = Server(requests_for(config, [PROMPTS, *DECODES[q_len]], device="cuda"), kv_dtype, 48)
     plain.step(layer, PROMPTS)
-    hidden, cache, table, offsets, lengths = copy.deepcopy(plain).arguments((0, 0, 0, 0), after=ROWS)
+    hidden, cache, table, offsets, lengths = copy.deepcopy(plain).arguments((0, 0, 0, 0), after=rows)
     tensors = {"hidden": hidden, "kv_cache": cache, "block_table": table, "cu_seqlens": offsets, "seq_lens": lengths}
     launcher, launched = importlib.import_module(f"{package.__name__}.runtime.launcher").Launch, set()
     write = launcher.write
@@ -84,18 +102,47 @@ def test_a_graph_of_the_fused_layer_gives_the_same_outputs_and_cache(builder, pa
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         out = fused(**tensors)
 
-    assert ["queries" in launched, "project" in launched] == ["queries" in steps, "attend" in steps]
-    for counts in DECODES:
-        arguments = plain.arguments(counts, before=1, after=ROWS - 1 - sum(counts))
+    assert [step for step, entry in ENTRIES.items() if entry in launched] == (steps or ["pre", "post"])
+    for counts in DECODES[q_len]:
+        arguments = plain.arguments(counts, before=1, after=rows - 1 - sum(counts))
         for captured, new in ((hidden, arguments[0]), (offsets, arguments[3]), (lengths, arguments[4])):
             captured.copy_(new)
         graph.replay()
-        expected = layer(*arguments, max_seqlen_q=1)
+        expected = unfused(*arguments)
         real = expected.any(1)
         assert int(real.sum()) == sum(counts) and not out[~real].any()
         assert not real.any() or error(out[real], expected[real]) < (E4M3_ERROR if fp8 or kv_dtype else FP16_ERROR)
     step = torch.finfo(cache.dtype).eps
     torch.testing.assert_close(cache.float(), plain.cache.float(), rtol=step, atol=step / 32, equal_nan=True)
+
+
+@pytest.mark.parametrize(("q_len", "steps"), [(1, ["queries", "attend"]), (3, ["queries", "post"]), (3, None)], ids=str)
+@pytest.mark.parametrize("fp8", [False, True])
+def test_ten_thousand_runs_beside_other_reads_give_the_same_bits(builder, package, fp8, q_len, steps):
+    """Two steps take turns on one cache and one set of buffers, so a value that is read too early is the other's."""
+    if describe_gpu(0).arch != 90:
+        pytest.skip("only Hopper has the fused kernels")
+    shape = shape_of(MODELS["v3"][0], fp8, fp8, q_len)
+    model, call = deployment_of(shape), arranged(package, shape, folders_for(builder, shape, steps))
+    layer = package.MLALayer.from_state_dict(layer_problem.config(model), layer_problem.checkpoint(model, "cuda"))
+    given = layer_problem.inputs(LayerCall("", model, 8, q_len, 700), "cuda")
+    turns = [given["hidden"].clone(), torch.randn_like(given["hidden"])]
+    wanted = [call(layer, **given | {"hidden": hidden}, form="absorbed") for hidden in turns]
+    outs, differs = wanted[0].new_empty(50, 2, *wanted[0].shape), torch.zeros((), dtype=torch.bool, device="cuda")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for out, hidden in zip(outs.flatten(0, 1), turns * 50, strict=True):
+            call(layer, **given | {"hidden": hidden}, form="absorbed", out=out)
+        differs |= (outs != torch.stack(wanted)).any()
+    others, beside = torch.zeros(2, 1 << 28, dtype=torch.int32, device="cuda"), torch.cuda.Stream()
+
+    for _ in range(100):
+        graph.replay()
+        with torch.cuda.stream(beside):
+            for _ in range(8):
+                others[0].copy_(others[1])
+
+    torch.cuda.synchronize()
+    assert not differs and not torch.equal(*wanted)
 
 
 def test_a_call_follows_the_row_of_its_own_q_len_and_no_other(package, tmp_path):

@@ -8,17 +8,16 @@ from autotune.measure import gate
 from autotune.measure.pinned import pinned
 from autotune.ops.problem import problem
 from autotune.runtime.launcher import describe_gpu
-from autotune.runtime.layer.signature import FUSES
-from tests.layer_tuning.test_fused_kernels import CASES, sampled
+from tests.layer_tuning.test_fused_kernels import STEPS_OF_CASES, sampled
 from tests.sanitizer import MARKS, require_clean
 
 pytestmark = MARKS
-SMALL = {"heads": 3, "batch": 3, "tokens": 3, "kv_len": 300}
+SMALL = {"heads": 3, "batch": 3, "tokens": 7, "rows": 6, "kv_len": 300}
 
 
 def test_no_fused_kernel_strays_or_races(builder, tool):
     jobs = []
-    for space, top, kernels in (sampled(case, step, describe_gpu(0)) for case in CASES for step in FUSES):
+    for space, top, kernels in (sampled(case, step, describe_gpu(0)) for case, step in STEPS_OF_CASES):
         shape = top | {name: min(top[name], most) for name, most in SMALL.items() if name in top}
         jobs += [
             (space.op.name, str(builder.build(space, one, top, 90).result().folder), shape) for one in kernels[-1:]

@@ -51,6 +51,28 @@ def test_each_step_takes_the_one_of_its_best_three_that_suits_the_layer_and_fuse
     assert company.chosen()["o"] == 1
 
 
+FP8 = f"{SPECULATIVE},weights=fp8"
+
+
+def test_a_projection_keeps_its_kernel_in_the_form_that_a_fused_step_hands_it(company, tmp_path, monkeypatch):
+    company.script(gains=GAINS | {"pre:toy.id3": 4, "post:toy.id2": 2})
+    company.tune("--redo", FP8)
+
+    assert company.rows()[0]["variant"] == "fused_pre_post"
+    assert company.chosen() == {"q_b": 2, "decode": 2, "o": 3, "pre": 3, "post": 2}
+    assert company.run("check", "--json").json()["counts"] == {"ok": 1}
+    company.run("emit", "layer_step", f"--out={tmp_path}/out", "--name=handed")
+    [rows] = emitted_rows(tmp_path / "out" / "handed", monkeypatch)
+    kernels = rows.decode_row(3, 8, 1024).kernels
+    assert [kernels[step].split("/")[-1] for step in ("q_b", "o")] == ["toy.id2.bf16.fp8", "toy.id3.bf16.fp8"]
+
+
+def test_a_wider_fusion_takes_the_place_of_a_narrower_one(company):
+    company.script(gains={"pre:toy.id3": 4, "queries:toy.id2": 6, "post:toy.id2": 2, "attend:toy.id1": 5})
+    company.tune("--redo", DECODE)
+    assert company.chosen() == {"queries": 2, "attend": 1}
+
+
 def test_a_gain_that_is_lost_between_other_kernels_wins_no_row(company):
     company.script(gains={"attend:toy.id2": 4}, alone={"attend:toy.id3": 20, "o:toy.id2": 20})
     company.tune("--redo", DECODE)
@@ -204,7 +226,7 @@ def test_several_tokens_a_sequence_get_a_row_of_separate_steps_that_were_searche
         company.table.read_text().replace('"decode"', '"attend"').replace("unfused", "fused_attend")
     )
     [row] = company.run("check", "--static", "--json").json()["rows"]
-    assert row["status"] == "broken" and "at that q_len the layer has no step named 'attend'" in row["detail"]
+    assert row["status"] == "broken" and "at those sizes the layer has no step named 'attend'" in row["detail"]
 
 
 def test_a_switch_is_known_by_its_variant(company, tmp_path, monkeypatch):

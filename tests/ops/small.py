@@ -37,6 +37,7 @@ def run(op, folder, form):
 
 if __name__ == "__main__":
     for job in json.loads(sys.argv[1]):
+        print(Path(job[1], "plan.py").read_text().splitlines()[0], job[2], flush=True)  # shown on a failure
         run(*job)
         if "gpu.sms" in Path(job[1], "plan.py").read_text() and job[0] != "topk_indices":  # which has no ring
             with on_two_sms():

@@ -11,9 +11,11 @@ from tests.sanitizer import MARKS, require_clean
 pytestmark = MARKS
 
 
-@pytest.mark.parametrize("op", [op for op in SHAPES if op != SPACE.op.name])
-def test_no_kernel_strays_or_races(gpu_kernels, tool, op):
-    kernels = [kernel for name in space_of(op).variants for kernel in gpu_kernels(op, name)]
+@pytest.mark.parametrize(
+    ("op", "name"), [(op, name) for op in SHAPES if op != SPACE.op.name for name in space_of(op).variants]
+)
+def test_no_kernel_strays_or_races(gpu_kernels, tool, op, name):
+    kernels = gpu_kernels(op, name) or pytest.skip("not for this card")
     require_clean(tool, "tests.ops.small", [(op, str(folder), form) for folder, form in kernels])
 
 

@@ -8,7 +8,7 @@ import torch
 from autotune.runtime import layer as names
 from autotune.runtime.launcher import describe_gpu
 from tests.layer.models import checkpoint, config_of
-from tests.layer_tuning.test_gpu_layer import arranged, kernel_for, shape_of
+from tests.layer_tuning.test_gpu_layer import FUSIONS, arranged, folders_for, shape_of
 from tests.packages import untuned_package
 from tests.promises.cases import Trial
 from tests.promises.interpreted import FP16, run_layer_case
@@ -48,16 +48,16 @@ def test_in_the_interpreter(process, tmp_path, turn, scene):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("steps", [["queries"], ["attend"], ["queries", "attend"]], ids="+".join)
+@pytest.mark.parametrize(("q_len", "steps"), FUSIONS, ids=str)
 @pytest.mark.parametrize("kv_dtype", [None, torch.float8_e4m3fn])
-def test_with_fused_kernels(builder, kernels, steps, kv_dtype):
+def test_with_fused_kernels(builder, kernels, q_len, steps, kv_dtype):
     if describe_gpu(0).arch != 90:
         pytest.skip("only Hopper has the fused kernels")
     config = config_of("deepseek-v3", q_lora_rank=1536, num_attention_heads=32)
     layer = kernels.MLALayer.from_state_dict(config, checkpoint(config, device="cuda"), tp=2)
-    shape = shape_of(config, False, kv_dtype)
-    folders = {step: kernel_for(builder, shape, step, describe_gpu(0)).result().folder for step in steps}
+    shape = shape_of(config, False, kv_dtype, q_len)
+    folders = folders_for(builder, shape, steps)
     for case in CASES:
-        scene = Scene(Trial(kernels, "cuda", shape), layer, 1)
+        scene = Scene(Trial(kernels, "cuda", shape), layer, q_len, form="absorbed")
         scene.layer = functools.partial(arranged(kernels, shape, folders), layer)
         case(scene)

@@ -86,3 +86,13 @@ def test_the_benchmark_lists_the_calls_that_lose_most_first(card, tmp_path, caps
     assert status == 1 and f"m={max(regrets)}," in lines[1] and lines[-4].endswith("missed")
     gain = statistics.geometric_mean(20 / row["time_us"] for row in rows)
     assert lines[-2].split() == ["qkv_a_gemm", "DeepGEMM", "8", f"{gain:.2f}"]
+
+
+@pytest.mark.parametrize("words", ["nope", "--model=nope", "layer_step", "--count=-1", "--json=missing/calls.jsonl"])
+def test_bad_input_is_status_2_and_erases_nothing(tmp_path, words):
+    (earlier := tmp_path / "calls.jsonl").write_text("kept")
+
+    with pytest.raises(SystemExit, match="2"):
+        random_calls.main([f"--json={earlier}", "--model=deepseek-v2-lite", words])
+
+    assert earlier.read_text() == "kept"

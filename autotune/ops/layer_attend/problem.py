@@ -7,7 +7,7 @@ from ...runtime.signature import Shape
 from ...runtime.tensors import DTYPES
 from ..mla_decode import problem as decode
 from ..mla_decode.problem import as_served
-from ..packed_tokens import one_or_none
+from ..packed_tokens import uneven_offsets
 from ..problem import Expected, Tensors
 
 __all__ = ["as_served", "expected", "inputs", "outputs"]
@@ -20,7 +20,7 @@ def inputs(shape: Shape, device: str) -> Tensors:
         **attended,
         "q": q[..., : MLA.latent],
         "q_rope": q[..., MLA.latent :],
-        "cu_seqlens": one_or_none(shape["batch"], shape["tokens"], device),
+        "cu_seqlens": uneven_offsets(shape["batch"], 1, shape["tokens"], device),
         "w_uv": torch.randn(sizes, dtype=q.dtype, device=device).mul_(MLA.latent**-0.5),
         "tokens": shape["tokens"],
     }

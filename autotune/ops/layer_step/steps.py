@@ -7,6 +7,7 @@ from ...runtime.formats import MLA, PAGE_SIZE
 from ...runtime.layer import FUSED, OPERATIONS
 from ...runtime.layer.signature import FUSES, STEPS
 from ...runtime.ops._absorb import K_MAJOR, N_MAJOR
+from ...runtime.ops.layer_q_norm import MOST_RANK
 from ...runtime.signature import Shape
 from ...workloads.models import Deployment, Model
 from ..typical_lengths import LENGTHS
@@ -34,8 +35,8 @@ def deployment_of(shape: Shape) -> Deployment:
     return Deployment(model, 1, shape["dtype"], shape["kv_dtype"] == "fp8", fp8_weights=shape["weights"] == "fp8")
 
 
-def step_shapes(shape: Shape) -> dict[str, Shape]:
-    """For each step of decode, the shape of its operation. The fused ones take only one token a sequence."""
+def step_shapes(shape: Shape, steps: Collection[str] = ()) -> dict[str, Shape]:
+    """For each step of decode, its operation's shape where `steps` run. Some quantise a projection's input."""
     batch, q_len, dtype, sizes = shape["batch"], shape["q_len"], shape["dtype"], deployment_of(shape).projections
     product = {"dtype": dtype, "x_dtype": dtype} if shape["weights"] == "fp8" else {"dtype": dtype}
     cache, tokens = {"dtype": dtype, "kv_dtype": shape["kv_dtype"]}, {"heads": shape["heads"], "tokens": batch * q_len}
@@ -48,6 +49,16 @@ def step_shapes(shape: Shape) -> dict[str, Shape]:
         "gen_post": {**tokens, "k": MLA.latent, "n": shape["value"], "layout": K_MAJOR, "dtype": dtype},
         "decode": {"heads": shape["heads"], "q_len": q_len, **sequences, **cache, **timed},
     }
-    queries = {**tokens, "batch": batch, "k": sizes["q_b"][1], "nope": shape["nope"], "weights": shape["weights"]}
-    fused = {"queries": {**queries, **cache}, "attend": {**tokens, "value": shape["value"], **sequences, **cache}}
-    return {**separate, **fused} if q_len == 1 else separate
+    quantized = {"q_b": "pre" in steps and shape["n"] > MLA.width, "o": "post" in steps}
+    for step in (step for step in quantized if quantized[step] and shape["weights"] == "fp8"):
+        separate[step] = {**separate[step], "x_dtype": "fp8"}
+    absorbed = {**tokens, "q_len": q_len, "batch": batch, "nope": shape["nope"], **cache}
+    heads = {**tokens, "value": shape["value"], "dtype": dtype}
+    fused = {
+        "pre": absorbed,
+        "queries": {**absorbed, "k": sizes["q_b"][1], "weights": shape["weights"]},
+        "post": {**heads, "rows": batch * q_len, "out_dtype": shape["weights"]},
+        "attend": {**heads, **sequences, **cache},
+    }
+    is_unfit = {"pre": shape["n"] - MLA.width > MOST_RANK, "attend": q_len > 1}
+    return {step: own for step, own in {**separate, **fused}.items() if not is_unfit.get(step)}

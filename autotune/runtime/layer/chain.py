@@ -17,19 +17,23 @@ def stage(op: str = "") -> Callable[[Callable[[Any], None]], Stage]:
 
 
 class Chain:
-    def __init__(self, *stages: Stage, fusions: Mapping[Stage, tuple[Stage, ...]] = {}) -> None:
-        self.stages, self.fusions = stages, fusions
+    def __init__(
+        self, *stages: Stage, fusions: Mapping[Stage, tuple[Stage, ...]] = {}, brings: Mapping[Stage, Stage] = {}
+    ) -> None:
+        """A fusion may replace another, and may bring one that does its work elsewhere in the chain."""
+        self.stages, self.fusions, self._brings = stages, fusions, brings
 
     def arranged(self, chosen: Collection[str]) -> list[Stage]:
         """A fusion that is chosen takes the place of the first stage that it replaces."""
         stages = list(self.stages)
+        chosen = {*chosen, *(brought.name for fused, brought in self._brings.items() if fused.name in chosen)}
         for fused, replaced in self.fusions.items():
             if fused.name in chosen:
                 stages = [fused if one == replaced[0] else one for one in stages if one not in replaced[1:]]
         return stages
 
     def run(self, step: Any, chosen: Mapping[str, str] = {}) -> None:
-        """`chosen` has a kernel for some of the stages."""
+        """`chosen` has a kernel for some of the stages. An empty name leaves the choice to the operation."""
         for one in self.arranged(chosen):
             step.program.wishes = Wishes(kernel=chosen.get(one.name, ""))
             one.run(step)

@@ -1,8 +1,11 @@
 """A dense layer's call, from hidden states to hidden states, and its absorbed form. Nothing here needs torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from ..formats import MLA, MLA_FP8
+from ..ops.layer_q_norm import MOST_RANK
+from ..ops.layer_queries import is_dense
 from ..symbols import cdiv, most
 from ..views import View
 from .chain import Chain, stage
@@ -10,10 +13,11 @@ from .expanded import EXPANDED
 from .mixed import MIXED
 from .rows import LayerRows
 from .schedule import schedule_for
-from .step import Step, declare, o, prepare, q_b, qkv_a, rope_in_place
+from .step import Step, declare, o, prepare, q_b, qkv_a, rope_in_place, wide_kv_b
 
 CALL = declare(MLA_FP8)
 MOST_FUSED_KEYS = 1 << 24  # a longer bound would overflow the positions of layer_attend's schedule
+MOST_FUSED_HEAD_ROWS = 8192  # in a call with no row. Beyond that, the plain absorb products are the faster.
 
 
 class DenseStep(Step):
@@ -33,15 +37,20 @@ class DenseStep(Step):
         if self.schedule.is_mixed or self.schedule.passes:
             (MIXED if self.schedule.is_mixed else EXPANDED).run(self)
             return
-        row, q_len = None, self.schedule.q_len
-        if (
-            rows
-            and self.kv_len <= MOST_FUSED_KEYS
-            and given.hidden.rows_are_aligned
-            and given.kv_cache.rows_are_aligned
-        ):
-            row = rows.decode_row(q_len, most(cdiv(self.tokens, q_len), self.batch), self.kv_len)
-        ABSORBED.run(self, row.kernels if row else {})
+        may_fuse = self.kv_len <= MOST_FUSED_KEYS and given.hidden.rows_are_aligned and given.kv_cache.rows_are_aligned
+        ABSORBED.run(self, self._kernels(rows) if rows and may_fuse else {})
+
+    def _kernels(self, rows: LayerRows) -> Mapping[str, str]:
+        """Its row's. With none, it takes those usual fusions that the package has for this card."""
+        q_len, arch = self.schedule.q_len, self.program.card.gpu.arch
+        if row := rows.decode_row(q_len, most(cdiv(self.tokens, q_len), self.batch), self.kv_len):
+            return row.kernels
+        norm, head_rows = self.weights["q_norm"], self.shape.heads * most(self.tokens, self.batch * q_len)
+        buffers = norm, wide_kv_b(self.weights), self.weights["kv_norm"], self.weights["frequencies"]
+        if head_rows > MOST_FUSED_HEAD_ROWS or (norm and norm.shape[0] > MOST_RANK) or not all(map(is_dense, buffers)):
+            return {}
+        held = {name for name, one in self.program.dispatchers.items() if one.catalog.fallbacks.get(arch)}
+        return {one.name: "" for one in USUAL_FUSIONS if one.op in held}
 
     def key(self) -> dict[str, int | str]:
         """That of its rows. The CPU has none, nor a batch-invariant call, nor a mix of e4m3 and 16-bit projections."""
@@ -92,13 +101,42 @@ def unpad(step: DenseStep) -> None:
         step.heads = step.call("layer_rows", x=step.heads, sources=step.plan.places).out
 
 
+def _make_queries(step: DenseStep, op: str, **arguments: Any) -> None:
+    sizes = dict(kv_len=step.kv_len, q_len=step.schedule.q_len)
+    step.plan = step.call(op, key=step.qkv[:, -MLA.width :], w_uk=step.w_uk, **step.for_caching, **sizes, **arguments)
+    step.query = step.plan.q[..., : MLA.latent], step.plan.q[..., MLA.latent :]
+
+
+def _make_input(step: DenseStep, projection: str, op: str, **arguments: Any) -> View:
+    """It is quantised where the projection's weights are."""
+    made = step.call(op, **arguments, ue8m0=step.shape.ue8m0, quantizes=step.weights[projection].dtype == "fp8")
+    step.x_scales[projection] = made.scales
+    out: View = made.out
+    return out
+
+
+@stage()
+def norm(step: DenseStep) -> None:
+    if weight := step.weights["q_norm"]:
+        step.q_a = _make_input(step, "q_b", "layer_q_norm", x=step.q_a, weight=weight, eps=step.shape.eps)
+
+
+@stage("layer_gen_pre")
+def pre(step: DenseStep) -> None:
+    """After layer_q_norm, only q_b_proj can still be running."""
+    _make_queries(step, "layer_gen_pre", x=step.q, is_settled=bool(step.weights["q_norm"]))
+
+
 @stage("layer_queries")
 def queries(step: DenseStep) -> None:
-    step.plan = step.call(
-        "layer_queries", x=step.q_a, key=step.qkv[:, -MLA.width :], **step.for_caching, kv_len=step.kv_len,
-        weight=step.weights["q_b"], weight_scale=step.weights["q_b_scale"], ue8m0=step.shape.ue8m0, w_uk=step.w_uk,
-    )  # fmt: skip
-    step.query = step.plan.q[..., : MLA.latent], step.plan.q[..., MLA.latent :]
+    product = dict(weight=step.weights["q_b"], weight_scale=step.weights["q_b_scale"], ue8m0=step.shape.ue8m0)
+    _make_queries(step, "layer_queries", x=step.q_a, **product)
+
+
+@stage("layer_gen_post")
+def post(step: DenseStep) -> None:
+    rows = dict(x=step.attended, places=step.plan.places)
+    step.heads = _make_input(step, "o", "layer_gen_post", **rows, w_uv=step.w_uv.mT)
 
 
 @stage("layer_attend")
@@ -112,5 +150,13 @@ def attend(step: DenseStep) -> None:
 
 ABSORBED = Chain(
     qkv_a, prepare, q_b, rope, gen_pre, decode, gen_post, unpad, o,
-    fusions={queries: (prepare, q_b, rope, gen_pre), attend: (decode, gen_post, unpad)},
+    fusions={
+        norm: (prepare,),
+        pre: (rope, gen_pre),
+        queries: (prepare, q_b, rope, gen_pre, pre),
+        post: (gen_post, unpad),
+        attend: (decode, gen_post, unpad, post),
+    },
+    brings={pre: norm},
 )  # fmt: skip
+USUAL_FUSIONS = pre, post

@@ -35,7 +35,11 @@ SIGNATURE = Signature(
 # The operation of each step of decode. With e4m3 weights, fp8_block_gemm stands in for qkv_a_gemm.
 STEPS = {stage.name: stage.op for stage in (*ABSORBED.stages, *ABSORBED.fusions) if stage.op}
 # Those that each fusion replaces.
-FUSES = {fused.name: tuple(one.name for one in replaced if one.op) for fused, replaced in ABSORBED.fusions.items()}
+FUSES = {
+    fused.name: tuple(one.name for one in replaced if one.op)
+    for fused, replaced in ABSORBED.fusions.items()
+    if fused.op
+}
 
 
 def operation_of(step: str, weights: str) -> str:

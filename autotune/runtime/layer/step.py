@@ -32,6 +32,7 @@ class Step:
     # What the stages make.
     schedule: Schedule
     qkv: View
+    q_a: View  # what q_b_proj or q_proj starts from
     plan: Described  # of layer_prepare
     q: View  # [T, H, nope + 64]
     heads: View  # [T, H, value]
@@ -41,6 +42,7 @@ class Step:
     ) -> None:
         self.program, self.shape, self.weights, self.given, self.options = program, shape, weights, call, options
         self.tokens, self.batch, self.kv_len = call.tokens, call.batch, 0
+        self.x_scales: dict[str, View | None] = {}  # by projection, where an earlier stage has quantised its input
         self.cache = dict(kv_cache=call.kv_cache, block_table=call.block_table)
         if call.kv_cache.itemsize == 1 and not call._format.holds_scales:
             self.cache["kv_scale"] = call.kv_scale or call.kv_factor
@@ -64,7 +66,8 @@ class Step:
         """Of the 16-bit projections, only QKV-A is expected to have rows."""
         arguments, usual = dict(x=x, weight=self.weights[name], out=out, static_weight=True), self.program.wishes
         if scale := self.weights.get(f"{name}_scale"):
-            product = self.call("fp8_block_gemm", **arguments, weight_scale=scale, ue8m0=self.shape.ue8m0)
+            scales = dict(weight_scale=scale, x_scale=self.x_scales.get(name), ue8m0=self.shape.ue8m0)
+            product = self.call("fp8_block_gemm", **arguments, **scales, dtype=self.given.dtype)
         else:
             self.program.wishes = usual._replace(warns=name == "qkv_a")
             product, self.program.wishes = self.call("qkv_a_gemm", **arguments), usual
@@ -76,14 +79,8 @@ class Step:
         return product[:, -self.shape.heads * width :].unflatten(1, (self.shape.heads, width))
 
     @property
-    def q_a(self) -> View:
-        """What q_b_proj or q_proj starts from."""
-        norm = self.weights["q_norm"]
-        return self.qkv[:, : norm.shape[0]] if norm else self.given.hidden
-
-    @property
     def for_caching(self) -> dict[str, Any]:
-        """What either kernel that caches the new tokens takes."""
+        """What each kernel that caches the new tokens takes."""
         constants = {name: self.weights[name] for name in ("q_norm", "kv_norm", "frequencies")}
         numbers = {name: getattr(self.shape, name) for name in ("interleaved", "eps", "rope_factor")}
         return dict(self.cache, **constants, **numbers, cu_seqlens=self.given.cu_seqlens, seq_lens=self.given.seq_lens)
@@ -97,7 +94,8 @@ def wide_kv_b(weights: Mapping[str, Any]) -> View:
 
 @stage("qkv_a_gemm")
 def qkv_a(step: Step) -> None:
-    step.qkv = step.project(step.given.hidden, "qkv_a")
+    step.qkv, norm = step.project(step.given.hidden, "qkv_a"), step.weights["q_norm"]
+    step.q_a = step.qkv[:, : norm.shape[0]] if norm else step.given.hidden
 
 
 @stage()

@@ -6,11 +6,33 @@ from ..layer.promises import PROMISES
 from ..views import ALIGNMENT, View
 from .layer_prepare import BATCH, FLOATS
 
+# What either kernel that makes attention's query takes and gives, besides its input.
+ABSORBING = dict(
+    key=In("dtype", "tokens _width", "key_stride"),
+    w_uk=In("dtype", "heads nope _latent", "w_uk_stride"),
+    kv_norm=In("fp32", "_latent"),
+    frequencies=In("int32", "_rope"),
+    **BATCH,
+    kv_cache=Cache(formats=(MLA, MLA_FP8), aligned=False, is_written=True),
+    **FLOATS,
+    kv_scale=Scale(of="kv_cache"),
+    kv_len=Size(1),
+    q_len=Size(1),
+    interleaved=Flag(True),
+    q=Out("dtype", "batch q_len heads _width"),
+    lengths=Out("int32", "batch"),
+    places=Out("int32", "tokens"),
+)
+
+
+def is_dense(view: View | None) -> bool:
+    """As the layer makes its buffers, and as its fused kernels take them. A user can replace one with a view."""
+    return not view or bool(view.starts_on(ALIGNMENT) and view.has_one_stride(0, len(view.shape)))
+
 
 def require_dense(**buffers: View | None) -> None:
-    """As the layer makes them, and as its fused kernels take them. A user can replace one with a view."""
     for name, view in buffers.items():
-        if view and not (view.starts_on(ALIGNMENT) and view.has_one_stride(0, len(view.shape))):
+        if not is_dense(view):
             raise ValueError(f"the layer's {name} must be contiguous and start on {ALIGNMENT} bytes. Assign it a copy.")
 
 
@@ -23,28 +45,17 @@ OP = Op(
     "layer_queries",
     doc="""Caches `key` [T, 576], and takes x [T, K] through `q_norm`, `weight` and w_uk [H, nope, 512].
 
-    Gives q [B, 1, H, 576], the lengths to attend to, and each token's sequence or -1. A sequence with no token gets
-    length 0, and junk in q. No earlier kernel may still be writing a weight, a norm or the frequencies.
+    Gives q [B, q_len, H, 576], the lengths to attend to, and each token's row of q or -1. A sequence's tokens are
+    its last rows, and the others get zeros. One with no token gets length 0, and junk in q. No earlier kernel may still
+    be writing a weight, a norm or the frequencies.
     """,
     arguments=dict(
         x=In("dtype", "tokens k", "x_stride"),
-        key=In("dtype", "tokens _width", "key_stride"),
         weight=In("weights", "_n k", "weight_stride"),
         weight_scale=In("fp32", "_row_blocks _blocks", "scale_stride", scales="weight"),
-        w_uk=In("dtype", "heads nope _latent", "w_uk_stride"),
         q_norm=In("fp32", "k", optional=True),
-        kv_norm=In("fp32", "_latent"),
-        frequencies=In("int32", "_rope"),
-        **BATCH,
-        kv_cache=Cache(formats=(MLA, MLA_FP8), aligned=False, is_written=True),
-        **FLOATS,
-        kv_scale=Scale(of="kv_cache"),
-        kv_len=Size(1),
-        interleaved=Flag(True),
         ue8m0=Flag(),
-        q=Out("dtype", "batch 1 heads _width"),
-        lengths=Out("int32", "batch"),
-        places=Out("int32", "tokens"),
+        **ABSORBING,
     ),
     derived=dict(
         _row_blocks=lambda c: cdiv(c._n, GROUP),
@@ -56,7 +67,7 @@ OP = Op(
     forms=[{"weights": weights, **form} for form in CACHED for weights in (form["dtype"], "fp8")],
     facts=dict(weight_bytes=bytes_of("weights"), kv_bytes=bytes_of("kv_dtype")),
     keys=("heads", "k", "nope", "weights", "dtype", "kv_dtype"),
-    axes=("batch", "tokens"),
+    axes=("q_len", "batch", "tokens"),
     dense=lambda s: dict(_n=s["heads"] * (s["nope"] + MLA.rope), page_size=PAGE_SIZE),
     tuned=False,
     promises=PROMISES,

@@ -28,8 +28,8 @@ __device__ inline void absorb(Shared& shared, const Call& call, const Place (&pl
 #pragma unroll
   for (int t = 0; t < kTokenTiles; ++t) {
     const uint2 words = by_token<kDtype>(chains[t][0] + chains[t][1]);
-    u32* to = call.query_words(places[t].sequence, head) + 8 * latent_tile + lane % 4;
-    if (places[t].sequence >= 0) to[0] = words.x, to[4] = words.y;
+    u32* to = call.query_words(places[t].row, head) + 8 * latent_tile + lane % 4;
+    if (places[t].row >= 0) to[0] = words.x, to[4] = words.y;
   }
 }
 
@@ -48,10 +48,10 @@ __device__ inline void turn_queries(Shared& shared, const Call& call, const Plac
       if (!call.interleaved) low.y = high.x, high.x = between;
     };
     regroup();
-    low = call.turn(low, places[t].position(), shared.frequencies[pairs.x], shared.frequencies[kPairs + pairs.x]);
-    high = call.turn(high, places[t].position(), shared.frequencies[pairs.y], shared.frequencies[kPairs + pairs.y]);
+    low = call.turn(low, places[t].position, shared.frequencies[pairs.x], shared.frequencies[kPairs + pairs.x]);
+    high = call.turn(high, places[t].position, shared.frequencies[pairs.y], shared.frequencies[kPairs + pairs.y]);
     regroup();
-    u32* to = call.query_words(places[t].sequence, head) + kLatent / 2 + word;
-    if (places[t].sequence >= 0) to[0] = pack<kDtype>(low.x, low.y), to[kPairs / 2] = pack<kDtype>(high.x, high.y);
+    u32* to = call.query_words(places[t].row, head) + kLatent / 2 + word;
+    if (places[t].row >= 0) to[0] = pack<kDtype>(low.x, low.y), to[kPairs / 2] = pack<kDtype>(high.x, high.y);
   }
 }
