@@ -1,5 +1,6 @@
 """The parent's side of measuring the whole layer, for `tune` and `check` alike."""
 
+import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -8,8 +9,9 @@ from ..codegen.builder import Builder
 from ..codegen.recipe import CompileError
 from ..ops.layer_step import OPERATION
 from ..ops.layer_step.steps import RUNS, SWITCH, deployment_of, step_shapes
+from ..runtime.layer.dense import USUAL_FUSIONS
 from ..runtime.layer.signature import FUSES, operation_of
-from ..runtime.selection import GONE, Catalog, Row, Tables
+from ..runtime.selection import GONE, Catalog, NotTunedError, Row, Tables
 from ..runtime.signature import Shape
 from ..spaces.space import Space
 from ..tables.catalog import Listing
@@ -51,7 +53,7 @@ class LayerJudge:
     def race(
         self, shape: Shape, field: Sequence[RowKernels], baseline: str = "absorbed", *, in_company: bool = False
     ) -> LayerRace | Failure:
-        """The absorbed form on each of `field`, beside the layer with no row in the form `baseline`."""
+        """The absorbed form on each of `field`, beside the unfused layer in the form `baseline`."""
         arch, key = self.gpu.arch, OPERATION.key(shape).items()
         try:
             catalogs = {name: self._built(self._listing(name, *key)) for name in RUNS}
@@ -84,6 +86,17 @@ class LayerJudge:
         key = OPERATION.key(shape).items()
         separate = ((self.space(shape, step), own) for step, own in step_shapes(shape).items() if step not in FUSES)
         return [self._listing(space.op.name, *key).choose(own, self.gpu).kernel for space, own in separate]
+
+    def usual_fusions(self, shape: Shape) -> RowKernels:
+        """What a call runs where there is no row."""
+        found, shapes = {}, step_shapes(shape)
+        for step in (one.name for one in USUAL_FUSIONS if one.name in shapes):
+            listing = self._listing(self.space(shape, step).op.name, *OPERATION.key(shape).items())
+            with contextlib.suppress(NotTunedError):
+                found[step] = RowKernel(
+                    self.space(shape, step), listing.explain(shapes[step], self.gpu).winner, shapes[step]
+                )
+        return found
 
     def _list(self, name: str, *key: tuple[str, int | str]) -> Listing:
         """This card's rows of one operation, for one model. No call here is batch-invariant."""

@@ -156,7 +156,7 @@ def race(
     baseline: str,
     in_company: bool = False,
 ) -> LayerRace | Failure | None:
-    """The absorbed form on the kernels of each of `field`, beside the layer with no row in the form `baseline`."""
+    """The absorbed form on the kernels of each of `field`, beside the unfused layer in the form `baseline`."""
     dispatchers = {name: Dispatcher(operation(name).signature, one, cache_folder()) for name, one in catalogs.items()}
     functions = [
         functools.partial(_call_on, Kernels(dispatchers, one_row(shape, folders)), form)

@@ -71,6 +71,11 @@ class Dispatcher:
             tables[card] for tables in (self.catalog.tables, self.catalog.own) for card in cards_like(tables, gpu)
         )
 
+    def lacks_own_kernel(self, key: Shape) -> bool:
+        """Whether any of the user's rows has no kernel in the form of that key."""
+        groups = (group for groups in self.catalog.own.values() for group in groups if group.key == key)
+        return any(row.kernel == GONE for group in groups for row in group.rows)
+
     def invariant_piece(self, call: Any, gpu: Gpu) -> Any:
         """As much of a batch-invariant call as one launch takes."""
         series = series_for(self.catalog, self.op, call, gpu, self._broken_on(gpu))

@@ -58,7 +58,7 @@ class LayerTuner(Tuner):
     def _decode(self, shape: Shape, stored: Result | None) -> Result:
         """Each step in turn takes the kernel under which the layer is fastest between a model's other kernels.
 
-        That misses two kernels that pay only together, so the known rows of the shape then challenge it whole.
+        That misses two kernels that pay only together, so it then meets the usual fusions and the shape's known rows.
         """
         best: RowKernels = {}
         for step in TURNS:
@@ -66,7 +66,8 @@ class LayerTuner(Tuner):
                 rivals = [self._together(shape, {**best, step: kernel}) for kernel in self._on_trial(shape, step)]
                 best = self._fastest(shape, best, rivals, LEAST_MARGIN)
         lent = (self._kernels(row) for row in self._known if self._op.order(row.shape) == self._op.order(shape))
-        best = self._fastest(shape, best, [one for one in lent if one and _is_searched(one)], LEAST_MARGIN)
+        whole = [one for one in (self._layer.usual_fusions(shape), *lent) if one and _is_searched(one)]
+        best = self._fastest(shape, best, whole, LEAST_MARGIN)
         # As for an operation, a longer search starts with no favourite.
         held = self._kernels(stored) if stored and trial_count(stored.study) >= self._budget.trials else None
         if held is not None and self._is_right(shape, held):
@@ -87,9 +88,13 @@ class LayerTuner(Tuner):
     def _together(self, shape: Shape, kernels: RowKernels) -> RowKernels:
         """A projection keeps its kernel when a fused step quantises for it, if that has such a form."""
         kept = without_replaced(kernels)
-        shapes, gpu = step_shapes(shape, kept), self._host.gpu
-        formed = {step: kernel._replace(shape=shapes[step]) for step, kernel in kept.items()}
-        return {step: one for step, one in formed.items() if not one.space.broken_constraint(*one[1:], gpu)}
+        plain, shapes, gpu = step_shapes(shape), step_shapes(shape, kept), self._host.gpu
+        return {
+            step: RowKernel(space, candidate, shapes[step])
+            for step, (space, candidate, _) in kept.items()
+            if shapes[step] in (plain[step], *space.heirs(candidate, plain[step]))
+            and not space.broken_constraint(candidate, shapes[step], gpu)
+        }
 
     def _fastest(self, shape: Shape, holder: RowKernels, rivals: Sequence[RowKernels], margin: float) -> RowKernels:
         """A rival must be right, and faster by `margin`."""

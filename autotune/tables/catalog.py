@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..errors import UserError
-from ..ops.layer_step.steps import ABSORB_UP_TO, SWITCH, variant_of
+from ..ops.layer_step.steps import ABSORB_UP_TO, SWITCH
 from ..ops.mla_decode.lengths import UNBOUNDED
 from ..runtime.layer.rows import DecodeRow, LayerRows, SwitchRow, rows_on
 from ..runtime.selection import GONE, Catalog, Choice, Found, Gpu, Group, Row, Series, select
@@ -147,9 +147,9 @@ class LayerListing(Listing):
         op = self.space.op
         rows, sizes = rows_on(self.layer_catalog, op.key(shape), gpu), op.sizes(shape)
         decode, switch = rows.decode_row(**sizes), rows.switch_row(shape["kv_len"]) if shape["q_len"] > 1 else None
-        why = [] if decode else [f"no decode row serves {describe(sizes)}, so each step runs as it does alone"]
+        why = [] if decode else [f"no decode row serves {describe(sizes)}, so the layer runs its usual steps"]
         if not (found := decode or switch):
-            return Explanation(Candidate(variant_of(()), ()), {}, why)
+            return Explanation(Candidate("untuned", ()), {}, why)
         row, is_own, card = self._origins[id(found)]
         kernels, verb = self.kernels(row, card), "rounds up to" if decode else "takes its form from"
         why.append(f"{describe(sizes)} {verb} the row {describe(op.sizes(row.shape))} of {card.name}")

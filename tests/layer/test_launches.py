@@ -1,14 +1,17 @@
 """What DeepSeek-V3's layer launches on an H100, by the shipped tables. No kernel runs."""
 
 import random
+import re
 
 import pytest
 import torch
 
+from autotune.runtime.dispatch import Dispatcher
 from autotune.runtime.layer import FUSED, OPERATIONS
 from autotune.runtime.layer.kernels import Kernels
 from autotune.runtime.layer.module import Layer
-from autotune.runtime.layer.rows import LayerRows, SwitchRow
+from autotune.runtime.layer.rows import DecodeRow, LayerRows, SwitchRow
+from autotune.runtime.selection import GONE, Group, Row, UntunedWarning
 from tests.layer.models import checkpoint, config_of, quantized
 from tests.layer.recorded import Unbacked, shipped_dispatchers
 from tests.samples import H100
@@ -116,8 +119,23 @@ def test_an_invariant_call_and_a_very_large_one_fuse_nothing(fusing, counts, opt
     assert Rig(fusing).operations(counts, **options) == ABSORBED
 
 
-def test_a_buffer_that_is_not_dense_is_served_without_fusion(fusing):
+def test_a_projection_whose_own_kernel_takes_only_16_bits_gets_those(fusing):
+    product, key = fusing["fp8_block_gemm"], {"n": 192, "k": 2048, "dtype": "bf16", "x_dtype": "fp8"}
+    own = product.catalog._replace(own={H100: [Group(key, [Row({"m": 64}, GONE)])]})
+    rig = Rig(fusing | {"fp8_block_gemm": Dispatcher(product.op, own, product.kernels)}, fp8=True)
+
+    with pytest.warns(UntunedWarning) as warned:
+        rig.operations([1] * 40)
+
+    forms = {re.search(r"n=(\d+),.*x_dtype=(\w+)", str(one.message)).groups() for one in warned}
+    assert forms == {("704", "bf16"), ("3072", "fp8"), ("192", "bf16")}
+
+
+@pytest.mark.parametrize("rows", [[], [DecodeRow(1, 64, 1 << 20, {"pre": "", "post": ""})]])
+def test_a_buffer_that_is_not_dense_is_served_without_fusion(fusing, rows):
     rig = Rig(fusing)
+    rig.layer.kernels.catalog = {H100: [LayerRows(KEY, rows)]}
+    assert "layer_gen_pre" in rig.operations([1] * 40)
     rig.layer.kv_b = rig.layer.kv_b.new_empty(len(rig.layer.kv_b), 520)[:, :512]
     assert rig.operations([1] * 40) == ABSORBED
 

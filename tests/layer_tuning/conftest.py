@@ -19,7 +19,7 @@ class Company:
         self.table = card.table.with_name("layer_step.json")
         self.write_spaces()
 
-    def write_spaces(self, value=0):
+    def write_spaces(self, value=0, usual=()):
         """Alone, kernel i takes 50 + i microseconds. `value` is compiled into those of layer_attend."""
         self._versions += 1
         self.spaces = []
@@ -28,7 +28,7 @@ class Company:
             folder.mkdir(parents=True)
             launch = {"entry": "multiply", "grid": [1], "args": [next(iter(operation(name).signature.tensors))]}
             toy = {"template": "toy.cu.j2", "knobs": {"id": [1, 2, 3, 4]}, "launches": [launch]}
-            fallbacks = [] if name in layer.FUSED else [{"variant": "toy", "config": {"id": 1}}]
+            fallbacks = [] if name in layer.FUSED and name not in usual else [{"variant": "toy", "config": {"id": 1}}]
             file = {"op": name, "only": True, "variants": {"toy": toy}, "fallbacks": fallbacks}
             (folder / "space.yaml").write_text(yaml.safe_dump(file))
             (folder / "toy.cu.j2").write_text(TEMPLATE)

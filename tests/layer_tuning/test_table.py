@@ -10,6 +10,7 @@ import types
 import pytest
 
 from autotune.ops.layer_step import OPERATION
+from autotune.ops.layer_step.steps import step_shapes
 from autotune.paths import SHIPPED_RESULTS
 from autotune.runtime.layer.rows import DecodeRow, LayerRows, SwitchRow, rows_on
 from autotune.runtime.layer.schedule import Options, Shape, schedule_for
@@ -54,17 +55,34 @@ def test_each_step_takes_the_one_of_its_best_three_that_suits_the_layer_and_fuse
 FP8 = f"{SPECULATIVE},weights=fp8"
 
 
-def test_a_projection_keeps_its_kernel_in_the_form_that_a_fused_step_hands_it(company, tmp_path, monkeypatch):
+def test_a_users_projection_gives_way_where_a_fused_step_would_hand_it_e4m3(company):
     company.script(gains=GAINS | {"pre:toy.id3": 4, "post:toy.id2": 2})
     company.tune("--redo", FP8)
 
-    assert company.rows()[0]["variant"] == "fused_pre_post"
-    assert company.chosen() == {"q_b": 2, "decode": 2, "o": 3, "pre": 3, "post": 2}
-    assert company.run("check", "--json").json()["counts"] == {"ok": 1}
-    company.run("emit", "layer_step", f"--out={tmp_path}/out", "--name=handed")
-    [rows] = emitted_rows(tmp_path / "out" / "handed", monkeypatch)
-    kernels = rows.decode_row(3, 8, 1024).kernels
-    assert [kernels[step].split("/")[-1] for step in ("q_b", "o")] == ["toy.id2.bf16.fp8", "toy.id3.bf16.fp8"]
+    assert company.rows()[0]["variant"] == "fused_pre"
+    assert company.chosen() == {"decode": 2, "o": 3, "pre": 3}
+
+
+@pytest.mark.parametrize(
+    ("sizes", "steps", "forms"),
+    [
+        ({}, [], ["bf16", "bf16"]),
+        ({}, ["pre"], ["fp8", "bf16"]),
+        ({}, ["pre", "post"], ["fp8", "fp8"]),
+        ({"n": 576}, ["pre", "post"], ["bf16", "fp8"]),
+    ],
+)
+def test_a_projection_has_the_form_that_a_fused_step_hands_it(sizes, steps, forms):
+    [key] = OPERATION.keys_for(deploy("deepseek-v3", 8))
+    shapes = step_shapes({**key, "q_len": 3, "batch": 8, "kv_len": 99, **sizes}, steps)
+    assert [shapes[step]["x_dtype"] for step in ("q_b", "o")] == forms
+
+
+def test_no_row_is_slower_than_the_usual_fusions(company):
+    company.write_spaces(usual=["layer_gen_pre", "layer_gen_post"])
+    company.script(gains={"pre:toy.id1": 0.3, "post:toy.id1": 0.3})  # neither is enough alone
+    company.tune("--redo", SPECULATIVE)
+    assert company.chosen() == {"pre": 1, "post": 1}
 
 
 def test_a_wider_fusion_takes_the_place_of_a_narrower_one(company):
@@ -244,7 +262,7 @@ def test_a_switch_is_known_by_its_variant(company, tmp_path, monkeypatch):
     ("sizes", "kernel", "reason"),
     [
         ("q_len=1,batch=5,kv_len=100", "fused_attend", "its step attend runs layer_attend toy.id4"),
-        ("q_len=1,batch=9,kv_len=100", "unfused", "no decode row serves q_len=1,batch=9,kv_len=100"),
+        ("q_len=1,batch=9,kv_len=100", "untuned", "no decode row serves q_len=1,batch=9,kv_len=100"),
         ("q_len=3,batch=5,kv_len=100", "switch.absorb_up_to192", "takes its form from the row q_len=1024,batch=1"),
     ],
 )

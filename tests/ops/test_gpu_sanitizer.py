@@ -3,7 +3,7 @@
 import pytest
 
 from autotune.runtime.launcher import describe_gpu
-from tests.covering import space_of
+from tests.covering import covering, space_of
 from tests.ops.qsa.sample import FOR_DECODE, SPACE
 from tests.ops.small import SHAPES
 from tests.sanitizer import MARKS, require_clean
@@ -11,12 +11,26 @@ from tests.sanitizer import MARKS, require_clean
 pytestmark = MARKS
 
 
+def own_sizes(op, candidate, tool):
+    """racecheck holds a warp at the wait of a cluster's barrier until its whole block has come to that wait.
+
+    wgmma's loading warps come last, so under racecheck a cluster that goes round its ring would never end.
+    """
+    if op != "fp8_block_gemm" or candidate.variant not in ("ring", "wgmma"):
+        return {}
+    config = candidate.config
+    has_one_lap = tool == "racecheck" and candidate.variant == "wgmma" and config["split"] > 1
+    return {"m": 70} | ({"k": config["split"] * config["stages"] * config["tile_k"]} if has_one_lap else {})
+
+
 @pytest.mark.parametrize(
     ("op", "name"), [(op, name) for op in SHAPES if op != SPACE.op.name for name in space_of(op).variants]
 )
 def test_no_kernel_strays_or_races(gpu_kernels, tool, op, name):
     kernels = gpu_kernels(op, name) or pytest.skip("not for this card")
-    require_clean(tool, "tests.ops.small", [(op, str(folder), form) for folder, form in kernels])
+    sizes = (own_sizes(op, candidate, tool) for candidate, _ in covering(op, name, describe_gpu(0)))
+    jobs = [(op, str(folder), form | own) for (folder, form), own in zip(kernels, sizes, strict=True)]
+    require_clean(tool, "tests.ops.small", jobs)
 
 
 def test_no_kernel_strays_from_pages_of_a_few_keys(gpu_kernels, tool):

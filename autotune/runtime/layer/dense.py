@@ -5,9 +5,8 @@ from typing import Any
 
 from ..formats import MLA, MLA_FP8
 from ..ops.layer_q_norm import MOST_RANK
-from ..ops.layer_queries import is_dense
 from ..symbols import cdiv, most
-from ..views import View
+from ..views import ALIGNMENT, View
 from .chain import Chain, stage
 from .expanded import EXPANDED
 from .mixed import MIXED
@@ -27,7 +26,7 @@ class DenseStep(Step):
     attended: View
 
     def run(self, rows_for: Callable[[dict[str, int | str]], LayerRows]) -> None:
-        key, given = self.key(), self.given
+        key = self.key()
         rows = rows_for(key) if key else None
         switch = rows and rows.switch_row(self.kv_len)
         sizes = self.tokens, self.batch, self.kv_len, switch
@@ -37,29 +36,40 @@ class DenseStep(Step):
         if self.schedule.is_mixed or self.schedule.passes:
             (MIXED if self.schedule.is_mixed else EXPANDED).run(self)
             return
-        may_fuse = self.kv_len <= MOST_FUSED_KEYS and given.hidden.rows_are_aligned and given.kv_cache.rows_are_aligned
-        ABSORBED.run(self, self._kernels(rows) if rows and may_fuse else {})
+        ABSORBED.run(self, self._kernels(rows) if rows and self._may_fuse else {})
+
+    @property
+    def _may_fuse(self) -> bool:
+        """The fused kernels take the layer's buffers as it makes them, but a user can replace one with a view."""
+        given, names = self.given, ("q_b", "q_b_scale", "q_norm", "kv_norm", "frequencies")
+        buffers = filter(None, (wide_kv_b(self.weights), *(self.weights[name] for name in names)))
+        are_dense = all(one.starts_on(ALIGNMENT) and one.has_one_stride(0, len(one.shape)) for one in buffers)
+        are_aligned = given.hidden.rows_are_aligned and given.kv_cache.rows_are_aligned
+        return bool(are_dense and are_aligned and self.kv_len <= MOST_FUSED_KEYS)
 
     def _kernels(self, rows: LayerRows) -> Mapping[str, str]:
         """Its row's. With none, it takes those usual fusions that the package has for this card."""
         q_len, arch = self.schedule.q_len, self.program.card.gpu.arch
         if row := rows.decode_row(q_len, most(cdiv(self.tokens, q_len), self.batch), self.kv_len):
             return row.kernels
-        norm, head_rows = self.weights["q_norm"], self.shape.heads * most(self.tokens, self.batch * q_len)
-        buffers = norm, wide_kv_b(self.weights), self.weights["kv_norm"], self.weights["frequencies"]
-        if head_rows > MOST_FUSED_HEAD_ROWS or (norm and norm.shape[0] > MOST_RANK) or not all(map(is_dense, buffers)):
+        head_rows = self.shape.heads * most(self.tokens, self.batch * q_len)
+        if head_rows > MOST_FUSED_HEAD_ROWS or self.q_rank > MOST_RANK:
             return {}
         held = {name for name, one in self.program.dispatchers.items() if one.catalog.fallbacks.get(arch)}
         return {one.name: "" for one in USUAL_FUSIONS if one.op in held}
 
     def key(self) -> dict[str, int | str]:
         """That of its rows. The CPU has none, nor a batch-invariant call, nor a mix of e4m3 and 16-bit projections."""
-        shape, given, norm = self.shape, self.given, self.weights["q_norm"]
+        shape, given = self.shape, self.given
         kinds = {self.weights[name].dtype for name in ("qkv_a", "q_b", "o")}
         if not self.program.card or self.options.batch_invariant or len(kinds) > 1:
             return {}
-        sizes = dict(n=MLA.width + (norm.shape[0] if norm else 0), k=given._hidden, heads=shape.heads, nope=shape.nope)
+        sizes = dict(n=MLA.width + self.q_rank, k=given._hidden, heads=shape.heads, nope=shape.nope)
         return dict(sizes, value=shape.value, weights=kinds.pop(), dtype=given.dtype, kv_dtype=given.kv_dtype)
+
+    @property
+    def q_rank(self) -> int:
+        return int(weight.shape[0]) if (weight := self.weights["q_norm"]) else 0
 
     @property
     def moves(self) -> bool:
@@ -108,8 +118,11 @@ def _make_queries(step: DenseStep, op: str, **arguments: Any) -> None:
 
 
 def _make_input(step: DenseStep, projection: str, op: str, **arguments: Any) -> View:
-    """It is quantised where the projection's weights are."""
-    made = step.call(op, **arguments, ue8m0=step.shape.ue8m0, quantizes=step.weights[projection].dtype == "fp8")
+    """It is quantised where the projection's weights are, unless the user's own kernel takes only 16 bits."""
+    (n, k), is_e4m3 = step.weights[projection].shape, step.weights[projection].dtype == "fp8"
+    key = dict(n=n, k=k, dtype=step.given.dtype, x_dtype="fp8")
+    quantizes = is_e4m3 and not step.program.dispatchers["fp8_block_gemm"].lacks_own_kernel(key)
+    made = step.call(op, **arguments, ue8m0=step.shape.ue8m0, quantizes=quantizes)
     step.x_scales[projection] = made.scales
     out: View = made.out
     return out

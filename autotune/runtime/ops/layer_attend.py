@@ -3,7 +3,6 @@
 from ..declare import CACHED, Cache, In, Op, Out, Real, Scale, Size, bytes_of
 from ..formats import MLA, MLA_FP8, PAGE_SIZE
 from ..layer.promises import LENGTHS
-from .layer_queries import require_dense
 
 OP = Op(
     "layer_attend",
@@ -25,7 +24,6 @@ OP = Op(
         max_seq_len=Size(called="kv_len"),
         out=Out("dtype", "tokens heads value"),
     ),
-    check=lambda c: require_dense(kv_b=c.w_uv[0]),
     forms=CACHED,
     facts=dict(kv_bytes=bytes_of("kv_dtype")),
     keys=("heads", "value", "page_size", "dtype", "kv_dtype"),

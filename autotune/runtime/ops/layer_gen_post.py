@@ -1,15 +1,8 @@
 """The layer's fused step from attention's output to o_proj's input."""
 
-from ..declare import Described, Flag, In, Op, Out, bytes_of
+from ..declare import Flag, In, Op, Out, bytes_of
 from ..formats import GROUP, MLA
 from .layer_q_norm import FOR_PROJECTION, choose_form
-from .layer_queries import require_dense
-
-
-def check(c: Described) -> None:
-    require_dense(kv_b=c.w_uv[0])
-    choose_form(c)
-
 
 OP = Op(
     "layer_gen_post",
@@ -28,7 +21,7 @@ OP = Op(
         scales=Out("fp32", "tokens _groups", when=lambda c: c.out_bytes == 1),
     ),
     derived=dict(_groups=lambda c: c.heads * c.value // GROUP, head_rows=lambda c: c.heads * c.tokens),
-    check=check,
+    check=choose_form,
     forms=FOR_PROJECTION,
     facts=dict(out_bytes=bytes_of("out_dtype")),
     keys=("heads", "value", "dtype", "out_dtype"),

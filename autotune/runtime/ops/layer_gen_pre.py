@@ -3,7 +3,7 @@
 from ..declare import CACHED, Flag, In, Op, bytes_of
 from ..formats import MLA, PAGE_SIZE
 from ..layer.promises import PROMISES
-from .layer_queries import ABSORBING, require_dense
+from .layer_queries import ABSORBING
 
 OP = Op(
     "layer_gen_pre",
@@ -13,7 +13,6 @@ OP = Op(
     """,
     arguments=dict(x=In("dtype", "tokens heads _head_width", "x_stride"), is_settled=Flag(), **ABSORBING),
     derived=dict(rows=lambda c: c.batch * c.q_len, head_rows=lambda c: c.heads * c.rows),
-    check=lambda c: require_dense(kv_b=c.w_uk[0], kv_norm=c.kv_norm, frequencies=c.frequencies),
     forms=CACHED,
     facts=dict(kv_bytes=bytes_of("kv_dtype")),
     keys=("heads", "nope", "dtype", "kv_dtype"),

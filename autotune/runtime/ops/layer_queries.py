@@ -1,9 +1,8 @@
 """The layer's fused step from QKV-A to the absorbed queries. The rows of layer_step choose among its kernels."""
 
-from ..declare import CACHED, Cache, Described, Flag, In, Op, Out, Scale, Size, bytes_of, cdiv
+from ..declare import CACHED, Cache, Flag, In, Op, Out, Scale, Size, bytes_of, cdiv
 from ..formats import GROUP, MLA, MLA_FP8, PAGE_SIZE
 from ..layer.promises import PROMISES
-from ..views import ALIGNMENT, View
 from .layer_prepare import BATCH, FLOATS
 
 # What either kernel that makes attention's query takes and gives, besides its input.
@@ -24,30 +23,13 @@ ABSORBING = dict(
     places=Out("int32", "tokens"),
 )
 
-
-def is_dense(view: View | None) -> bool:
-    """As the layer makes its buffers, and as its fused kernels take them. A user can replace one with a view."""
-    return not view or bool(view.starts_on(ALIGNMENT) and view.has_one_stride(0, len(view.shape)))
-
-
-def require_dense(**buffers: View | None) -> None:
-    for name, view in buffers.items():
-        if not is_dense(view):
-            raise ValueError(f"the layer's {name} must be contiguous and start on {ALIGNMENT} bytes. Assign it a copy.")
-
-
-def check(c: Described) -> None:
-    constants = {name: c[name] for name in ("q_norm", "kv_norm", "frequencies")}
-    require_dense(q_b=c.weight, q_b_scale=c.weight_scale, kv_b=c.w_uk[0], **constants)
-
-
 OP = Op(
     "layer_queries",
     doc="""Caches `key` [T, 576], and takes x [T, K] through `q_norm`, `weight` and w_uk [H, nope, 512].
 
     Gives q [B, q_len, H, 576], the lengths to attend to, and each token's row of q or -1. A sequence's tokens are
     its last rows, and the others get zeros. One with no token gets length 0, and junk in q. No earlier kernel may still
-    be writing a weight, a norm or the frequencies.
+    be writing a weight, a norm or the frequencies, and each of those is dense and aligned.
     """,
     arguments=dict(
         x=In("dtype", "tokens k", "x_stride"),
@@ -63,7 +45,6 @@ OP = Op(
         # Of the first head. An e4m3 shard may start with some of the previous rank's rows.
         first_row=lambda c: c._n - c.heads * (c.nope + c._rope),
     ),
-    check=check,
     forms=[{"weights": weights, **form} for form in CACHED for weights in (form["dtype"], "fp8")],
     facts=dict(weight_bytes=bytes_of("weights"), kv_bytes=bytes_of("kv_dtype")),
     keys=("heads", "k", "nope", "weights", "dtype", "kv_dtype"),
