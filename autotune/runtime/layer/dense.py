@@ -16,7 +16,8 @@ from .step import Step, declare, o, prepare, q_b, qkv_a, rope_in_place, wide_kv_
 
 CALL = declare(MLA_FP8)
 MOST_FUSED_KEYS = 1 << 24  # a longer bound would overflow the positions of layer_attend's schedule
-MOST_FUSED_HEAD_ROWS = 8192  # in a call with no row. Beyond that, the plain absorb products are the faster.
+# Of all heads and rows, in a call that no row of the table serves. Beyond that, the plain products are the faster.
+MOST_FUSED_VALUES = 1 << 20
 
 
 class DenseStep(Step):
@@ -52,8 +53,8 @@ class DenseStep(Step):
         q_len, arch = self.schedule.q_len, self.program.card.gpu.arch
         if row := rows.decode_row(q_len, most(cdiv(self.tokens, q_len), self.batch), self.kv_len):
             return row.kernels
-        head_rows = self.shape.heads * most(self.tokens, self.batch * q_len)
-        if head_rows > MOST_FUSED_HEAD_ROWS or self.q_rank > MOST_RANK:
+        values = self.shape.heads * self.shape.value * most(self.tokens, self.batch * q_len)
+        if values > MOST_FUSED_VALUES or self.q_rank > MOST_RANK:
             return {}
         held = {name for name, one in self.program.dispatchers.items() if one.catalog.fallbacks.get(arch)}
         return {one.name: "" for one in USUAL_FUSIONS if one.op in held}
