@@ -89,13 +89,11 @@ class LayerJudge:
 
     def usual_fusions(self, shape: Shape) -> RowKernels:
         """What a call runs where there is no row."""
-        found, shapes = {}, step_shapes(shape)
+        found, shapes, key = {}, step_shapes(shape), OPERATION.key(shape).items()
         for step in (one.name for one in USUAL_FUSIONS if one.name in shapes):
-            listing = self._listing(self.space(shape, step).op.name, *OPERATION.key(shape).items())
+            space, own = self.space(shape, step), shapes[step]
             with contextlib.suppress(NotTunedError):
-                found[step] = RowKernel(
-                    self.space(shape, step), listing.explain(shapes[step], self.gpu).winner, shapes[step]
-                )
+                found[step] = RowKernel(space, self._listing(space.op.name, *key).explain(own, self.gpu).winner, own)
         return found
 
     def _list(self, name: str, *key: tuple[str, int | str]) -> Listing:

@@ -57,7 +57,6 @@ struct Sequence {
   enum : u32 { kBeyond = 0x7fffffff };
   int first, end, stated_length;
 
-  Sequence() = default;
   __device__ Sequence(const Call& call, int number)
       : first(load_word(call.cu_seqlens + number, number < call.batch, kBeyond)),
         end(load_word(call.cu_seqlens + number + 1, number < call.batch, kBeyond)),

@@ -49,9 +49,11 @@ def step_shapes(shape: Shape, steps: Collection[str] = ()) -> dict[str, Shape]:
         "gen_post": {**tokens, "k": MLA.latent, "n": shape["value"], "layout": K_MAJOR, "dtype": dtype},
         "decode": {"heads": shape["heads"], "q_len": q_len, **sequences, **cache, **timed},
     }
-    quantized = {"q_b": "pre" in steps and shape["n"] > MLA.width, "o": "post" in steps}
-    for step in (step for step in quantized if quantized[step] and shape["weights"] == "fp8"):
-        separate[step] = {**separate[step], "x_dtype": "fp8"}
+    q_rank = shape["n"] - MLA.width
+    if shape["weights"] == "fp8" and "pre" in steps and q_rank:
+        separate["q_b"] = {**separate["q_b"], "x_dtype": "fp8"}
+    if shape["weights"] == "fp8" and "post" in steps:
+        separate["o"] = {**separate["o"], "x_dtype": "fp8"}
     absorbed = {**tokens, "q_len": q_len, "batch": batch, "nope": shape["nope"], **cache}
     heads = {**tokens, "value": shape["value"], "dtype": dtype}
     fused = {
@@ -60,5 +62,8 @@ def step_shapes(shape: Shape, steps: Collection[str] = ()) -> dict[str, Shape]:
         "post": {**heads, "rows": batch * q_len, "out_dtype": shape["weights"]},
         "attend": {**heads, **sequences, **cache},
     }
-    is_unfit = {"pre": shape["n"] - MLA.width > MOST_RANK, "attend": q_len > 1}
-    return {step: own for step, own in {**separate, **fused}.items() if not is_unfit.get(step)}
+    if q_rank > MOST_RANK:
+        del fused["pre"]
+    if q_len > 1:
+        del fused["attend"]
+    return {**separate, **fused}

@@ -69,10 +69,6 @@ class DenseStep(Step):
         return dict(sizes, value=shape.value, weights=kinds.pop(), dtype=given.dtype, kv_dtype=given.kv_dtype)
 
     @property
-    def q_rank(self) -> int:
-        return int(weight.shape[0]) if (weight := self.weights["q_norm"]) else 0
-
-    @property
     def moves(self) -> bool:
         """A lone row of a lone sequence is in its place."""
         return bool(self.tokens * self.batch > 1)
@@ -138,7 +134,7 @@ def norm(step: DenseStep) -> None:
 @stage("layer_gen_pre")
 def pre(step: DenseStep) -> None:
     """After layer_q_norm, only q_b_proj can still be running."""
-    _make_queries(step, "layer_gen_pre", x=step.q, is_settled=bool(step.weights["q_norm"]))
+    _make_queries(step, "layer_gen_pre", x=step.q, is_settled=step.q_rank > 0)
 
 
 @stage("layer_queries")

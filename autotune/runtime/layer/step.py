@@ -79,6 +79,11 @@ class Step:
         return product[:, -self.shape.heads * width :].unflatten(1, (self.shape.heads, width))
 
     @property
+    def q_rank(self) -> int:
+        """It is 0 for a model with q_proj."""
+        return int(norm.shape[0]) if (norm := self.weights["q_norm"]) else 0
+
+    @property
     def for_caching(self) -> dict[str, Any]:
         """What each kernel that caches the new tokens takes."""
         constants = {name: self.weights[name] for name in ("q_norm", "kv_norm", "frequencies")}
@@ -94,8 +99,8 @@ def wide_kv_b(weights: Mapping[str, Any]) -> View:
 
 @stage("qkv_a_gemm")
 def qkv_a(step: Step) -> None:
-    step.qkv, norm = step.project(step.given.hidden, "qkv_a"), step.weights["q_norm"]
-    step.q_a = step.qkv[:, : norm.shape[0]] if norm else step.given.hidden
+    step.qkv = step.project(step.given.hidden, "qkv_a")
+    step.q_a = step.qkv[:, : step.q_rank] if step.q_rank else step.given.hidden
 
 
 @stage()

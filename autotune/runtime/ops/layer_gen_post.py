@@ -1,8 +1,8 @@
 """The layer's fused step from attention's output to o_proj's input."""
 
-from ..declare import Flag, In, Op, Out, bytes_of
+from ..declare import In, Op, bytes_of
 from ..formats import GROUP, MLA
-from .layer_q_norm import FOR_PROJECTION, choose_form
+from .layer_q_norm import FOR_PROJECTION, choose_form, projection_input
 
 OP = Op(
     "layer_gen_post",
@@ -15,10 +15,7 @@ OP = Op(
         x=In("dtype", f"rows heads {MLA.latent}", "x_stride"),
         places=In("int32", "tokens"),
         w_uv=In("dtype", f"heads value {MLA.latent}", "w_uv_stride"),
-        quantizes=Flag(),
-        ue8m0=Flag(),
-        out=Out("out_dtype", "tokens heads value"),
-        scales=Out("fp32", "tokens _groups", when=lambda c: c.out_bytes == 1),
+        **projection_input("tokens heads value"),
     ),
     derived=dict(_groups=lambda c: c.heads * c.value // GROUP, head_rows=lambda c: c.heads * c.tokens),
     check=choose_form,

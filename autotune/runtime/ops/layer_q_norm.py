@@ -1,5 +1,6 @@
 """The norm before the layer's q_b_proj, which also quantises for e4m3 weights."""
 
+from ..arguments import Argument
 from ..declare import ACTIVATIONS, Described, Flag, In, Op, Out, bytes_of, cdiv
 from ..formats import GROUP
 from .layer_prepare import FLOATS
@@ -7,6 +8,12 @@ from .layer_prepare import FLOATS
 MOST_RANK = 2048
 # A kernel that makes a projection's input gives 16 bits, or the codes and scales that quantize_fp8 would make of those.
 FOR_PROJECTION = [{**form, "out_dtype": narrow or form["dtype"]} for narrow in ("", "fp8") for form in ACTIVATIONS]
+
+
+def projection_input(dims: str) -> dict[str, Argument]:
+    """The arguments that such a kernel ends with."""
+    scales = Out("fp32", "tokens _groups", when=lambda c: c.out_bytes == 1)
+    return dict(quantizes=Flag(), ue8m0=Flag(), out=Out("out_dtype", dims), scales=scales)
 
 
 def choose_form(c: Described) -> None:
@@ -23,10 +30,7 @@ OP = Op(
         x=In("dtype", "tokens k", "x_stride", aligned=True),
         weight=In("fp32", "k", aligned=True),
         eps=FLOATS["eps"],
-        quantizes=Flag(),
-        ue8m0=Flag(),
-        out=Out("out_dtype", "tokens k"),
-        scales=Out("fp32", "tokens _groups", when=lambda c: c.out_bytes == 1),
+        **projection_input("tokens k"),
     ),
     derived=dict(_groups=lambda c: cdiv(c.k, GROUP)),
     check=choose_form,
