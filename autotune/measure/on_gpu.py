@@ -201,8 +201,12 @@ def race(op: str, shape: Shape, kernels: Sequence[Path], reader: Path, baseline:
     here = stage(op, shape).with_whole_rotation()._replace(limit_us=PLAY_OFF_LIMIT_US)
     functions = [_served(op, kernel) for kernel in kernels]
     serial = race_replays(here, [here.replay(one, RACE_CALLS) for one in functions], reader, baseline, PLAY_OFF_TURNS)
-    timings, best_us = list(serial.kernels), min((timing.time_us for timing in serial.kernels), default=0)
-    if close := [i for i, timing in enumerate(timings) if timing.time_us <= CLOSE * best_us and not here.is_long]:
+    timings = list(serial.kernels)
+
+    def may_win(timing: Timing) -> bool:
+        return timing.time_us <= CLOSE * min(other.slower_us for other in timings) and not here.is_long
+
+    while close := [i for i, timing in enumerate(timings) if timing.chained_us is None and may_win(timing)]:
         replays = [here.replay(functions[i], RACE_CALLS, chained=True) for i in close]
         for i, chained in zip(close, here.timings(replays, PLAY_OFF_TURNS), strict=True):
             timings[i] = timings[i]._replace(chained_us=chained.time_us)

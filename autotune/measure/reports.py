@@ -50,6 +50,11 @@ class Timing(NamedTuple):
     spread_us: float
     chained_us: float | None = None
 
+    @property
+    def slower_us(self) -> float:
+        """A kernel that leaves SMs free can be slower chained, as its blocks then crowd onto those that were free."""
+        return max(self.time_us, self.chained_us or 0)
+
 
 class Race(NamedTuple):
     """Times that were taken interleaved, and so compare."""

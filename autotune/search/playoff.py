@@ -22,24 +22,24 @@ LEAST_MARGIN = 0.004  # of the best time: closer than this is a tie even where t
 # Cards of one model disagree by this share, and this much more, on which of two kernels is faster.
 HOLDERS_MARGIN, HOLDERS_US = 0.03, 0.1
 CHAINED_SHARE = 0.2  # of a score
-MOST_TRADED = 0.01  # of the best serial time: the most that a better chained time may cost
+MOST_TRADED = 0.01  # of the best time: the most that a better chained time may cost
 
 
 def pick(
     timings: dict[Candidate, Timing], incumbents: Sequence[Candidate], holder: Candidate | None = None
 ) -> Candidate:
-    """The serial time decides, but for the last percent. A challenger must win by more than the spread.
+    """The slower of a kernel's two times decides, but for the last percent. A challenger must win by more than the spread.
 
     `holder` has won this row before, and keeps it unless it is clearly beaten.
     """
-    best = min(timings.values(), key=lambda timing: timing.time_us)
-    if holder in timings and timings[holder].time_us <= best.time_us * (1 + HOLDERS_MARGIN) + HOLDERS_US:
+    best = min(timings.values(), key=lambda timing: timing.slower_us)
+    if holder in timings and timings[holder].slower_us <= best.slower_us * (1 + HOLDERS_MARGIN) + HOLDERS_US:
         return holder
-    noise = max(best.spread_us, LEAST_MARGIN * best.time_us)
+    noise = max(best.spread_us, LEAST_MARGIN * best.slower_us)
     scores = {
-        candidate: serial + CHAINED_SHARE * ((chained or serial) - serial)
-        for candidate, (serial, _, chained) in timings.items()
-        if serial <= best.time_us + max(noise, MOST_TRADED * best.time_us)
+        candidate: (1 - CHAINED_SHARE) * one.slower_us + CHAINED_SHARE * (one.chained_us or one.time_us)
+        for candidate, one in timings.items()
+        if one.slower_us <= best.slower_us + max(noise, MOST_TRADED * best.slower_us)
     }
     leader = min(scores, key=scores.__getitem__)
     return next((c for c in incumbents if c in scores and scores[c] <= scores[leader] + noise), leader)

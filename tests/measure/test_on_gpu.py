@@ -96,9 +96,16 @@ def test_a_heat_times_only_the_close_kernels_again(replays, monkeypatch, tmp_pat
     assert on_gpu.heat(OP, SHAPE, [KERNEL, tmp_path]) == [1, 2] and fields == [2, 1]
 
 
-def test_only_the_kernels_that_may_win_a_play_off_are_timed_chained(replays):
+@pytest.mark.parametrize(("first_us", "second_us"), [(0.5, None), (5, 0.7)])
+def test_only_the_kernels_that_may_win_a_play_off_are_timed_chained(replays, monkeypatch, first_us, second_us):
+    chained = iter([first_us, second_us])
+    monkeypatch.setattr(
+        timer,
+        "interleave",
+        lambda made, turns, *_: [[next(chained) if one.chained else one.us] * turns for one in made],
+    )
     race = on_gpu.race(OP, SHAPE, [KERNEL, KERNEL], KERNEL, KERNEL)
-    assert race.kernels == [(1, 0, 5), (2, 0, None)]
+    assert race.kernels == [(1, 0, first_us), (2, 0, second_us)]
 
 
 def test_the_gpu_rests_for_longer_than_the_products_of_a_trial_or_a_race_take(replays, monkeypatch):
