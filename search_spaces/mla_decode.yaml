@@ -60,6 +60,7 @@ variants:
       merge_suits_batch: merge == 0 or kv_len <= 1024
       knobs_of_the_second_kernel: merge == 0 or merge_blocks + early_merge == 1
       evicts_what_one_block_reads: evict_first or row_tiles > 1
+      widening_is_faster: kv_bytes == 2 or not balanced
     # A slot has 4 words that say whose it is. Each of its rows has 256 of output and 2 of tally.
     scratch: &scratch
       scratch: {dtype: int32, shape: [4 + slots * (4 + 258 * job_rows)]}
@@ -95,16 +96,16 @@ variants:
       row_tiles: *row_tiles
       steps: *steps
       most_blocks: *most_blocks
-      team: row_tiles if not balanced or row_tiles <= 7 else 1 if row_tiles % 2 else 2 if row_tiles % 4 else 4
+      team: &team row_tiles if not balanced or row_tiles <= 7 else 1 if row_tiles % 2 else 2 if row_tiles % 4 else 4
       job_rows: *job_rows
       groups: *groups
       jobs: *jobs
-      splits: min(most_blocks // (jobs * team), steps)
+      splits: &splits min(most_blocks // (jobs * team), steps)
       workers: *workers
       per_head: *per_head
       per_page: *per_page
       per_group: *per_group
-      slots: 2 * workers if balanced else batch * workers * (workers > 1)
+      slots: &slots 2 * workers if balanced else batch * workers * (workers > 1)
       cluster: multicast if team % multicast == 0 and page_size % 64 == 0 else 1
     constraints:
       hopper: gpu.arch == 90
@@ -139,6 +140,59 @@ variants:
         shared: shared_bytes
         chained: true
         args: {<<: *args, map: cache_map}
+      - {<<: *merge_parts, when: true}
+
+  widening:
+    template: mla_decode/widening.cu.j2
+    knobs:
+      tile_rows: [16, 24, 32, 40, 48]
+      stages: [3, 4]
+      balanced: [0, 1]
+      blocks: [64, 132]
+      merge_blocks: [1, 2, 4]
+      early_merge: [0, 1]
+    derived:
+      tile_keys: 64
+      shared_bytes: 1024 * (36 * stages + 8 + cdiv(1192 * tile_rows + 24 * stages + 48, 1024))
+      row_tiles: *row_tiles
+      steps: *steps
+      most_blocks: *most_blocks
+      team: *team
+      job_rows: *job_rows
+      groups: *groups
+      jobs: *jobs
+      splits: *splits
+      workers: *workers
+      per_head: *per_head
+      per_page: *per_page
+      per_group: *per_group
+      slots: *slots
+      cluster: 1
+    constraints:
+      hopper: gpu.arch == 90
+      an_e4m3_cache: kv_bytes == 1
+      aligned: aligned
+      fits_shared_memory: *fits_shared_memory
+      parts_fit_the_merge: blocks <= 136
+      sizes_fit_30_bits: *sizes_fit_30_bits
+      positions_fit_32_bits: *positions_fit_32_bits
+    heuristics:
+      tile_suits_rows: >-
+        tile_rows == max(16, 8 * cdiv(rows, 8))
+        or batch == 1 and rows <= 64
+        and (tile_rows == max(16, 8 * cdiv(rows, 16)) or tile_rows == 16 and kv_len <= 8192)
+      dealt_where_even: *dealt_where_even
+      ring_suits_steps: stages == 4 or tile_rows > 32 and balanced
+      blocks_have_work: blocks == 132 or not balanced and batch * kv_len <= 8192 and blocks == 64
+      merge_suits_tile: merge_blocks != (4 if tile_rows <= 32 else 1)
+    scratch: *scratch
+    launches:
+      - entry: attend
+        grid: [workers, team, 1 if balanced else batch]
+        threads: 384
+        shared: shared_bytes
+        chained: true
+        args: *args
       - {<<: *merge_parts, when: true}
 
   portable: &portable
