@@ -90,12 +90,15 @@ def verify(
     runs = []
     # A kernel that adds into its output, or skips some of it, fails on either fill.
     for call, fill in ((function, torch.nan), (problem.as_served(function), 3.0)):
-        outputs = {name: guarded(name, tensor) for name, tensor in problem.outputs(shape, device).items()}
+        written = {**problem.outputs(shape, device), **{name: originals[name] for name in expected.keys() & originals}}
+        outputs = {name: guarded(name, tensor) for name, tensor in written.items()}
         tensors = {name: output.tensor for name, output in outputs.items()}
-        for tensor in tensors.values():
-            if tensor.is_floating_point() or fill == 3:  # as poison, an integer is -1
+        for name, tensor in tensors.items():
+            if name in originals:  # the call both reads and writes it
+                tensor.copy_(originals[name])
+            elif tensor.is_floating_point() or fill == 3:  # as poison, an integer is -1
                 tensor.fill_(fill)
-        call(**{**originals, **copies}, **tensors)
+        call(**{**originals, **copies, **tensors})
         runs.append({name: answer.meant(tensors[name].clone()) for name, answer in expected.items()})
         for name, output in outputs.items():
             if not output.is_intact():
@@ -111,9 +114,9 @@ def verify(
 
 
 def _distance(result: Tensor, value: Tensor) -> Tensor:
-    """It is 0 where an infinity is met."""
+    """It is 0 where an infinity or a NaN is met."""
     own = result.to(value.dtype, copy=True)
-    is_met = own == value
+    is_met = (own == value) | (own.isnan() & value.isnan())
     return own.sub_(value).abs_().masked_fill_(is_met, 0)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import itertools
+import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import byref, c_void_p
@@ -83,9 +84,13 @@ class Launch:
         chained: bool = False, cluster: Number = 1, cooperative: bool = False,
     ) -> None:  # fmt: skip
         self._name, self._function, self._sizes = cubin.stem, _load(cubin, index), _parameter_sizes(cubin, index)
-        self.may_not_fit, self._roomy_streams = (cluster := int(cluster)) > PORTABLE_CLUSTER, set[int]()
+        self._is_large, self._is_cooperative = (cluster := int(cluster)) > PORTABLE_CLUSTER, cooperative
+        self.may_not_fit, self._roomy_streams = self._is_large or cooperative, set[int]()
         if self.may_not_fit:
             threads, shared = int(threads), int(shared)  # so that one answer holds for a stream
+        if cooperative:
+            grid = [*map(int, grid)]
+        if self._is_large:
             allowed = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
             checked(cu.cuFuncSetAttribute(self._function, allowed, 1), "allowing a large cluster")
         attributes = [
@@ -143,17 +148,31 @@ class Launch:
 
     def _require_room(self, stream: int) -> None:
         self._roomy_streams.discard(stream)
-        config = ctypes.create_string_buffer(self._buffer.raw)
-        struct.pack_into("Q", config, STREAM_AT, 0)  # the stream itself may be capturing, so ask its context
-        clusters = ctypes.c_int()
-        with inside(checked(cu.cuStreamGetCtx(stream), "finding a stream's context")):
-            status = libcuda().cuOccupancyMaxActiveClusters(byref(clusters), c_void_p(int(self._function)), config)
+        context = checked(cu.cuStreamGetCtx(stream), "finding a stream's context")
+        with inside(context):  # the stream itself may be capturing, so ask its context
+            if self._is_large and not self._fits_a_cluster():
+                message = f"the SMs of this stream have no room for a cluster of {self._name}"
+                raise Unfit(message, "a stream with room for its cluster")
+            if self._is_cooperative and not self._fits_the_grid(context):
+                message = f"the SMs of this stream have no room for all blocks of {self._name} at once"
+                raise Unfit(message, "a stream with room for its whole grid")
+        self._roomy_streams.add(stream)
+
+    def _fits_a_cluster(self) -> bool:
+        config, clusters = ctypes.create_string_buffer(self._buffer.raw), ctypes.c_int()
+        struct.pack_into("Q", config, STREAM_AT, 0)
+        status = libcuda().cuOccupancyMaxActiveClusters(byref(clusters), c_void_p(int(self._function)), config)
         if status != cu.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE:
             checked_status(status, "fitting a cluster")
-        if status or not clusters.value:
-            message = f"the SMs of this stream have no room for a cluster of {self._name}"
-            raise Unfit(message, "a stream with room for its cluster")
-        self._roomy_streams.add(stream)
+        return bool(not status and clusters.value)
+
+    def _fits_the_grid(self, context: Any) -> bool:
+        *grid, threads, _, _, shared = self._config[:STREAM]
+        each = checked(
+            cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(self._function, threads, shared), "fitting a grid"
+        )
+        own = checked(cu.cuCtxGetDevResource(context, cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM), "counting SMs")
+        return bool(math.prod(grid) <= each * own.sm.smCount)
 
 
 class Card:

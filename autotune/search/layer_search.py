@@ -11,7 +11,7 @@ from ..measure.layer_judge import LayerJudge
 from ..measure.reports import Failure
 from ..ops.layer_step import asks_for_switch
 from ..ops.layer_step.steps import ABSORB_UP_TO, SWITCH, step_shapes, variant_of, without_replaced
-from ..runtime.layer.signature import FUSES, STEPS
+from ..runtime.layer.signature import FUSES, STEPS, WHOLE
 from ..runtime.signature import Shape, describe
 from ..spaces.space import Candidate, Space
 from ..tables.format import Result, StepKernel, slug
@@ -24,7 +24,8 @@ from .tuner import Search, Tuner
 # The layer tries the best of each variant that is close by itself, since variants overlap their neighbours differently.
 BEST, MOST_BEHIND = 3, 1.2
 # A fused step meets the separate ones at their best. The two large products then get a turn in their new company.
-TURNS = (*STEPS, "o", "qkv_a")
+TURNS = (*(step for step in STEPS if step != WHOLE), "o", "qkv_a")
+HOPELESS = 0.15  # by which the one-launch step's first schedule is behind, where no other is tried
 SWITCH_SIZES = (1, 8, 16, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 768, 1024)
 
 Answer = TypeVar("Answer")
@@ -59,6 +60,7 @@ class LayerTuner(Tuner):
         """Each step in turn takes the kernel under which the layer is fastest between a model's other kernels.
 
         That misses two kernels that pay only together, so it then meets the usual fusions and the shape's known rows.
+        The step in one launch comes last.
         """
         best: RowKernels = {}
         for step in TURNS:
@@ -66,14 +68,29 @@ class LayerTuner(Tuner):
                 rivals = [self._together(shape, {**best, step: kernel}) for kernel in self._on_trial(shape, step)]
                 best = self._fastest(shape, best, rivals, LEAST_MARGIN)
         lent = (self._kernels(row) for row in self._known if self._op.order(row.shape) == self._op.order(shape))
-        whole = [one for one in (self._layer.usual_fusions(shape), *lent) if one and _is_searched(one)]
-        best = self._fastest(shape, best, whole, LEAST_MARGIN)
+        known = [one for one in (self._layer.usual_fusions(shape), *lent) if one and _is_searched(one)]
+        best = self._fastest(shape, best, known, LEAST_MARGIN)
+        best = self._fastest(shape, best, self._one_launch(shape, best), LEAST_MARGIN)
         # As for an operation, a longer search starts with no favourite.
         held = self._kernels(stored) if stored and trial_count(stored.study) >= self._budget.trials else None
         if held is not None and self._is_right(shape, held):
             best = self._fastest(shape, held, [best], HOLDERS_MARGIN)
         steps = {step: StepKernel(candidate.variant, candidate.config) for step, (_, candidate, _) in best.items()}
         return Result(dict(shape), variant_of(best), "cuda", {}, 0, 0, 0, steps=steps or None)
+
+    def _one_launch(self, shape: Shape, chain: RowKernels) -> list[RowKernels]:
+        """The best schedule, if any may beat `chain`. They are too many to race, so the knobs take turns."""
+        space, own = self._layer.space(shape, WHOLE), step_shapes(shape).get(WHOLE)
+        if not own or not (offered := space.offered(own, self._host.gpu)):
+            return []
+        best: RowKernels = {WHOLE: RowKernel(space, offered[0], own)}
+        if not self._is_right(shape, best) or self._fastest(shape, best, [chain], HOPELESS) is chain:
+            return []
+        for knob in offered[0].config:
+            others = best[WHOLE].candidate.config
+            near = (one for one in offered if one.config == others | {knob: one.config[knob]})
+            best = self._fastest(shape, best, [{WHOLE: RowKernel(space, one, own)} for one in near], LEAST_MARGIN)
+        return [best]
 
     def _on_trial(self, shape: Shape, step: str) -> list[RowKernel]:
         """What a fused kernel gains shows only in the layer, so it has no search of its own."""

@@ -28,9 +28,10 @@ MOST_TRADED = 0.01  # of the best time: the most that a better chained time may 
 def pick(
     timings: dict[Candidate, Timing], incumbents: Sequence[Candidate], holder: Candidate | None = None
 ) -> Candidate:
-    """The slower of a kernel's two times decides, but for the last percent. A challenger must win by more than the spread.
+    """The slower of a kernel's two times decides, but for the last percent.
 
-    `holder` has won this row before, and keeps it unless it is clearly beaten.
+    A challenger must win by more than the spread. `holder` has won this row before, and keeps it unless it is clearly
+    beaten.
     """
     best = min(timings.values(), key=lambda timing: timing.slower_us)
     if holder in timings and timings[holder].slower_us <= best.slower_us * (1 + HOLDERS_MARGIN) + HOLDERS_US:

@@ -18,6 +18,11 @@ __device__ inline void store_channel(char* row, int channel, u32 bits) {
   else row[channel] = bits;
 }
 
+struct Nowhere {
+  template <class Halves>
+  __device__ void operator()(const Halves&, u32) const {}
+};
+
 // One token's key, in a warp. A lane has 8 latent channels of each half, and one rotary pair.
 struct Key {
   Words<4> halves[2];
@@ -44,7 +49,9 @@ struct Key {
     for (int i = 0; i < 8; ++i) weights[i] = norm[i / 4 * 128 + i % 4];
   }
 
-  __device__ void store(const Call& call, u32 page, int position) const {
+  // `also(halves, pair)` gets what this lane has stored.
+  template <class Also = Nowhere>
+  __device__ void store(const Call& call, u32 page, int position, Also also = {}) const {
     float2 values[8];
     float squares = 0.f;
 #pragma unroll
@@ -66,21 +73,27 @@ struct Key {
       stored[half].store(row + (256 * half + 8 * lane_index()) * kCacheBytes, true);
       store_channel(row, rotary_channel(call, half), turned >> 8 * kCacheBytes * half);
     }
+    also(stored, turned);
   }
 };
 
-// From the whole block. A wrong offset or bound voids the whole call. One block reports it.
+// A wrong offset or bound voids the whole call. One block reports it.
+__device__ inline bool voids_the_call(const Call& call, const Sequence& sequence, bool reports) {
+  const auto [first, end, stated_length] = sequence;
+  const bool falls = are_bad_offsets(first, end, call.tokens);
+  const bool has_many = !falls && end - first > call.q_len, is_long = end > first && stated_length > call.kv_len;
+  if (reports && falls) *call.bad_offsets = 1;
+  if (reports && has_many) *call.too_many_tokens = end - first;
+  if (reports && is_long) *call.too_long = stated_length;
+  return falls || has_many || is_long;
+}
+
+// From the whole block.
 __device__ inline bool breaks_a_promise(const Call& call, bool reports) {
   bool is_broken = false;
 #pragma unroll 1
   for (int number = threadIdx.x; number < call.batch; number += 32 * kWarps) {
-    const auto [first, end, stated_length] = Sequence(call, number);
-    const bool falls = are_bad_offsets(first, end, call.tokens);
-    const bool has_many = !falls && end - first > call.q_len, is_long = end > first && stated_length > call.kv_len;
-    if (reports && falls) *call.bad_offsets = 1;
-    if (reports && has_many) *call.too_many_tokens = end - first;
-    if (reports && is_long) *call.too_long = stated_length;
-    is_broken |= falls || has_many || is_long;
+    is_broken |= voids_the_call(call, Sequence(call, number), reports);
   }
   return __syncthreads_or(is_broken);
 }

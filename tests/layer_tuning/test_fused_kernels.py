@@ -1,5 +1,6 @@
 """The layer's fused steps: their gates on the CPU, their kernels compiled here, and run where there is a GPU."""
 
+import functools
 import itertools
 import random
 from dataclasses import replace
@@ -39,12 +40,18 @@ CASES = {
     "glm-drafts": ("glm-4.7-flash", 1, {"fp8_weights": True}, 2, 8192, 8),
     "v3-many": ("deepseek-v3", 16, {"fp8_cache": True}, 300, 8192, 2),
     "v3-whole": ("deepseek-v3", 1, {"dtype": "fp16"}, 3, 8192, 50),
+    "v3-lone": ("deepseek-v3", 1, {"fp8_cache": True}, 1, 131072, 2),
+    "kimi-drafts": ("kimi-k2", 8, {}, 1, 131072, 5),
+    "glm-few": ("glm-4.7-flash", 1, {"dtype": "fp16"}, 2, 8192, 2),
+    "lite-few": ("deepseek-v2-lite", 2, {"fp8_weights": True}, 3, 1024, 1),
 }
+TIPPED_CODES = 0.03  # the error of a whole step, in which some of the e4m3 codes before o_proj round the other way
+MOST_TOKENS = {"queries": 32, "whole": 8}
 STEPS_OF_CASES = [
     (case, step)
     for case, (*_, batch, _, q_len) in CASES.items()
     for step in FUSES
-    if (step != "attend" or q_len == 1) and (step != "queries" or batch * q_len <= 32)
+    if (step != "attend" or q_len == 1) and batch * q_len <= MOST_TOKENS.get(step, batch * q_len)
 ]
 
 
@@ -112,6 +119,42 @@ def attend_in_torch(q, q_rope, kv_cache, block_table, seq_lens, cu_seqlens, w_uv
     out[cu_seqlens[:-1][served]] = torch.einsum("bhc,hvc->bhv", attended[served, 0].float(), w_uv.float()).to(out.dtype)
 
 
+def whole_in_torch(x, w_uv, out, softmax_scale, slip=None, **given):
+    def product(name, rows):
+        weight, scale = given.pop(name), given.pop(f"{name}_scale")
+        result = (rows.float() @ weight.float().T).to(x.dtype)
+        if scale is not None:
+            fp8_gemm(rows, weight, scale, None, given["ue8m0"], result)
+        return result
+
+    qkv, o = product("qkv_a", x), {name: given.pop(name) for name in ("o", "o_scale")}
+    q = x.new_empty(len(given["seq_lens"]), given["q_len"], len(w_uv), MLA.width)
+    plan = {"lengths": torch.empty(len(q), dtype=torch.int32), "places": torch.empty(len(x), dtype=torch.int32)}
+    weights = {"weight": given.pop("q_b"), "weight_scale": given.pop("q_b_scale")}
+    cache = given["kv_cache"].clone() if slip == "cache" else given["kv_cache"]
+    q_a = x if given["q_norm"] is None else qkv[:, : -MLA.width]
+    queries_in_torch(q_a, **weights, key=qkv[:, -MLA.width :], q=q, **plan, **given | {"kv_cache": cache})
+    attended, lse = q.new_empty((*q.shape[:3], MLA.latent)), torch.empty(q.shape[:3])
+    settings = softmax_scale, float(given["kv_scale"] or 1), slip != "mask", given["kv_len"]
+    decode(*q.split(MLA.latent, 3), cache, given["block_table"], plan["lengths"], None, attended, lse, *settings)
+    heads = x.new_empty(len(x), *w_uv.shape[:2])
+    post_in_torch(attended.flatten(0, 1), plan["places"], w_uv, False, False, heads, slip=slip)
+    given |= o
+    out[:] = product("o", heads.flatten(1))
+
+
+@pytest.mark.parametrize("case", ["v3-fp8", "glm", "lite"])
+def test_the_gate_of_a_whole_step_passes_rounding_and_catches_a_slip(case):
+    sizes = {"heads": 3, "k": 512, "batch": 2, "q_len": 4, "kv_len": 40}
+    shape, own = step_shapes(layer_shape(case) | sizes)["whole"], problem("layer_whole")
+    for seed in range(8):
+        random.seed(seed), torch.manual_seed(seed)
+        assert gate.verify(own, whole_in_torch, shape, "cpu") < 0.01
+    for slip in ("cache", "mask", "padding"):
+        with pytest.raises(gate.Wrong):
+            gate.verify(own, functools.partial(whole_in_torch, slip=slip), shape, "cpu")
+
+
 @pytest.mark.parametrize("case", ["v3-fp8", "glm", "lite"])
 @pytest.mark.parametrize(
     ("step", "q_len", "function", "slips"),
@@ -136,7 +179,8 @@ def test_the_gate_passes_rounding_and_catches_a_slip(case, step, q_len, function
 
 @pytest.mark.parametrize("step", FUSES)
 def test_each_size_compiles_without_spills(builder, step):
-    cases = [sampled(case, step, H100) for case in ("v3-wide", "glm", "lite")]
+    names = ("v3", "glm-few") if step == "whole" else ("v3-wide", "glm", "lite")
+    cases = [sampled(case, step, H100) for case in names]
     builds = [builder.build(space, kernels[-1], shape, H100.arch) for space, shape, kernels in cases]
     assert [build.result().spills for build in builds] == [0] * len(cases)
 
@@ -153,7 +197,8 @@ def test_a_kernel_passes_the_gate_with_any_number_of_rows_and_sequences(builder,
         for batch, tokens in itertools.product([1, most, random.randint(1, most)], [1, top["tokens"]]):
             shape = step_shapes(layer_shape(case) | {"batch": batch})[step] | {"tokens": tokens}
             shape |= {"page_size": random.choice([1, 48, 64])}
-            assert gate.verify(problem(space.op.name), function, shape, "cuda") < 0.01, (candidate, shape)
+            error = gate.verify(problem(space.op.name), function, shape, "cuda")
+            assert error < (TIPPED_CODES if step == "whole" else 0.01), (candidate, shape)
 
 
 @pytest.mark.gpu

@@ -29,14 +29,15 @@ DECODES = {
 }
 # With None there is no row, and so the usual fusions run.
 FUSIONS = [(1, ["queries"]), (1, ["attend"]), (1, ["queries", "attend"]), (1, ["pre", "attend"]),
-           (3, ["pre"]), (3, ["post"]), (3, ["queries", "post"]), (1, None), (3, None)]  # fmt: skip
-ENTRIES = {"pre": "gen_pre", "queries": "queries", "post": "gen_post", "attend": "project"}
+           (3, ["pre"]), (3, ["post"]), (3, ["queries", "post"]), (1, ["whole"]), (1, None), (3, None)]  # fmt: skip
+ENTRIES = {"pre": "gen_pre", "queries": "queries", "post": "gen_post", "attend": "project", "whole": "whole"}
 # The second has a shard that starts inside a block of scales, and the third has no q_a_proj.
+sized = functools.partial(config_of, hidden_size=256)
 MODELS = {
-    "v3": (config_of("deepseek-v3", q_lora_rank=1536, num_attention_heads=32), False, None),
-    "odd-fp8": (config_of("deepseek-v3", q_lora_rank=768, num_attention_heads=10, rope_interleave=False), True, None),
-    "lite": (config_of("deepseek-v2-lite", hidden_size=768, num_attention_heads=8), False, torch.float8_e4m3fn),
-    "glm": (config_of("glm-4.7-flash", q_lora_rank=768, num_attention_heads=40), False, None),
+    "v3": (sized("deepseek-v3", q_lora_rank=1536, num_attention_heads=32), False, None),
+    "odd-fp8": (sized("deepseek-v3", q_lora_rank=768, num_attention_heads=10, rope_interleave=False), True, None),
+    "lite": (sized("deepseek-v2-lite", hidden_size=768, num_attention_heads=8), False, torch.float8_e4m3fn),
+    "glm": (sized("glm-4.7-flash", q_lora_rank=768, num_attention_heads=40), False, None),
 }
 
 
@@ -45,11 +46,12 @@ def package(builder):
     return untuned_package(builder, [*names.OPERATIONS, *names.FUSED])
 
 
-def shape_of(config, fp8, kv_dtype, q_len=1):
+def shape_of(config, fp8, kv_dtype, q_len=1, batch=8):
     return {
-        "q_len": q_len, "batch": 8, "kv_len": 8192, "n": 576 + (config["q_lora_rank"] or 0), "k": config["hidden_size"],
-        "heads": config["num_attention_heads"] // 2, "nope": config["qk_nope_head_dim"], "value": config["v_head_dim"],
-        "weights": "fp8" if fp8 else "fp16", "dtype": "fp16", "kv_dtype": "fp8" if kv_dtype else "fp16",
+        "q_len": q_len, "batch": batch, "kv_len": 8192, "n": 576 + (config["q_lora_rank"] or 0),
+        "k": config["hidden_size"], "heads": config["num_attention_heads"] // 2, "nope": config["qk_nope_head_dim"],
+        "value": config["v_head_dim"], "weights": "fp8" if fp8 else "fp16", "dtype": "fp16",
+        "kv_dtype": "fp8" if kv_dtype else "fp16",
     }  # fmt: skip
 
 
@@ -116,16 +118,28 @@ def test_a_graph_of_the_fused_layer_gives_the_same_outputs_and_cache(
     torch.testing.assert_close(cache.float(), plain.cache.float(), rtol=step, atol=step / 32, equal_nan=True)
 
 
-@pytest.mark.parametrize(("q_len", "steps"), [(1, ["queries", "attend"]), (3, ["queries", "post"]), (3, None)], ids=str)
+def random_layer(package, shape):
+    model = deployment_of(shape)
+    return package.MLALayer.from_state_dict(layer_problem.config(model), layer_problem.checkpoint(model, "cuda"))
+
+
+def random_inputs(shape, length):
+    return layer_problem.inputs(LayerCall("", deployment_of(shape), shape["batch"], shape["q_len"], length), "cuda")
+
+
+@pytest.mark.parametrize(
+    ("batch", "q_len", "steps"),
+    [(8, 1, ["queries", "attend"]), (8, 3, ["queries", "post"]), (8, 3, None), (1, 1, ["whole"]), (2, 4, ["whole"])],
+    ids=str,
+)
 @pytest.mark.parametrize("fp8", [False, True])
-def test_ten_thousand_runs_beside_other_reads_give_the_same_bits(builder, package, fp8, q_len, steps):
+def test_ten_thousand_runs_beside_other_reads_give_the_same_bits(builder, package, fp8, batch, q_len, steps):
     """Two steps take turns on one cache and one set of buffers, so a value that is read too early is the other's."""
     if describe_gpu(0).arch != 90:
         pytest.skip("only Hopper has the fused kernels")
-    shape = shape_of(MODELS["v3"][0], fp8, fp8, q_len)
-    model, call = deployment_of(shape), arranged(package, shape, folders_for(builder, shape, steps))
-    layer = package.MLALayer.from_state_dict(layer_problem.config(model), layer_problem.checkpoint(model, "cuda"))
-    given = layer_problem.inputs(LayerCall("", model, 8, q_len, 700), "cuda")
+    shape = shape_of(MODELS["v3"][0], fp8, fp8, q_len, batch) | {"k": 7168}
+    call, layer = arranged(package, shape, folders_for(builder, shape, steps)), random_layer(package, shape)
+    given = random_inputs(shape, 5600 // batch)
     turns = [given["hidden"].clone(), torch.randn_like(given["hidden"])]
     wanted = [call(layer, **given | {"hidden": hidden}, form="absorbed") for hidden in turns]
     outs, differs = wanted[0].new_empty(50, 2, *wanted[0].shape), torch.zeros((), dtype=torch.bool, device="cuda")
@@ -148,11 +162,10 @@ def test_ten_thousand_runs_beside_other_reads_give_the_same_bits(builder, packag
 def test_a_call_follows_the_row_of_its_own_q_len_and_no_other(package, tmp_path):
     """The row names a kernel that is missing, so a call that follows it fails."""
     shape = shape_of(MODELS["lite"][0], False, None) | {"q_len": 3}
-    model, arrangement = deployment_of(shape), arranged(package, shape, {"o": tmp_path / "missing"})
-    layer = package.MLALayer.from_state_dict(layer_problem.config(model), layer_problem.checkpoint(model, "cuda"))
+    layer, arrangement = random_layer(package, shape), arranged(package, shape, {"o": tmp_path / "missing"})
 
     def call(q_len):
-        return arrangement(layer, **layer_problem.inputs(LayerCall("", model, 8, q_len, 100), "cuda"), form="absorbed")
+        return arrangement(layer, **random_inputs(shape | {"q_len": q_len}, 100), form="absorbed")
 
     assert [len(call(q_len)) for q_len in (1, 2, 4)] == [8, 16, 32]
     with pytest.raises(FileNotFoundError, match="missing"):

@@ -91,6 +91,22 @@ def test_a_wider_fusion_takes_the_place_of_a_narrower_one(company):
     assert company.chosen() == {"queries": 2, "attend": 1}
 
 
+@pytest.mark.parametrize(
+    ("step", "gains", "chosen"),
+    [
+        (DECODE, {"whole:toy.id3": 9}, {"whole": 3}),
+        (DECODE, {"whole:toy.id3": 3}, {"attend": 2}),
+        (DECODE, {"whole:toy.id3": 9, "whole:toy.id1": -20}, {"attend": 2}),
+        (SPECULATIVE, {"whole:toy.id3": 9}, {}),
+    ],
+    ids=["faster", "slower", "hopeless-at-first", "too-many-tokens"],
+)
+def test_one_launch_takes_a_row_where_its_best_schedule_beats_the_chain(company, step, gains, chosen):
+    company.script(gains={"attend:toy.id2": 4} | gains)
+    company.tune("--redo", step)
+    assert company.chosen() == chosen
+
+
 def test_a_gain_that_is_lost_between_other_kernels_wins_no_row(company):
     company.script(gains={"attend:toy.id2": 4}, alone={"attend:toy.id3": 20, "o:toy.id2": 20})
     company.tune("--redo", DECODE)

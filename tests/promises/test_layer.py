@@ -8,7 +8,7 @@ import torch
 from autotune.runtime import layer as names
 from autotune.runtime.launcher import describe_gpu
 from tests.layer.models import checkpoint, config_of
-from tests.layer_tuning.test_gpu_layer import FUSIONS, arranged, folders_for, shape_of
+from tests.layer_tuning.test_gpu_layer import FUSIONS, MODELS, arranged, folders_for, shape_of
 from tests.packages import untuned_package
 from tests.promises.cases import Trial
 from tests.promises.interpreted import FP16, run_layer_case
@@ -53,7 +53,7 @@ def test_in_the_interpreter(process, tmp_path, turn, scene):
 def test_with_fused_kernels(builder, kernels, q_len, steps, kv_dtype):
     if describe_gpu(0).arch != 90:
         pytest.skip("only Hopper has the fused kernels")
-    config = config_of("deepseek-v3", q_lora_rank=1536, num_attention_heads=32)
+    config = MODELS["v3"][0]
     layer = kernels.MLALayer.from_state_dict(config, checkpoint(config, device="cuda"), tp=2)
     shape = shape_of(config, False, kv_dtype, q_len)
     folders = folders_for(builder, shape, steps)

@@ -81,6 +81,14 @@ class FakeDriver:
         is_roomy = function in self.opted_in and self.context_of(config.hStream) != GREEN
         return not cluster or cluster.clusterDim.x <= 8 or is_roomy
 
+    def cuOccupancyMaxActiveBlocksPerMultiprocessor(self, function, threads, shared):
+        return OK, 2048 // threads
+
+    def cuCtxGetDevResource(self, context, kind):
+        resource = cu.CUdevResource()
+        resource.sm.smCount = 8 if int(context) == GREEN else self.gpu.sms
+        return OK, resource
+
     def cuDriverGetVersion(self):
         return OK, self.version
 

@@ -1,5 +1,6 @@
 """What the launcher asks of the driver, which is a stand-in here. The cubins and the plans are real."""
 
+import contextlib
 import functools
 
 import pytest
@@ -150,7 +151,7 @@ def test_a_plan_that_passes_too_few_arguments_is_refused(driver, package):
 
 
 def test_a_configuration_is_packed_as_the_drivers_own_types_read_it(driver, package):
-    trace, options = Trace(), dict(shared=1234, chained=True, cooperative=True)
+    trace, options = Trace(), dict(shared=1234, chained=True)
     size = trace.number(2)
     fill(package, 0, [size * 3, 5, 7], 96, cluster=4, **options).write(trace, trace.parameter(), trace.parameter())
     bound = trace.compile("fill")(4)
@@ -161,7 +162,20 @@ def test_a_configuration_is_packed_as_the_drivers_own_types_read_it(driver, pack
     assert (sizes, config.sharedMemBytes, int(config.hStream)) == ([12, 5, 7, 96, 1, 1], 1234, SIDE_STREAM)
     assert [getattr(attributes["CLUSTER_DIMENSION"].clusterDim, axis) for axis in "xyz"] == [4, 1, 1]
     assert attributes["PROGRAMMATIC_STREAM_SERIALIZATION"].programmaticStreamSerializationAllowed == 1
-    assert (attributes["COOPERATIVE"].cooperative, driver.argument) == (1, 1 << 50)
+    assert driver.argument == 1 << 50
+
+
+@pytest.mark.parametrize(("grid", "fits"), [([8, 2], True), ([17], False)])
+def test_a_cooperative_grid_is_launched_only_where_all_of_it_fits(driver, package, grid, fits):
+    trace = Trace()
+    fill(package, 0, grid, 1024, cooperative=True).write(trace, trace.parameter(), 0)
+    bound = trace.compile("fill")()
+    bound[0](bound, SIDE_STREAM)
+    assert attributes_of(driver.last)["COOPERATIVE"].cooperative == 1
+
+    with contextlib.nullcontext() if fits else pytest.raises(Unfit, match="no room for all blocks of fill"):
+        bound[0](bound, GREEN_STREAM)
+    assert [stream for _, stream in driver.launches] == [SIDE_STREAM, GREEN_STREAM][: 1 + fits]
 
 
 def encoder(arch, rows, layout):

@@ -8,6 +8,7 @@ from ...runtime.layer import FUSED, OPERATIONS
 from ...runtime.layer.signature import FUSES, STEPS
 from ...runtime.ops._absorb import K_MAJOR, N_MAJOR
 from ...runtime.ops.layer_q_norm import MOST_RANK
+from ...runtime.ops.layer_whole import MOST_TOKENS
 from ...runtime.signature import Shape
 from ...workloads.models import Deployment, Model
 from ..typical_lengths import LENGTHS
@@ -61,9 +62,12 @@ def step_shapes(shape: Shape, steps: Collection[str] = ()) -> dict[str, Shape]:
         "queries": {**absorbed, "k": sizes["q_b"][1], "weights": shape["weights"]},
         "post": {**heads, "rows": batch * q_len, "out_dtype": shape["weights"]},
         "attend": {**heads, **sequences, **cache},
+        "whole": {**absorbed, **heads, **{name: shape[name] for name in ("n", "k", "weights", "kv_len")}},
     }
     if q_rank > MOST_RANK:
         del fused["pre"]
     if q_len > 1:
         del fused["attend"]
+    if batch * q_len > MOST_TOKENS:
+        del fused["whole"]
     return {**separate, **fused}

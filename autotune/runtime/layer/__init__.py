@@ -12,4 +12,5 @@ SPARSE_GLUE = ("layer_index",)
 SPARSE_OPERATIONS = ("append_indexer_k", "paged_indexer_logits", "topk_indices", "sparse_mla", *SPARSE_GLUE)
 
 # With these too, it fuses its steps and follows its own table.
-TABLE, FUSED = "layer_step", ("layer_q_norm", "layer_gen_pre", "layer_queries", "layer_gen_post", "layer_attend")
+TABLE = "layer_step"
+FUSED = ("layer_q_norm", "layer_gen_pre", "layer_queries", "layer_gen_post", "layer_attend", "layer_whole")

@@ -15,6 +15,7 @@ from .schedule import schedule_for
 from .step import Step, declare, o, prepare, q_b, qkv_a, rope_in_place, wide_kv_b
 
 CALL = declare(MLA_FP8)
+PROJECTIONS = "qkv_a", "q_b", "o"
 MOST_FUSED_KEYS = 1 << 24  # a longer bound would overflow the positions of layer_attend's schedule
 # Of all heads and rows, in a call that no row of the table serves. Beyond that, the plain products are the faster.
 MOST_FUSED_VALUES = 1 << 20
@@ -42,10 +43,10 @@ class DenseStep(Step):
     @property
     def _may_fuse(self) -> bool:
         """The fused kernels take the layer's buffers as it makes them, but a user can replace one with a view."""
-        given, names = self.given, ("q_b", "q_b_scale", "q_norm", "kv_norm", "frequencies")
-        buffers = filter(None, (wide_kv_b(self.weights), *(self.weights[name] for name in names)))
+        given, names = self.given, ("q_norm", "kv_norm", "frequencies")
+        buffers = filter(None, (wide_kv_b(self.weights), *self.projections.values(), *map(self.weights.get, names)))
         are_dense = all(one.starts_on(ALIGNMENT) and one.has_one_stride(0, len(one.shape)) for one in buffers)
-        are_aligned = given.hidden.rows_are_aligned and given.kv_cache.rows_are_aligned
+        are_aligned = all(one.rows_are_aligned for one in (given.hidden, given.kv_cache, given.out))
         return bool(are_dense and are_aligned and self.kv_len <= MOST_FUSED_KEYS)
 
     def _kernels(self, rows: LayerRows) -> Mapping[str, str]:
@@ -62,11 +63,16 @@ class DenseStep(Step):
     def key(self) -> dict[str, int | str]:
         """That of its rows. The CPU has none, nor a batch-invariant call, nor a mix of e4m3 and 16-bit projections."""
         shape, given = self.shape, self.given
-        kinds = {self.weights[name].dtype for name in ("qkv_a", "q_b", "o")}
+        kinds = {self.weights[name].dtype for name in PROJECTIONS}
         if not self.program.card or self.options.batch_invariant or len(kinds) > 1:
             return {}
         sizes = dict(n=MLA.width + self.q_rank, k=given._hidden, heads=shape.heads, nope=shape.nope)
         return dict(sizes, value=shape.value, weights=kinds.pop(), dtype=given.dtype, kv_dtype=given.kv_dtype)
+
+    @property
+    def projections(self) -> dict[str, Any]:
+        """With their scales."""
+        return {name: self.weights[name] for one in PROJECTIONS for name in (one, f"{one}_scale")}
 
     @property
     def moves(self) -> bool:
@@ -158,6 +164,15 @@ def attend(step: DenseStep) -> None:
     ).out  # fmt: skip
 
 
+@stage("layer_whole")
+def whole(step: DenseStep) -> None:
+    step.call(
+        "layer_whole", x=step.given.hidden, **step.projections, w_uk=step.w_uk, w_uv=step.w_uv.mT, **step.for_caching,
+        kv_len=step.kv_len, q_len=step.schedule.q_len, softmax_scale=step.shape.softmax_scale, ue8m0=step.shape.ue8m0,
+        out=step.given.out,
+    )  # fmt: skip
+
+
 ABSORBED = Chain(
     qkv_a, prepare, q_b, rope, gen_pre, decode, gen_post, unpad, o,
     fusions={
@@ -166,6 +181,7 @@ ABSORBED = Chain(
         queries: (prepare, q_b, rope, gen_pre, pre),
         post: (gen_post, unpad),
         attend: (decode, gen_post, unpad, post),
+        whole: (qkv_a, prepare, q_b, rope, gen_pre, decode, gen_post, unpad, o, norm, pre, queries, post, attend),
     },
     brings={pre: norm},
 )  # fmt: skip

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..binder import Memo
 from ..dispatch import Dispatcher
 from ..ops.layer_prepare import BATCH
+from ..plans import Unfit
 from ..program import Program
 from ..replay import OpenCard, Replayer, open_card
 from ..scalars import checked_scale, checked_size
@@ -52,6 +53,7 @@ class Kernels(Replayer):
     ) -> None:
         super().__init__("MLALayer", dispatchers, cards)
         self.catalog, self._layers, self._numbers = catalog, Memo(), dict[Any, int]()
+        self._without_rows: Kernels = Kernels(dispatchers, {}, cards) if catalog else self
 
     def require_sparse(self) -> None:
         if not self.dispatchers.keys() >= set(SPARSE_OPERATIONS):
@@ -89,7 +91,12 @@ class Kernels(Replayer):
             settings = kv_factor, sizes, form, batch_invariant
             write = functools.partial(self._write, shape, role, weights, tensors, *settings)
             bound = self.bind(key, held[0].device, PROMISES, write)
-        out: Tensor = bound[0](bound, weights, tensors, places, kv_factor)
+        try:
+            out: Tensor = bound[0](bound, weights, tensors, places, kv_factor)
+        except Unfit:  # a row's kernel, on a stream that has only some of the SMs
+            if not self.catalog:
+                raise
+            return self._without_rows.run(shape, role, weights, tensors, kv_factor, sizes, form, batch_invariant)
         return out
 
     def scratch_bytes(

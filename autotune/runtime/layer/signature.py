@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ..ops import layer_queries
 from ..signature import Signature
 from . import TABLE
-from .dense import ABSORBED
+from .dense import ABSORBED, whole
 
 
 class Call(NamedTuple):
@@ -40,6 +40,7 @@ FUSES = {
     for fused, replaced in ABSORBED.fusions.items()
     if fused.op
 }
+WHOLE = whole.name  # the fusion that replaces all others
 
 
 def operation_of(step: str, weights: str) -> str:

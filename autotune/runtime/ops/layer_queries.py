@@ -5,9 +5,8 @@ from ..formats import GROUP, MLA, MLA_FP8, PAGE_SIZE
 from ..layer.promises import PROMISES
 from .layer_prepare import BATCH, FLOATS
 
-# What either kernel that makes attention's query takes and gives, besides its input.
-ABSORBING = dict(
-    key=In("dtype", "tokens _width", "key_stride"),
+# What each fused kernel takes that caches the keys and absorbs the queries.
+CACHING = dict(
     w_uk=In("dtype", "heads nope _latent", "w_uk_stride"),
     kv_norm=In("fp32", "_latent"),
     frequencies=In("int32", "_rope"),
@@ -18,6 +17,11 @@ ABSORBING = dict(
     kv_len=Size(1),
     q_len=Size(1),
     interleaved=Flag(True),
+)
+# What either kernel that makes attention's query takes and gives, besides its input.
+ABSORBING = dict(
+    key=In("dtype", "tokens _width", "key_stride"),
+    **CACHING,
     q=Out("dtype", "batch q_len heads _width"),
     lengths=Out("int32", "batch"),
     places=Out("int32", "tokens"),
