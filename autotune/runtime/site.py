@@ -60,7 +60,8 @@ class Site(NamedTuple):
                 except Unfit as reason:
                     unfit[folder] = reason.needs
             run(*tensors, *scalars)
-        if device.may_not_fit and self.dispatcher.catalog.fallbacks and not self.wishes.batch_invariant:
+        has_fallback = self.dispatcher.catalog.fallbacks.get(self.card.gpu.arch)
+        if device.may_not_fit and has_fallback and not self.wishes.batch_invariant:
             trace.wrapper = functools.partial(self._or_else, folder, unfit)
             return [device.scratch_bytes, tuple(numbers)]
         return [device.scratch_bytes]

@@ -107,8 +107,8 @@ class Judge:
         if not isinstance(race, Race):
             return None
         timings = dict(zip(field, race.kernels, strict=True))
-        vendors = [timings[vendor].time_us for vendor in self.space.vendors() if vendor in timings]
-        if holder in timings and min(vendors, default=math.inf) < timings[holder].time_us:
+        vendors = [timings[vendor].slower_us for vendor in self.space.vendors() if vendor in timings]
+        if holder in timings and min(vendors, default=math.inf) < timings[holder].slower_us:
             holder = None  # no row may be slower than the library that it replaces
 
         def whole_range(kernels: list[Kernel]) -> list[Probe]:
