@@ -89,7 +89,7 @@ def test_the_check_looks_at_the_addresses_of_each_call():
     assert not are_apart(BUFFER[7:15], BUFFER[:8], traced=(BUFFER[8:16], BUFFER[:8]))
 
 
-@given(TENSORS.filter(lambda tensor: tensor.stride(2) == 1))
+@given(TENSORS.map(lambda tensor: tensor.as_strided(tensor.shape, (*tensor.stride()[:2], 1))))
 def test_aligned_means_that_each_row_starts_and_ends_on_16_bytes(tensor):
     starts = elements(tensor[..., 0])
     assert view_of(tensor).rows_are_aligned == all(edge % 8 == 0 for edge in (*starts, tensor.shape[2]))
