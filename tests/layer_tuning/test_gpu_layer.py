@@ -114,8 +114,12 @@ def test_a_graph_of_the_fused_layer_gives_the_same_outputs_and_cache(
         real = expected.any(1)
         assert int(real.sum()) == sum(counts) and not out[~real].any()
         assert not real.any() or error(out[real], expected[real]) < (E4M3_ERROR if fp8 or kv_dtype else FP16_ERROR)
-    step = torch.finfo(cache.dtype).eps
-    torch.testing.assert_close(cache.float(), plain.cache.float(), rtol=step, atol=step / 32, equal_nan=True)
+    step, keys, wanted = torch.finfo(cache.dtype).eps, cache.float(), plain.cache.float()
+    if steps == ["whole"]:  # its keys start from its own sums of QKV-A. The gate holds each value against float32.
+        is_used = ~wanted.isnan().any(2)
+        assert torch.equal(keys.isnan(), wanted.isnan()) and error(keys[is_used], wanted[is_used]) < step
+    else:
+        torch.testing.assert_close(keys, wanted, rtol=step, atol=step / 32, equal_nan=True)
 
 
 def random_layer(package, shape):
