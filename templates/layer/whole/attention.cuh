@@ -234,7 +234,7 @@ __device__ inline void attend(Worker& w) {
     for (int t = 0; t < kRowTiles; ++t) tiles[t].add(w, values, 16 * t, first == first_key);
     u32 used = 0;
     for (const float4& fragment : tiles[0].sums) used |= __float_as_uint(fragment.x);
-    w.release(count, used);
+    w.release(pieces, count, used);
   }
 
   // The tallies go first, as the merge waits for them before it asks for the rest.

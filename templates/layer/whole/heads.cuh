@@ -19,7 +19,7 @@ __device__ inline void absorb(Worker& w) {
       const u32 rows = pieces[i / kPieceSteps] + (i % kPieceSteps * 32 + lane) * kAbsorberPitch;
       weights[i] = load_matrices_transposed(rows + 16 * w.warp), used |= weights[i].x;
     }
-    w.release(kPieces, used);
+    w.release(pieces, kPieces, used);
     if (slice == own.first_slice) {
       head.receive([&](int i) { return Wanted{mail.heads(row) + 16 * i + lane % 4 * 4, is_token}; });
     }

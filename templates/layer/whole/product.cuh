@@ -13,18 +13,26 @@ struct Worker {
   // The addresses of the next `count` pieces, once they have landed. The first stands in for any beyond those.
   template <int kMost>
   __device__ void take(u32 (&pieces)[kMost], int count) const {
-    const Position own = ahead(kMost > 1 && lane_index() < count ? lane_index() : 0);
+    bool have_landed;
+    do {
+      have_landed = true;
 #pragma unroll
-    for (int i = 0; i < kMost; ++i) pieces[i] = shared_address(shared.slots[ahead(i < count ? i : 0).stage]);
-    while (!__all_sync(kAllLanes, shared.filled[own.stage].has_ended(own.parity))) {}
-    __syncwarp();
+      for (int i = 0; i < kMost; ++i) {
+        const Position own = ahead(i < count ? i : 0);
+        pieces[i] = shared_address(shared.slots[own.stage]);
+        have_landed &= shared.filled[own.stage].has_ended(own.parity);
+      }
+    } while (!__all_sync(kAllLanes, have_landed));
   }
 
   // `used` depends on each load from those pieces. An arrival can overtake loads that are queued behind polls.
-  __device__ void release(int count, u32 used) {
-    Barrier& own = shared.freed[ahead(lane_index()).stage + (used & call.zero)];
-    __syncwarp();
-    if (lane_index() < count) own.arrive();
+  // Every thread arrives, here and after a copy, as racecheck does not accept one lane for its warp.
+  template <int kMost>
+  __device__ void release(const u32 (&)[kMost], int count, u32 used) {
+#pragma unroll
+    for (int i = 0; i < kMost; ++i) {
+      if (i < count) shared.freed[ahead(i).stage + (used & call.zero)].arrive();
+    }
     at = ahead(count);
   }
 
@@ -174,6 +182,7 @@ template <int kTiles, class Store>
 __device__ inline void finish_pass(const Worker& w, const float4 (&sums)[kTiles], int first, int end, Store store) {
   const int lane = lane_index(), token = lane % 4 * 2;
   auto& own = w.shared.rooms[w.warp].sums;
+  __syncwarp();
 #pragma unroll
   for (int t = 0; t < kTiles; ++t) {
     const int row = 16 * t + lane / 4;
@@ -217,7 +226,7 @@ __device__ inline void project(Worker& w, const Share& share, const float* scale
       w.take(pieces, tiles);
 #pragma unroll
       for (int t = 0; t < kTiles; ++t) used |= weights[t].load(pieces[t] + own_bytes);
-      w.release(tiles, used);
+      w.release(pieces, tiles, used);
       if (own == 0) {
         if (source.is_mail) round.inbox.await(round.wanted());
         if (norm && w.call.rank) round.norm(w, *norm);

@@ -74,7 +74,6 @@ struct Copier {
     const char* from = piece.row(own & piece.rows - 1);
     const int token = are_keys && own < piece.rows ? new_token(from) : -1;
     const bool copies = own < piece.rows && token < 0;
-    const int bytes = __popc(__ballot_sync(kAllLanes, copies)) * piece.bytes;
     char* slot = open(time);
     const u32 to = shared_address(slot) + own * piece.pitch;
     Barrier& filled = shared.filled[at.stage];
@@ -85,8 +84,7 @@ struct Copier {
                    : "memory");
     }
     if (are_keys) make_keys(slot, token);
-    __syncwarp();
-    if (lane_index() == 0) filled.arrive_expecting(bytes);  // those that have landed already count too
+    filled.arrive_expecting(copies ? piece.bytes : 0);  // those that have landed already count too
     at.advance<kSlots>();
   }
 
@@ -100,9 +98,7 @@ struct Copier {
       const int place = channel / 32 * 32 + channel / 2 % 4 * 8 + channel / 8 % 4 * 2 + channel % 2;
       gather_async<true>(to + place * kAbsorberPitch, corner + channel * kLatent + 8 * vector, true);
     }
-    shared.filled[at.stage].hold_for_copies();
-    __syncwarp();
-    if (lane_index() == 0) shared.filled[at.stage].arrive();
+    shared.filled[at.stage].arrive_after_copies();
     at.advance<kSlots>();
   }
 

@@ -60,10 +60,7 @@ __device__ inline void mask(Shared& shared, int step, float (&s)[kRows / 2]) {
 
 // A barrier for one warpgroup, which also tells each thread whether `holds` for any of them.
 __device__ inline bool any_of_group(int group, bool holds = false) {
-  u32 any;
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, %2, 128, p; selp.u32 %0, 1, 0, p;}"
-               : "=r"(any) : "r"(u32(holds)), "r"(1 + group) : "memory");
-  return __any_sync(kAllLanes, any);
+  return uniform(group ? any_of_threads<2, 128>(holds) : any_of_threads<1, 128>(holds));
 }
 
 __device__ inline void raise_tops(Shared& shared, int group, const float (&s)[kRows / 2]) {
