@@ -69,18 +69,29 @@ def expected(inputs: Tensors) -> dict[str, Expected]:
     return answers({**inputs, "q_norm": None}, lambda _, x: x.float())
 
 
+def moved(values: Tensors, device: torch.device | str) -> Tensors:
+    return {name: value.to(device) if isinstance(value, Tensor) else value for name, value in values.items()}
+
+
+def prepared(given: Tensors, qkv: Tensor, cache: Tensor) -> SimpleNamespace:
+    """Runs layer_prepare's reference, on the CPU. It writes to `qkv` and `cache`."""
+    batch, q_len = len(given["seq_lens"]), given["q_len"]
+    plan = SimpleNamespace(**{**given, **Schedule(given["kv_len"], q_len)._asdict(), "kv_scale": None})
+    plan.qkv, plan.kv_cache, plan.page_size = qkv, cache, cache.shape[1]
+    plan.kv_factor, plan.turns = float(given["kv_scale"] or 1), torch.empty(len(qkv), MLA.rope)
+    sizes = batch * q_len, batch, len(qkv)
+    plan.sources, plan.lengths, plan.places = (torch.empty(size, dtype=torch.int32) for size in sizes)
+    prepare(plan)
+    return plan
+
+
 def answers(inputs: Tensors, heads_of: Callable[[Tensors, Tensor], Tensor]) -> dict[str, Expected]:
     """layer_prepare's reference gives the plan, the keys and the normed x, which `heads_of` takes to float32 heads."""
-    given: Tensors = {name: value.cpu() if isinstance(value, Tensor) else value for name, value in inputs.items()}
+    given = moved(inputs, "cpu")
     x, batch, q_len, scale = given["x"], len(given["seq_lens"]), given["q_len"], given["kv_scale"]
     unwritten, dtype = (torch.nan, x.dtype) if scale is None else (0xFF, torch.uint8)
     cache = torch.full((batch * _pages_each(q_len), PAGE_SIZE, MLA.width), unwritten, dtype=dtype)
-    plan = SimpleNamespace(**{**given, **Schedule(given["kv_len"], q_len)._asdict(), "kv_scale": None})
-    plan.qkv, plan.kv_cache, plan.page_size = torch.cat([x.flatten(1), given["key"]], 1), cache, PAGE_SIZE
-    plan.kv_factor, plan.turns = float(scale or 1), torch.empty(len(x), MLA.rope)
-    sizes = batch * q_len, batch, len(x)
-    plan.sources, plan.lengths, plan.places = (torch.empty(size, dtype=torch.int32) for size in sizes)
-    prepare(plan)
+    plan = prepared(given, torch.cat([x.flatten(1), given["key"]], 1), cache)
     found = {
         "q": _queries(heads_of(given, plan.qkv[:, : -MLA.width].view(x.shape)), x.dtype, plan),
         "kv_cache": _keys(cache),

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from ...runtime.formats import GROUP, MLA
-from ...runtime.layer.schedule import Schedule
 from ...runtime.layer.weights import fixed_point
+from ...runtime.ops.layer_queries import CACHING
 from ...runtime.reference.codes import dequantized
-from ...runtime.reference.layer import prepare, turned
+from ...runtime.reference.layer import turned
 from ...runtime.reference.products import rounded_activations
 from ...runtime.signature import Shape
 from ...runtime.tensors import DTYPES
 from ..attention_answer import ROUNDINGS_OF_THE_TERMS
 from ..fp8_block_gemm import problem as fp8_product
-from ..layer_gen_pre.problem import ANGLE_NOISE
+from ..layer_gen_pre.problem import ANGLE_NOISE, moved, prepared
 from ..mla_decode import problem as decode
 from ..mla_decode.inputs import KV_SCALE, shuffled_pages
 from ..mla_decode.problem import as_served
@@ -112,17 +112,9 @@ def expected(inputs: Tensors) -> dict[str, Expected]:
 
 def _prepared(inputs: Tensors, qkv: Tensor) -> SimpleNamespace:
     """What layer_prepare's reference makes of QKV-A's output, on a copy of the cache."""
-    given = {name: inputs[name] for name in ("q_norm", "kv_norm", "frequencies", "kv_cache", "block_table")}
-    given |= {"qkv": qkv, "cu_seqlens": inputs["cu_seqlens"], "seq_lens": inputs["seq_lens"]}
-    batch, tokens, q_len = len(inputs["seq_lens"]), len(qkv), inputs["q_len"]
-    sizes = {"sources": batch * q_len, "lengths": batch, "places": tokens}
-    tensors = {name: None if one is None else one.to("cpu", copy=True) for name, one in given.items()}
-    tensors |= {name: torch.empty(size, dtype=torch.int32) for name, size in sizes.items()}
-    tensors["turns"] = torch.empty(tokens, MLA.rope)
-    numbers = {**inputs, **Schedule(inputs["kv_len"], q_len)._asdict(), "page_size": inputs["kv_cache"].shape[1]}
-    numbers |= {"kv_scale": None, "kv_factor": float(inputs["kv_scale"] or 1)}
-    prepare(SimpleNamespace(**numbers | tensors))
-    return SimpleNamespace(**numbers | {name: one.to(qkv.device) for name, one in tensors.items() if one is not None})
+    given = moved({name: inputs[name] for name in (*CACHING.keys() - {"w_uk"}, "q_norm")}, "cpu")
+    plan = prepared(given, qkv.cpu(), given["kv_cache"].clone())
+    return SimpleNamespace(**moved(vars(plan), qkv.device))
 
 
 def _keys(before: Tensor, after: Tensor) -> Expected:

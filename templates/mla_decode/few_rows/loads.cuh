@@ -1,4 +1,4 @@
-// The last warpgroup of few_rows, which fills the ring. It follows that template's constants and Shared.
+// The last warpgroup of few_rows and of widening, which fills the ring. It follows the template's constants and Shared.
 #pragma once
 
 // A dealt block has looked up its first `pages` and its `length` already.

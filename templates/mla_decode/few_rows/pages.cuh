@@ -1,4 +1,4 @@
-// Which keys a loading thread of few_rows has. It follows that template's constants.
+// Which keys a loading thread of few_rows or widening has. It follows the template's constants.
 #pragma once
 
 // Eight lanes copy 128 bytes of a key at a time, and each loading thread has a part in kLoadedKeys keys of a step.

@@ -25,9 +25,7 @@ __device__ inline void finish_queries(Shared& shared) {
   sync_threads<kScoreBarrier, 128>();
 }
 
-// For a thread's own row r: its place in the block, and its first sum in a product. The second is two further on.
-__device__ inline int block_row(int r) { return r / 2 * 8 + lane_index() % 4 * 2 + r % 2; }
-__device__ constexpr int first_sum(int r) { return r / 2 * 4 + r % 2; }
+#include "mla_decode/own_rows.cuh"
 
 // One segment's running softmax.
 struct Softmax {

@@ -5,9 +5,7 @@ constexpr float kLargestExponent = 12.f;
 
 using Sums = float[kOwnRows];  // of a thread's own keys
 
-// For a thread's own row r: its place in the block, and its first sum in a product. The second is two further on.
-__device__ inline int block_row(int r) { return r / 2 * 8 + lane_index() % 4 * 2 + r % 2; }
-__device__ constexpr int first_sum(int r) { return r / 2 * 4 + r % 2; }
+#include "mla_decode/own_rows.cuh"
 
 __device__ inline float top_of(Shared& shared, int row) {
   return shared.limits[row] == kMinusInfinity ? kMinusInfinity : shared.references[row].x;
