@@ -86,16 +86,19 @@ def verify(
         return Guarded(like, gaps, keep_layout=name in kept_layouts(problem))
 
     originals, expected = question or pose(problem, shape, device)
-    copies = {name: guarded(name, one).tensor.copy_(one) for name, one in originals.items() if isinstance(one, Tensor)}
+    updated = {name: originals[name] for name in expected.keys() & originals}  # the call both reads and writes them
+    read = {name: one for name, one in originals.items() if isinstance(one, Tensor) and name not in updated}
+    copies = {name: guarded(name, one).tensor.copy_(one) for name, one in read.items()}
     runs = []
     # A kernel that adds into its output, or skips some of it, fails on either fill.
     for call, fill in ((function, torch.nan), (problem.as_served(function), 3.0)):
-        written = {**problem.outputs(shape, device), **{name: originals[name] for name in expected.keys() & originals}}
-        outputs = {name: guarded(name, tensor) for name, tensor in written.items()}
+        outputs = {
+            name: guarded(name, tensor) for name, tensor in {**problem.outputs(shape, device), **updated}.items()
+        }
         tensors = {name: output.tensor for name, output in outputs.items()}
         for name, tensor in tensors.items():
-            if name in originals:  # the call both reads and writes it
-                tensor.copy_(originals[name])
+            if name in updated:
+                tensor.copy_(updated[name])
             elif tensor.is_floating_point() or fill == 3:  # as poison, an integer is -1
                 tensor.fill_(fill)
         call(**{**originals, **copies, **tensors})
@@ -106,7 +109,7 @@ def verify(
     for name, tensor in copies.items():
         if not same_bits(tensor, originals[name]):
             raise Wrong(f"it changed its input {name}")
-    error = max(checked_error(name, runs[0][name], answer) for name, answer in expected.items())
+    error = max(checked_error(name, runs[0][name], one, keeps_nan=name in updated) for name, one in expected.items())
     for name in expected:
         if not same_bits(runs[0][name], runs[1][name]):
             raise Wrong(f"two runs gave different bits in {name}")
@@ -114,9 +117,9 @@ def verify(
 
 
 def _distance(result: Tensor, value: Tensor) -> Tensor:
-    """It is 0 where an infinity or a NaN is met."""
+    """It is 0 where an infinity is met."""
     own = result.to(value.dtype, copy=True)
-    is_met = (own == value) | (own.isnan() & value.isnan())
+    is_met = own == value
     return own.sub_(value).abs_().masked_fill_(is_met, 0)
 
 
@@ -130,9 +133,14 @@ def relative_error(result: Tensor, value: Tensor) -> float:
     return _share(_distance(result, value), value)
 
 
-def checked_error(name: str, result: Tensor, expected: Expected) -> float:
-    """Bounds every element, because one wrong number vanishes in an average."""
+def checked_error(name: str, result: Tensor, expected: Expected, *, keeps_nan: bool = False) -> float:
+    """Bounds every element, because one wrong number vanishes in an average.
+
+    A NaN is always wrong, except that a tensor which `keeps_nan` must still have those that are expected.
+    """
     distance = _distance(result, expected.value)
+    if keeps_nan:
+        distance.masked_fill_(result.float().isnan() & expected.value.isnan(), 0)
     is_right = distance <= torch.where(expected.value.isinf(), 0, expected.tolerance)
     if not is_right.all():
         bad = ~is_right

@@ -119,18 +119,17 @@ def attend_in_torch(q, q_rope, kv_cache, block_table, seq_lens, cu_seqlens, w_uv
     out[cu_seqlens[:-1][served]] = torch.einsum("bhc,hvc->bhv", attended[served, 0].float(), w_uv.float()).to(out.dtype)
 
 
-def whole_in_torch(x, w_uv, out, softmax_scale, slip=None, **given):
-    def product(name, rows):
-        weight, scale = given.pop(name), given.pop(f"{name}_scale")
+def whole_in_torch(x, qkv_a, qkv_a_scale, q_b, q_b_scale, o, o_scale, w_uv, out, softmax_scale, slip=None, **given):
+    def product(rows, weight, scale):
         result = (rows.float() @ weight.float().T).to(x.dtype)
         if scale is not None:
             fp8_gemm(rows, weight, scale, None, given["ue8m0"], result)
         return result
 
-    qkv, o = product("qkv_a", x), {name: given.pop(name) for name in ("o", "o_scale")}
+    qkv = product(x, qkv_a, qkv_a_scale)
     q = x.new_empty(len(given["seq_lens"]), given["q_len"], len(w_uv), MLA.width)
     plan = {"lengths": torch.empty(len(q), dtype=torch.int32), "places": torch.empty(len(x), dtype=torch.int32)}
-    weights = {"weight": given.pop("q_b"), "weight_scale": given.pop("q_b_scale")}
+    weights = {"weight": q_b, "weight_scale": q_b_scale}
     cache = given["kv_cache"].clone() if slip == "cache" else given["kv_cache"]
     q_a = x if given["q_norm"] is None else qkv[:, : -MLA.width]
     queries_in_torch(q_a, **weights, key=qkv[:, -MLA.width :], q=q, **plan, **given | {"kv_cache": cache})
@@ -139,8 +138,7 @@ def whole_in_torch(x, w_uv, out, softmax_scale, slip=None, **given):
     decode(*q.split(MLA.latent, 3), cache, given["block_table"], plan["lengths"], None, attended, lse, *settings)
     heads = x.new_empty(len(x), *w_uv.shape[:2])
     post_in_torch(attended.flatten(0, 1), plan["places"], w_uv, False, False, heads, slip=slip)
-    given |= o
-    out[:] = product("o", heads.flatten(1))
+    out[:] = product(heads.flatten(1), o, o_scale)
 
 
 @pytest.mark.parametrize("case", ["v3-fp8", "glm", "lite"])

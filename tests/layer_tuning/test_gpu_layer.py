@@ -31,8 +31,8 @@ DECODES = {
 FUSIONS = [(1, ["queries"]), (1, ["attend"]), (1, ["queries", "attend"]), (1, ["pre", "attend"]),
            (3, ["pre"]), (3, ["post"]), (3, ["queries", "post"]), (1, ["whole"]), (1, None), (3, None)]  # fmt: skip
 ENTRIES = {"pre": "gen_pre", "queries": "queries", "post": "gen_post", "attend": "project", "whole": "whole"}
-# The second has a shard that starts inside a block of scales, and the third has no q_a_proj.
 sized = functools.partial(config_of, hidden_size=256)
+# The second has a shard that starts inside a block of scales, and the third has no q_a_proj.
 MODELS = {
     "v3": (sized("deepseek-v3", q_lora_rank=1536, num_attention_heads=32), False, None),
     "odd-fp8": (sized("deepseek-v3", q_lora_rank=768, num_attention_heads=10, rope_interleave=False), True, None),

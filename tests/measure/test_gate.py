@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from autotune.measure import gate
-from autotune.ops.problem import problem
+from autotune.ops.problem import Expected, problem
 from tests.fake_gpu import bugs
 
 
@@ -84,3 +84,12 @@ def test_an_answer_kept_from_the_last_check_does_not_pass_the_next():
     gate.verify(*arguments)
     with pytest.raises(gate.Wrong, match="values are wrong"):
         gate.verify(*arguments)
+
+
+def test_only_a_tensor_that_keeps_nan_may_hold_one_and_then_it_must():
+    value = torch.tensor([1.0, torch.nan])
+    expected = Expected(value, torch.zeros(2))
+    assert gate.checked_error("cache", value, expected, keeps_nan=True) == 0
+    for result, keeps_nan in ((value, False), (value.nan_to_num(0), True), (value * torch.nan, True)):
+        with pytest.raises(gate.Wrong, match="1 of 2 values"):
+            gate.checked_error("cache", result, expected, keeps_nan=keeps_nan)

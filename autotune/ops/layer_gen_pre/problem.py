@@ -32,24 +32,32 @@ def _pages_each(q_len: int) -> int:
     return q_len // PAGE_SIZE + 3
 
 
+def parameters(shape: Shape, device: str) -> Tensors:
+    """Those of W_UK, the key's norm, RoPE and the cache."""
+    heads, nope, dtype = shape["heads"], shape["nope"], DTYPES[shape["dtype"]]
+    on_device = torch.tensor([KV_SCALE], device=device)
+    return {
+        "w_uk": torch.randn(heads, nope, MLA.latent, device=device).mul_(nope**-0.5).to(dtype),
+        "kv_norm": torch.rand(MLA.latent, device=device).add_(0.5),
+        "frequencies": fixed_point([1e4 ** (-channel / MLA.rope) for channel in range(0, MLA.rope, 2)]).to(device),
+        "kv_scale": random.choice([KV_SCALE, on_device]) if shape["kv_dtype"] == "fp8" else None,
+        **dict(eps=1e-6, rope_factor=1.25, interleaved=random.random() < 0.5),
+    }
+
+
 def inputs(shape: Shape, device: str) -> Tensors:
     tokens, batch, q_len, heads, nope = (shape[name] for name in ("tokens", "batch", "q_len", "heads", "nope"))
     dtype, normal = DTYPES[shape["dtype"]], functools.partial(torch.randn, device=device)
     lengths = [random.choice([0, 1, 49, KV_LEN, *[random.randint(1, KV_LEN)] * 4]) for _ in range(batch)]
     pages, each = torch.randperm(batch, dtype=torch.int32, device=device), _pages_each(q_len)
-    on_device = torch.tensor([KV_SCALE], device=device)
     return {
         "x": normal(tokens, heads, nope + MLA.rope).to(dtype),
         "key": normal(tokens, MLA.width).to(dtype),
-        "w_uk": normal(heads, nope, MLA.latent).mul_(nope**-0.5).to(dtype),
-        "kv_norm": torch.rand(MLA.latent, device=device).add_(0.5),
-        "frequencies": fixed_point([1e4 ** (-channel / MLA.rope) for channel in range(0, MLA.rope, 2)]).to(device),
+        **parameters(shape, device),
         "block_table": (pages[:, None] * each + torch.arange(KV_LEN // PAGE_SIZE + 1, device=device) % each).int(),
         "cu_seqlens": uneven_offsets(batch, q_len, tokens, device),
         "seq_lens": torch.tensor(lengths, dtype=torch.int32, device=device),
-        "kv_scale": random.choice([KV_SCALE, on_device]) if shape["kv_dtype"] == "fp8" else None,
-        **dict(kv_len=KV_LEN, q_len=q_len, eps=1e-6, rope_factor=1.25, interleaved=random.random() < 0.5),
-        "is_settled": random.random() < 0.5,
+        **dict(kv_len=KV_LEN, q_len=q_len, is_settled=random.random() < 0.5),
     }
 
 

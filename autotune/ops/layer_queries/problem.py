@@ -1,6 +1,5 @@
 """What the gate asks of layer_queries. It is only ever timed inside the layer."""
 
-import functools
 import random
 
 import torch
@@ -20,20 +19,32 @@ from ..problem import Expected, Tensors
 __all__ = ["as_served", "expected", "inputs", "outputs"]
 
 
+def projection(name: str, rows: int, columns: int, shape: Shape, device: str) -> Tensors:
+    """A weight in the format of the shape's, and its scales."""
+    if shape["weights"] != "fp8":
+        weight = torch.randn(rows, columns, device=device).mul_(columns**-0.5)
+        return {name: weight.to(DTYPES[shape["dtype"]]), f"{name}_scale": None}
+    sizes = {"m": 1, "n": rows, "k": columns, "dtype": shape["dtype"], "x_dtype": shape["dtype"]}
+    made = fp8_product.inputs(sizes, device)
+    return {name: made["weight"], f"{name}_scale": made["weight_scale"]}
+
+
+def q_b_rows(shape: Shape) -> int:
+    """An e4m3 shard may start inside a block of scales, and then holds that whole block."""
+    before = random.choice([0, GROUP // 2]) if shape["weights"] == "fp8" else 0
+    return int(before + shape["heads"] * (shape["nope"] + MLA.rope))
+
+
 def inputs(shape: Shape, device: str) -> Tensors:
     """Each row's RMS and each of q_norm is a power of two. So no normed value lies near a tie of the next rounding."""
-    tokens, heads, k, nope = (shape[name] for name in ("tokens", "heads", "k", "nope"))
-    dtype, normal = DTYPES[shape["dtype"]], functools.partial(torch.randn, device=device)
+    tokens, k, dtype = shape["tokens"], shape["k"], DTYPES[shape["dtype"]]
 
     def powers_of_two(*sizes: int) -> Tensor:
         return 2.0 ** torch.randint(-1, 2, sizes, device=device)
 
-    x, rows = normal(tokens, k), heads * (nope + MLA.rope)
+    x = torch.randn(tokens, k, device=device)
     x *= x.square().mean(1, keepdim=True).rsqrt() * powers_of_two(tokens, 1)
-    product: Tensors = {"weight": normal(rows, k).mul_(k**-0.5).to(dtype), "weight_scale": None}
-    if shape["weights"] == "fp8":
-        sizes = {"m": 1, "n": rows + random.choice([0, GROUP // 2]), "k": k}
-        product = fp8_product.inputs({**sizes, "dtype": shape["dtype"], "x_dtype": shape["dtype"]}, device)
+    product = projection("weight", q_b_rows(shape), k, shape, device)
     own = {"x": x.to(dtype), "q_norm": powers_of_two(k) if random.random() < 0.75 else None}
     shared = {name: value for name, value in gen_pre.inputs(shape, device).items() if name in ABSORBING}
     return {**shared, **product, **own, "ue8m0": random.random() < 0.5}

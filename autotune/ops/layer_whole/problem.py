@@ -7,8 +7,7 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from ...runtime.formats import GROUP, MLA
-from ...runtime.layer.weights import fixed_point
+from ...runtime.formats import MLA
 from ...runtime.ops.layer_queries import CACHING
 from ...runtime.reference.codes import dequantized
 from ...runtime.reference.layer import turned
@@ -16,8 +15,8 @@ from ...runtime.reference.products import rounded_activations
 from ...runtime.signature import Shape
 from ...runtime.tensors import DTYPES
 from ..attention_answer import ROUNDINGS_OF_THE_TERMS
-from ..fp8_block_gemm import problem as fp8_product
-from ..layer_gen_pre.problem import ANGLE_NOISE, moved, prepared
+from ..layer_gen_pre.problem import ANGLE_NOISE, moved, parameters, prepared
+from ..layer_queries.problem import projection, q_b_rows
 from ..mla_decode import problem as decode
 from ..mla_decode.inputs import KV_SCALE, shuffled_pages
 from ..mla_decode.problem import as_served
@@ -36,18 +35,9 @@ CODE_STEP = 2**-3  # from an e4m3 value to the next, at most
 
 def inputs(shape: Shape, device: str) -> Tensors:
     """The new tokens' slots hold NaN, like those that are not used."""
-    tokens, batch, q_len, heads, nope = (shape[name] for name in ("tokens", "batch", "q_len", "heads", "nope"))
+    tokens, batch, q_len, heads = (shape[name] for name in ("tokens", "batch", "q_len", "heads"))
     dtype, normal = DTYPES[shape["dtype"]], functools.partial(torch.randn, device=device)
     k, rank, page_size = shape["k"], shape["n"] - MLA.width, random.choice(PAGE_SIZES)
-    is_e4m3 = shape["weights"] == "fp8"
-
-    def projection(name: str, rows: int, columns: int) -> Tensors:
-        if not is_e4m3:
-            return {name: normal(rows, columns).mul_(columns**-0.5).to(dtype), f"{name}_scale": None}
-        sizes = {"m": 1, "n": rows, "k": columns, "dtype": shape["dtype"], "x_dtype": shape["dtype"]}
-        made = fp8_product.inputs(sizes, device)
-        return {name: made["weight"], f"{name}_scale": made["weight_scale"]}
-
     drawn = (random.choice([random.choice(SHORT_LENGTHS), random.randint(1, MOST_KEYS // batch)]) for _ in range(batch))
     lengths = torch.tensor([min(length, shape["kv_len"]) for length in drawn], device=device)
     offsets = uneven_offsets(batch, q_len, tokens, device)
@@ -56,22 +46,17 @@ def inputs(shape: Shape, device: str) -> Tensors:
     for pages, length, count in zip(table, lengths.tolist(), offsets.diff().tolist(), strict=True):
         new[pages[: -(-length // page_size)]] = count
     keys = normal(*left.shape, MLA.width).masked_fill_((left <= new[:, None])[..., None], torch.nan)
-    kv_scale = random.choice([KV_SCALE, torch.tensor([KV_SCALE], device=device)])
     return {
         "x": normal(tokens, k).to(dtype),
-        **projection("qkv_a", shape["n"], k),
-        **projection("q_b", heads * (nope + MLA.rope) + is_e4m3 * random.choice([0, GROUP // 2]), rank or k),
-        **projection("o", k, heads * shape["value"]),
+        **projection("qkv_a", shape["n"], k, shape, device),
+        **projection("q_b", q_b_rows(shape), rank or k, shape, device),
+        **projection("o", k, heads * shape["value"], shape, device),
+        **parameters(shape, device),
         "q_norm": torch.rand(rank, device=device).add_(0.5) if rank else None,
-        "kv_norm": torch.rand(MLA.latent, device=device).add_(0.5),
-        "w_uk": normal(heads, nope, MLA.latent).mul_(nope**-0.5).to(dtype),
         "w_uv": normal(heads, shape["value"], MLA.latent).mul_(MLA.latent**-0.5).to(dtype),
-        "frequencies": fixed_point([1e4 ** (-channel / MLA.rope) for channel in range(0, MLA.rope, 2)]).to(device),
         "kv_cache": keys.div_(KV_SCALE).to(DTYPES["fp8"]) if shape["kv_dtype"] == "fp8" else keys.to(dtype),
-        "kv_scale": kv_scale if shape["kv_dtype"] == "fp8" else None,
         **dict(block_table=table, cu_seqlens=offsets, seq_lens=lengths.int(), kv_len=shape["kv_len"], q_len=q_len),
-        **dict(eps=1e-6, rope_factor=1.25, softmax_scale=SCORE_SPREAD * MLA.width**-0.5),
-        **dict(interleaved=random.random() < 0.5, ue8m0=random.random() < 0.5),
+        **dict(softmax_scale=SCORE_SPREAD * MLA.width**-0.5, ue8m0=random.random() < 0.5),
     }
 
 

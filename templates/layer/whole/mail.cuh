@@ -54,7 +54,7 @@ __device__ inline void peek(uint4& v, const void* global, bool wanted) {
 __device__ inline bool has_gap(u32 word) { return word == kEmpty; }
 __device__ inline bool has_gap(uint4 v) { return max(max(v.x, v.y), max(v.z, v.w)) == kEmpty; }
 
-// Words or vectors that a lane expects. `source(i)` gives the address of each, or null for zeros.
+// Words or vectors that a lane expects. `source(i)` gives each as a Wanted. The unwanted are zeros.
 template <class Letter, int kCount>
 struct Inbox {
   Letter at[kCount];
