@@ -21,7 +21,7 @@ def load(results: str | PathLike[str] | None = None) -> ModuleType:
 
 
 def patch_transformers(model: Model, kernels: ModuleType | None = None) -> Model:
-    """Switches a loaded DeepSeek-V2, DeepSeek-V3 or GLM-4.7-Flash model to MLALayer and its paged cache, in place.
+    """Switches a loaded DeepSeek-V2, V3 or V3.2, GLM-4.7-Flash or GLM-5 model to MLALayer and its cache, in place.
 
     `kernels` is an emitted package, by default `load()`. A model that is refused stays as it was.
     """

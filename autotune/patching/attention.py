@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from ..runtime.formats import MLA, PAGE_SIZE
+from .parts import Parts, Projection, parts_of
 from .steps import ForwardPass
 from .support import check_part
-from .tying import Projection, Tied, views_of
+from .tying import Tied, views_of
 
 NO_TRAINING = "a patched model is for inference, and its attention has no {}. Train the model before it is patched."
 
@@ -32,27 +33,26 @@ def _is_bare(module: torch.nn.Module) -> bool:
     return not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 
 
-class LatentAttention(torch.nn.Module):
+class LatentAttention(Parts):
     """Its parameters have the checkpoint's names, and are the truth. The layer is no submodule: it follows them."""
 
     def __init__(self, stock: Any, index: int, layer_class: Any, config: dict[str, Any]) -> None:
-        super().__init__()
+        super().__init__(stock)
         self.index, self.layer_class, self.layer_config = index, layer_class, config
         self.eps = stock.kv_a_layernorm.variance_epsilon
         self.tied: Tied | None = None
-        for name, module in stock.named_children():  # transformers makes a draft layer's norms of these norms' class
-            self.add_module(name, module if "norm" in name else Projection(module))
-        self.part_classes = {type(part) for part in self.children()}
+        self.part_classes = {name: type(part) for name, part in parts_of(self).items()}
 
     def new_layer(self, dtype: torch.dtype | None = None) -> Any:
-        return self.layer_class.from_state_dict(self.layer_config, self.state_dict(), eps=self.eps, dtype=dtype)
+        options = {"eps": self.eps, "dtype": dtype, "layer_idx": self.index}
+        return self.layer_class.from_state_dict(self.layer_config, self.state_dict(), **options)
 
     def _check_parts(self) -> None:
         """They never run, so a hook or a wrapper that came after patching would be ignored. Every step asks."""
-        for name, part in self._modules.items():
-            if part is not None and not (type(part) in self.part_classes and _is_bare(part)):
+        for name, part in parts_of(self).items():
+            if not (type(part) is self.part_classes.get(name) and _is_bare(part)):
                 place = f"layers[{self.index}].self_attn.{name}"
-                check_part(part, place, self.layer_config["model_type"], Projection)
+                check_part(part, place, self.layer_config["model_type"], Projection, Parts)
 
     def current(self, dtype: torch.dtype) -> Tied:
         """Parameters that were assigned may be shared with a trainer, so they are left in that memory."""
@@ -94,16 +94,36 @@ class LatentAttention(torch.nn.Module):
             state |= {prefix + name: tensor for name, tensor in views_of(layer, self).items()}
         super()._load_from_state_dict(state, prefix, *others)
 
-    def forward(self, hidden_states: Tensor, *, latent_step: ForwardPass, **_: Any) -> tuple[Tensor, None]:
+    def forward(self, hidden_states: Tensor, *, latent_step: ForwardPass, **_: Any) -> tuple[Tensor | None, ...]:
+        return self._attend(hidden_states, latent_step), None
+
+    def _attend(self, hidden_states: Tensor, step: ForwardPass, **options: Any) -> Tensor:
         """Padding gives zeros. The decoder has brought the layer up to date."""
         assert self.tied
-        buffers, cu_seqlens, seq_lens, bounds, tokens = latent_step
+        buffers, cu_seqlens, seq_lens, bounds, tokens = step
         rows, kv_cache = hidden_states.detach().flatten(0, 1), buffers.rows[self.index].view(-1, PAGE_SIZE, MLA.width)
+        if self.index in buffers.index_pages:
+            options["index_cache"] = buffers.index_pages[self.index].flatten(0, 1)
         hidden = rows.contiguous() if tokens is None else rows[tokens]
-        out = self.tied.layer(hidden, kv_cache, buffers.block_table, cu_seqlens, seq_lens, **bounds)
+        out: Tensor = self.tied.layer(hidden, kv_cache, buffers.block_table, cu_seqlens, seq_lens, **bounds, **options)
         if tokens is not None:
             out = rows.new_zeros(rows.shape).index_copy_(0, tokens, out)
         out = out.view(hidden_states.shape)
         if torch.is_grad_enabled():
             out = _NoGradient.apply(out, hidden_states, *self.parameters())  # type: ignore[no-untyped-call]
-        return out, None
+        return out
+
+
+class SharingAttention(LatentAttention):
+    """GLM-5's, whose decoder hands each layer's third output to the next. Ours is a selection, or None if unread."""
+
+    def forward(
+        self, hidden_states: Tensor, *, latent_step: ForwardPass, prev_topk_indices: Tensor | None = None, **_: Any
+    ) -> tuple[Tensor | None, ...]:
+        indexed, tokens = latent_step.buffers.index_pages, latent_step.tokens
+        is_read = self.index + 1 < len(latent_step.buffers.rows) and self.index + 1 not in indexed
+        selection = None if self.index in indexed else prev_topk_indices
+        if is_read and self.index in indexed:
+            count = hidden_states.shape[:2].numel() if tokens is None else len(tokens)
+            selection = hidden_states.new_empty((count, self.layer_config["index_topk"]), dtype=torch.int32)
+        return self._attend(hidden_states, latent_step, selection=selection), None, selection if is_read else None

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from .attention import NO_TRAINING
 from .cache import pages_of
 from .graphs import Replayed, is_capturing
 from .pages import Kind, Pages
+from .parts import has_indexer
 from .steps import ForwardPass, begin_step
 from .tying import refresh
 
@@ -19,7 +21,8 @@ CACHE_NAMES = ("past_key_values", "cache")  # transformers renames it between 5.
 
 
 def kind_of(decoder: Any) -> Kind:
-    return Kind(len(decoder.layers), decoder.norm.weight.dtype, decoder.norm.weight.device)
+    indexed = tuple(index for index, block in enumerate(decoder.layers) if has_indexer(block.self_attn))
+    return Kind(len(decoder.layers), decoder.norm.weight.dtype, decoder.norm.weight.device, indexed)
 
 
 @torch.compiler.disable(reason="a patched model captures its own CUDA graph. Use cache_implementation='static'.")  # type: ignore[untyped-decorator]
@@ -79,10 +82,14 @@ def _can_replay(decoder: Any, pages: Pages, step: ForwardPass, options: dict[str
 
 
 def _run(decoder: Any, step: ForwardPass, options: dict[str, Any], embeds: Tensor) -> Any:
-    """transformers takes a mask of four dimensions as it is, and so builds none. Nothing reads it, or the positions."""
+    """Given a mask of four dimensions, or for a sparse model one for each type of layer, transformers builds none.
+
+    Nothing reads it, or the positions.
+    """
     unread = embeds.new_empty((0, 0, 0, 0))
+    mask: Tensor | dict[str, Tensor] = defaultdict(lambda: unread) if step.buffers.index_pages else unread
     return type(decoder).forward(
-        decoder, inputs_embeds=embeds, attention_mask=unread, position_ids=unread, use_cache=False, return_dict=True,
+        decoder, inputs_embeds=embeds, attention_mask=mask, position_ids=unread, use_cache=False, return_dict=True,
         latent_step=step, **options,
     )  # fmt: skip
 

@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from . import decoder as patched
-from .attention import LatentAttention
+from .attention import LatentAttention, SharingAttention
 from .cache import pages_of
 from .support import check_same_numbers, check_stock, decoder_of, layer_config, stock_norms
 from .tying import Tied
@@ -34,7 +34,8 @@ def patch(model: Any, kernels: ModuleType | None, load: Callable[[], ModuleType]
 def _swap_attention(decoder: Any, layer_class: Any) -> None:
     config, dtype = layer_config(decoder), patched.kind_of(decoder).dtype
     check_same_numbers(decoder, config)
-    ours = [LatentAttention(block.self_attn, index, layer_class, config) for index, block in enumerate(decoder.layers)]
+    stand_in = SharingAttention if config["model_type"] == "glm_moe_dsa" else LatentAttention
+    ours = [stand_in(block.self_attn, index, layer_class, config) for index, block in enumerate(decoder.layers)]
     layers = [attention.new_layer(dtype) for attention in ours]
     for block, attention, layer in zip(decoder.layers, ours, layers, strict=True):
         attention.tied = Tied(attention, layer, takes_over=True)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..runtime.formats import MLA, PAGE_SIZE
+from ..runtime.formats import INDEX, MLA, PAGE_SIZE
 from .graphs import Replayed, is_capturing
 
 SPARE = 8  # a cache that grows takes 1/SPARE more than it needs, so that copies are rare
@@ -20,15 +20,18 @@ class Kind(NamedTuple):
     layers: int
     dtype: torch.dtype
     device: torch.device
+    indexed: tuple[int, ...]  # the layers that have an indexer. A dense model has none.
 
     def __str__(self) -> str:
-        return f"{self.layers} layers in {self.dtype} on {self.device}"
+        indexers = f", with an indexer in layers {list(self.indexed)}" if self.indexed else ""
+        return f"{self.layers} layers in {self.dtype} on {self.device}{indexers}"
 
 
 class Buffers(NamedTuple):
     """They change only in place, so a graph can hold their addresses."""
 
     rows: list[Tensor]  # [B, capacity, 576] for each layer
+    index_pages: dict[int, Tensor]  # [B, pages, bytes] for each layer with an indexer. Only whole pages can move.
     real: Tensor  # [B, capacity]: false for a column of padding, and true for those to come
     lengths: Tensor  # [B]: real tokens
     shifts: Tensor  # [B]: the position id of a sequence's first token. RoPE sees only distances, so any will do.
@@ -109,19 +112,21 @@ class Pages:
         source, used = self.buffers, slice(self.columns)
         for new, old in zip((*target.rows, target.real), (*source.rows, source.real), strict=True):
             new[:, used] = old[order, used]
+        pages = slice(-(-self.columns // PAGE_SIZE))
+        for layer, new in target.index_pages.items():
+            new[:, pages] = source.index_pages[layer][order, pages]
         target.lengths.copy_(source.lengths[order])
         target.shifts.copy_(source.shifts[order])
 
     @torch.inference_mode(False)  # or a cache that starts in that mode could not go on outside it
     def _allocate(self, batch: int, capacity: int) -> Buffers:
-        (layers, dtype, device), pages = self.kind, -(-capacity // PAGE_SIZE)
+        (layers, dtype, device, indexed), pages = self.kind, -(-capacity // PAGE_SIZE)
         shape = batch, pages * PAGE_SIZE
-        rows = [
-            torch.empty((*shape, MLA.width), dtype=dtype, device=device) for _ in range(layers if self.is_kept else 1)
-        ]
+        index_pages = self._for_layers(len(indexed), (batch, pages, PAGE_SIZE * INDEX.row), torch.uint8)
         lengths = torch.zeros(batch, dtype=torch.int32, device=device)
         return Buffers(
-            rows=rows if self.is_kept else rows * layers,
+            rows=self._for_layers(layers, (*shape, MLA.width), dtype),
+            index_pages=dict(zip(indexed, index_pages, strict=True)),
             real=torch.ones(shape, dtype=torch.bool, device=device),
             lengths=lengths,
             shifts=torch.zeros_like(lengths, dtype=torch.int64),
@@ -130,3 +135,8 @@ class Pages:
             attended=torch.zeros_like(lengths),
             replays=lengths.new_zeros(()),
         )
+
+    def _for_layers(self, count: int, shape: tuple[int, ...], dtype: torch.dtype) -> list[Tensor]:
+        distinct = count if self.is_kept else min(count, 1)
+        tensors = [torch.empty(shape, dtype=dtype, device=self.kind.device) for _ in range(distinct)]
+        return tensors if self.is_kept else tensors * count

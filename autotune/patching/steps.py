@@ -109,5 +109,7 @@ def _prefill(buffers: Buffers, real: Tensor | None, new: int) -> ForwardPass:
     counts = torch.full_like(buffers.lengths, new) if real is None else real.sum(1, dtype=torch.int32)
     added, lengths = torch.stack([counts, buffers.lengths.add_(counts)]).tolist()
     bounds = {"max_seqlen_q": max(added), "max_seq_len": max(lengths), "max_total_len": sum(lengths)}
+    if buffers.index_pages:  # so that a shared layer, too, can expand a short prefill
+        bounds |= {"decode_seqlen_q": 0, "max_prefill_len": max(lengths), "max_prefill_total": sum(lengths)}
     tokens = None if real is None or min(added) == new else real.flatten().nonzero()[:, 0]
     return ForwardPass(buffers, pad(counts.cumsum(0, dtype=torch.int32), (1, 0)), buffers.lengths, bounds, tokens)

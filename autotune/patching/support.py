@@ -6,10 +6,16 @@ import torch
 import transformers
 
 from ..runtime.layer.config import read_config
+from ..runtime.layer.families import MLA_TYPES
 from ..runtime.tensors import ACTIVATIONS
+from .parts import INDEXER, has_indexer, parts_of
 
 OLDEST, TOO_NEW = (5, 17), (6, 0)
-FAMILIES = {"deepseek_v2": "DeepseekV2", "deepseek_v3": "DeepseekV3", "glm4_moe_lite": "Glm4MoeLite"}
+FAMILIES = {
+    "deepseek_v2": "DeepseekV2", "deepseek_v3": "DeepseekV3", "deepseek_v32": "DeepseekV32",
+    "glm4_moe_lite": "Glm4MoeLite", "glm_moe_dsa": "GlmMoeDsa",
+}  # fmt: skip
+LAYER_NORM, INDEX_EPS = "torch.nn.modules.normalization.LayerNorm", 1e-6  # of an indexer's keys
 PROJECTIONS = ("torch.nn.modules.linear.Linear", "transformers.integrations.finegrained_fp8.FP8Linear")
 ROUNDING, LEAST = 2**-7, 1e-7  # a cast of the model rounds its frequencies to 16 bits
 
@@ -30,7 +36,7 @@ def decoder_of(model: Any) -> Any:
         raise TypeError(f"model must be a model of transformers, not {type(model).__name__}. Unwrap it.")
     if _full_name(decoder := model.base_model) not in (_stock_name(model_type, "Model") for model_type in FAMILIES):
         raise ValueError(
-            f"{_full_name(model)} cannot be patched. Load a DeepSeek-V2, DeepSeek-V3 or GLM-4.7-Flash model "
+            f"{_full_name(model)} cannot be patched. Load a DeepSeek-V2, V3 or V3.2, GLM-4.7-Flash or GLM-5 model "
             f"({', '.join(FAMILIES)}) with transformers' own code, not with trust_remote_code."
         )
     return decoder
@@ -50,14 +56,21 @@ def check_stock(decoder: Any) -> None:
 
 def _check_attention(attention: torch.nn.Module, place: str, model_type: str) -> None:
     _check_module(attention, place, (_stock_name(model_type, "Attention"),))
-    for name, part in attention.named_children():
+    for name, part in parts_of(attention).items():
         check_part(part, f"{place}.{name}", model_type)
 
 
 def check_part(part: torch.nn.Module, place: str, model_type: str, *also: type) -> None:
-    """A norm or a projection of an attention module. It may be of a stock class, or one of `also`."""
-    stock = (_stock_name(model_type, "RMSNorm"),) if "norm" in place else PROJECTIONS
-    _check_module(part, place, (_full_name(part),) if type(part) in also else stock)
+    """A norm, a projection or the indexer of an attention module. It may be of a stock class, or one of `also`."""
+    _check_module(part, place, (_full_name(part),) if type(part) in also else _stock_classes(place, model_type))
+
+
+def _stock_classes(place: str, model_type: str) -> tuple[str, ...]:
+    if place.endswith(INDEXER):
+        return (_stock_name(model_type, "Indexer"),)
+    if "norm" in place:
+        return (LAYER_NORM if INDEXER in place else _stock_name(model_type, "RMSNorm"),)
+    return PROJECTIONS
 
 
 def _check_module(module: torch.nn.Module, place: str, allowed: tuple[str, ...]) -> None:
@@ -97,11 +110,32 @@ def check_same_numbers(decoder: Any, config: dict[str, Any]) -> None:
                 "the model's softmax scale or RoPE is not what its config gives, so one was changed after loading. "
                 "Pass the changed config to from_pretrained instead."
             )
+    if read.sparse:
+        _check_indexers(decoder, read.sparse.topk)
+
+
+def _check_indexers(decoder: Any, topk: int) -> None:
+    if not has_indexer(decoder.layers[0].self_attn):
+        raise ValueError(
+            "layers[0] is shared, but no layer before it picks keys. Make indexer_types start with 'full'."
+        )
+    for index, block in enumerate(decoder.layers):
+        if not has_indexer(block.self_attn):
+            continue
+        place, indexer = f"layers[{index}].self_attn.indexer", block.self_attn.indexer
+        if indexer.index_topk != topk:
+            raise ValueError(
+                f"{place} picks {indexer.index_topk} keys, but config.index_topk is {topk}, so one was changed after "
+                "loading. Pass the changed config to from_pretrained instead."
+            )
+        if indexer.k_norm.eps != INDEX_EPS:
+            raise ValueError(f"{place}.k_norm.eps is {indexer.k_norm.eps}, which has no kernel. Set it to {INDEX_EPS}.")
 
 
 def layer_config(decoder: Any) -> dict[str, Any]:
     """config.json as the stock modules act on it."""
     config: dict[str, Any] = decoder.config.to_dict()
-    if decoder.config.model_type == "deepseek_v2":
+    if MLA_TYPES[decoder.config.model_type].always_interleaved:
         config["rope_interleave"] = True
+    config.pop("indexer_rope_interleave", None)
     return config

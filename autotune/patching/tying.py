@@ -4,49 +4,42 @@ A parameter becomes a view of the layer's tensor wherever both have one dtype, s
 layer has converted copies of the rest: of the norms in float32, and of some e4m3 weights in 16 bits.
 """
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
-from ..runtime.formats import GROUP, MLA
-from ..runtime.layer.state import without_cast
+from ..runtime.formats import GROUP
 from ..runtime.layer.weights import Matrix
 from ..runtime.reference.codes import E4M3
+from .parts import INDEXER, parts_of
 
 BUFFERS = {
     "q_a_proj": "qkv_a", "kv_a_proj_with_mqa": "qkv_a", "q_b_proj": "q_b", "q_proj": "q_b", "kv_b_proj": "kv_b",
     "o_proj": "o", "q_a_layernorm": "q_norm", "kv_a_layernorm": "kv_norm",
+    "indexer.wq_b": "index_q", "indexer.wk": "index_kw", "indexer.weights_proj": "index_kw",
 }  # fmt: skip
-
-
-class Projection(torch.nn.Module):
-    """Only its parameters. It is no Linear, or an adapter could wrap it and never run."""
-
-    def __init__(self, stock: torch.nn.Module) -> None:
-        super().__init__()
-        for name, parameter in stock.named_parameters():
-            self.register_parameter(name, parameter)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        is_e4m3 = self.get_parameter("weight").dtype == E4M3
-        super()._apply(functools.partial(without_cast, fn) if is_e4m3 else fn, recurse)  # type: ignore[no-untyped-call]
-        return self
+BELOW_ANOTHER = ("kv_a_proj_with_mqa", "indexer.weights_proj")  # these are the last rows of their buffers
+INDEX_NORM = "indexer.k_norm"
 
 
 def views_of(layer: Any, attention: torch.nn.Module) -> dict[str, Tensor]:
     """Where the layer keeps each of the attention's parameters, by name."""
     views = {}
-    for name, part in attention.named_children():
-        weight, scale = getattr(layer, BUFFERS[name]), getattr(layer, f"{BUFFERS[name]}_scale", None)
-        first = len(weight) - MLA.width if name == "kv_a_proj_with_mqa" else 0
-        rows = weight[first : first + len(part.get_parameter("weight"))]
-        views[f"{name}.weight"] = rows if scale is None else rows.view(E4M3)
-        if scale is not None:
-            views[f"{name}.weight_scale_inv"] = scale[first // GROUP : -(-(first + len(rows)) // GROUP)]
+    for name, part in parts_of(attention).items():
+        if name == INDEX_NORM:
+            views[f"{name}.weight"], views[f"{name}.bias"] = layer.index_norm
+        elif name != INDEXER:
+            weight, scale = getattr(layer, BUFFERS[name]), getattr(layer, f"{BUFFERS[name]}_scale", None)
+            count = len(part.get_parameter("weight"))
+            first = len(weight) - count if name in BELOW_ANOTHER else 0
+            rows = weight[first : first + count]
+            views[f"{name}.weight"] = rows if scale is None else rows.view(E4M3)
+            if scale is not None:
+                views[f"{name}.weight_scale_inv"] = scale[first // GROUP : -(-(first + count) // GROUP)]
     return views
 
 
@@ -59,7 +52,7 @@ def _as_a_whole(view: Tensor) -> Tensor:
 
 def _addresses(attention: torch.nn.Module) -> list[int]:
     """Every step asks, and parameters() would take five times as long."""
-    parts = filter(None, attention._modules.values())
+    parts = parts_of(attention).values()
     return [one.data_ptr() for part in parts for one in part._parameters.values() if one is not None]
 
 
@@ -107,7 +100,11 @@ class Tied:
 @torch.no_grad()
 def refresh(layers: Sequence[Tied], *, is_decode: bool) -> None:
     """Brings their copies up to date. torch does not count a write through .data, so a prefill trusts no count."""
-    if pairs := [pair for tied in layers for pair in tied.copied]:
+    by_dtypes = defaultdict(list)  # a list that mixes them would take a launch for each tensor
+    for tied in layers:
+        for copy, parameter in tied.copied:
+            by_dtypes[copy.dtype, parameter.dtype].append((copy, parameter))
+    for pairs in by_dtypes.values():
         torch._foreach_copy_([copy for copy, _ in pairs], [parameter for _, parameter in pairs])
     for tied in layers:
         if tied.widened:

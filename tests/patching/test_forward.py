@@ -8,13 +8,29 @@ import torch
 import autotune
 from autotune.patching import pages, steps
 from tests.layer.serving import FP16_ERROR, error
-from tests.patching.models import CACHE, assert_logits, extended, positions_of, prompts, stock_model, transformers
+from tests.patching.models import (
+    CACHE,
+    SPARSE_FAMILIES,
+    assert_logits,
+    extended,
+    pair_of,
+    positions_of,
+    prompts,
+    stock_model,
+    transformers,
+)
 
 MASKS = {
     "left": [[0, 0, 0, 0, 0, 1, 1, 1], [0, 0, 1, 1, 1, 1, 1, 1]],
     "right": [[1, 1, 0, 0, 0, 0, 0, 0], [1, 1, 1, 1, 1, 1, 1, 1]],
     "holes": [[1, 0, 1, 1, 0, 1, 0, 1], [0, 1, 1, 0, 1, 1, 1, 1]],
 }
+
+
+@pytest.fixture(scope="module", params=["deepseek-v3", *SPARSE_FAMILIES])
+def pair(kernels, request):
+    torch.manual_seed(0)
+    return pair_of(kernels, request.param)
 
 
 @pytest.mark.parametrize("shape", MASKS)
