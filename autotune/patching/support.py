@@ -137,5 +137,6 @@ def layer_config(decoder: Any) -> dict[str, Any]:
     config: dict[str, Any] = decoder.config.to_dict()
     if MLA_TYPES[decoder.config.model_type].always_interleaved:
         config["rope_interleave"] = True
-    config.pop("indexer_rope_interleave", None)
+    for key in ("indexer_rope_interleave", "mtp_mlp_layer_types"):  # stock attention reads neither
+        config.pop(key, None)
     return config

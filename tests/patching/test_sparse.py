@@ -42,7 +42,7 @@ def test_other_ways_to_generate_match(pair, way):
     assert_generated(ours.generate(ids, attention_mask=mask, max_new_tokens=3, **WAYS[way], **ALL_OUTPUTS), stock, mask)
 
 
-def test_beams_take_their_indexers_keys_along(pair):
+def test_beams_match(pair):
     assert_beams(*pair, *prompts(62, 40), transformers.DynamicCache())
 
 
@@ -101,8 +101,9 @@ def test_a_cache_of_a_model_with_other_indexers_is_refused(kernels):
 
 @pytest.mark.parametrize("name", SPARSE_FAMILIES)
 @torch.no_grad()
-def test_rope_keys_that_the_stock_model_ignores_are_ignored(kernels, name):
-    ours, stock = pair_of(kernels, name, rope_interleave=False, indexer_rope_interleave=name != "glm-5")
+def test_keys_that_stock_attention_ignores_are_ignored(kernels, name):
+    keys = {"rope_interleave": False, "indexer_rope_interleave": name != "glm-5", "mtp_mlp_layer_types": ["sparse"]}
+    ours, stock = pair_of(kernels, name, **keys)
     ids, mask = prompts(60)
     assert_logits(ours(ids).logits, stock, ids, mask)
 
