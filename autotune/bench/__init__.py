@@ -23,6 +23,12 @@ class LayerTime(NamedTuple):
     spread_us: float
     error: float  # relative L2, on the tokens that were checked
     chained_us: float | None = None  # of a decode step
+    floor_us: float | None = None  # of a sparse layer, like the baseline
+    baseline_us: float | None = None
+
+    def figures(self) -> dict[str, float | None]:
+        times = {**self._asdict(), "speedup": self.baseline_us and self.baseline_us / self.time_us}
+        return {name: value and round(value, 3) for name, value in times.items()} | {"error": self.error}
 
 
 class Benchmark(NamedTuple):

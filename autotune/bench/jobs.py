@@ -73,7 +73,7 @@ def run_benchmark(worker: Worker, op: str, shape: Shape, package: Path, peers: S
 def run_layer(worker: Worker, call: LayerCall, package: Path) -> LayerTime | Failure:
     """Raises TooLarge if the call does not fit."""
     answer: LayerTime | Failure | None = worker.ask_unstaged(
-        LAYER_LIMITS, f"{__package__}.layer", "time_layer", call, package
+        LAYER_LIMITS, f"{__package__}.layer", "time_layer", call, package, worker.reader
     )
     if answer is None:
         raise TooLarge(LAYER, call.shape)

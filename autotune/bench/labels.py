@@ -86,7 +86,8 @@ def _prefill(op: str, shape: Shape) -> Cells:
 
 
 def _layer(op: str, shape: Shape) -> Cells:
-    same = deploy(shape["model"], weights=shape["weights"]).projections == deploy(DEFAULT_MODEL).projections
+    own = deploy(shape["model"], weights=shape["weights"])
+    same = own.projections == deploy(DEFAULT_MODEL).projections and not own.model.index_topk
     _require(same, "their module tables are for DeepSeek-V3")
     _require(shape["q_len"] in (1, shape["kv_len"]), "their context rows have no cached tokens")
     name = "mla_context_module" if shape["q_len"] == shape["kv_len"] else "mla_generation_module"

@@ -63,8 +63,9 @@ class Session:
         def measure(call: LayerCall) -> Row | Failure:
             if isinstance(answer := run_layer(self._worker, call, package), Failure):
                 return answer
-            self._say(f"  {answer.time_us} us")
-            return {"kernel": "MLALayer", **answer._asdict()}
+            figures = answer.figures()
+            self._say(f"  {figures['time_us']} us")
+            return {"kernel": "MLALayer", **figures}
 
         for call in itertools.chain(*by_weights.values()):
             self._record(LAYER, call.shape, functools.partial(measure, call))

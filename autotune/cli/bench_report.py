@@ -19,23 +19,23 @@ def print_report(card: str, findings: Findings, peers: bool) -> None:
     if rows := [row for row in findings.rows if row["op"] != LAYER]:
         _print_operations(card, rows, peers)
     if layers := [row for row in findings.rows if row["op"] == LAYER]:
-        lines = [
-            [
-                LAYER,
-                describe(row["shape"]),
-                row["time_us"],
-                row["chained_us"] or "-",
-                row["spread_us"],
-                f"{row['error']:.1e}",
-            ]
-            for row in layers
-        ]
-        print_columns(["op", "shape", "us", "chained", "spread", "error"], lines)
-        tell(f"{card}, cold cache: the layer at {len(layers)} shapes.")
+        _print_layers(card, layers)
     for row in findings.skipped:
         tell(f"Skipped: {row['reason']}.")
     for row in findings.failed:
         tell(f"Failed: {row['op']} at {describe(row['shape'])}: {row['reason']}")
+
+
+def _print_layers(card: str, rows: Sequence[Row]) -> None:
+    """Only a sparse layer has a baseline and a floor."""
+    compared = ("baseline_us", "speedup", "floor_us") if any(row["floor_us"] for row in rows) else ()
+    times = "time_us", "chained_us", *compared
+    lines = [
+        [LAYER, describe(row["shape"]), *(row[key] or "-" for key in times), row["spread_us"], f"{row['error']:.1e}"]
+        for row in rows
+    ]
+    print_columns(["op", "shape", *(COLUMNS[key] for key in times), "spread", "error"], lines)
+    tell(f"{card}, cold cache: the layer at {len(rows)} shapes.")
 
 
 def _print_operations(card: str, rows: Sequence[Row], peers: bool) -> None:

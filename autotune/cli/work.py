@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import UserError, choices
-from ..ops import Operation, operation
+from ..ops import Operation
 from ..ops.definition import MAX_SIZE
 from ..runtime.signature import Shape, describe
 from ..workloads.layer import LAYER, NAMES, USUAL_SIZES, LayerCall, with_heads
@@ -58,7 +58,7 @@ def asked_work(
     def work(tp: int, settings: Settings) -> Work:
         deployments = [settings.deploy(model, tp) for model in models or ()]
         shapes = asked_shapes(ops, None if names_layer else texts, requests, settings, needs_axes=not tuning)
-        deploy = functools.cache(functools.partial(_dense_deployment, tp))
+        deploy = functools.cache(functools.partial(_layer_deployment, tp, tuning))
         calls = (_layer_call(request, settings, deploy) for request in requests if request.op == LAYER)
         return Work(settings, ops, deployments, shapes, distinct_calls(calls))
 
@@ -78,13 +78,14 @@ def _named_layers(models: Sequence[str], texts: Sequence[str]) -> list[Request]:
     return [Request(LAYER, {**model, **sizes}, place) for model in named for sizes, place in asked or usual]
 
 
-def _dense_deployment(tp: int, model: str, settings: Settings) -> Deployment:
+def _layer_deployment(tp: int, tuning: bool, model: str, settings: Settings) -> Deployment:
     deployment = settings.deploy(model, tp)
-    attends = all(operation(name).keys_for(deployment) for name in ("mla_decode", "mla_prefill"))
-    if deployment.model.index_topk or not attends:
+    if not deployment.model.is_mla:
+        raise UserError(f"the {LAYER} is for MLA models, and {model} is not one. Give another, or name its operations.")
+    if tuning and deployment.model.index_topk:
         raise UserError(
-            f"as a workload, the {LAYER} is for dense MLA models with DeepSeek's or GLM's head sizes, and {model} is "
-            "not one. Give another model, or name its operations."
+            f"`tune` takes the {LAYER} as a workload only for dense MLA models, and {model} is sparse. "
+            f"Run `tilefit tune --model {model}`, with no {LAYER}."
         )
     return deployment
 

@@ -27,7 +27,7 @@ from ..runtime.layer.rows import DecodeRow, LayerCatalog, LayerRows
 from ..runtime.selection import Catalog
 from ..runtime.signature import Shape, describe
 from ..workloads.layer import LayerCall
-from . import floor, gate, layer_problem, on_gpu, timer
+from . import floor, gate, layer_check, layer_problem, on_gpu, sparse_floor, timer
 from .reports import Failure, LayerRace, Race, Timing
 
 DEVICE = "cuda"
@@ -46,6 +46,21 @@ class _Model(NamedTuple):
 _kept: dict[tuple[type, str], _Model] = {}  # the last one
 
 
+def _dense_cost(call: LayerCall, turns: Sequence[Sequence[int]], weights: dict[str, Tensor]) -> tuple[float, float]:
+    """The bytes that a call touches, and roughly the least time that it takes."""
+    cached = statistics.mean(layer_problem.input_bytes(call, sum(turn)) for turn in turns)
+    touched = cached + sum(weight.nbytes for weight in weights.values())
+    flops = call.batch * call.q_len * sum(weight.numel() for weight in weights.values())  # at e4m3's rate
+    return touched, max(touched / on_gpu.BYTES_PER_US, floor.compute_floor_us(flops))
+
+
+def _sparse_cost(call: LayerCall, turns: Sequence[Sequence[int]]) -> tuple[float, float]:
+    """The same. Rows that are not picked push nothing out of L2."""
+    works = [sparse_floor.phases(call, turn) for turn in turns]
+    least_us = statistics.mean(sparse_floor.floor_us(work, on_gpu.BYTES_PER_US) for work in works)
+    return statistics.mean(map(sparse_floor.traffic, works)), least_us
+
+
 class Stage:
     """Layers and inputs that push each other out of L2."""
 
@@ -56,8 +71,7 @@ class Stage:
             _kept[key] = _Model(layer_problem.checkpoint(call.deployment, DEVICE), [])
         self.call, (self.weights, layers) = call, _kept[key]
         turns = lengths or [[call.kv_len] * call.batch]
-        cached = statistics.mean(layer_problem.input_bytes(call, sum(turn)) for turn in turns)
-        touched = cached + sum(weight.nbytes for weight in self.weights.values())
+        touched, self.least_us = _sparse_cost(call, turns) if call.is_sparse else _dense_cost(call, turns, self.weights)
         cold = min(timer.L2_MULTIPLE * torch.cuda.get_device_properties().L2_cache_size / touched, timer.MAX_SETS)
         count = len(turns) * math.ceil(cold / len(turns))
         while len(layers) < count:  # the weights must leave L2 too, so each set has a layer of its own
@@ -65,14 +79,18 @@ class Stage:
         self.sets = [
             {"layer": layers[i], **layer_problem.inputs(call, DEVICE, turns[i % len(turns)])} for i in range(count)
         ]
-        self._sanity_check = layer_problem.sanity_check(call, self.weights, self.sets[-1])
-        flops = call.batch * call.q_len * sum(weight.numel() for weight in self.weights.values())  # at e4m3's rate
-        self.least_us = max(touched / on_gpu.BYTES_PER_US, floor.compute_floor_us(flops))
+        self._sanity_check = layer_check.sanity_check(call, self.weights, self.sets[-1])
         self.rounds = math.ceil(min(CALLS, on_gpu.REPLAY_LIMIT_US / self.least_us) / count)
 
     def error(self, function: Function) -> float:
         """Raises Wrong."""
-        return self._sanity_check(function(**self.sets[-1]))
+        return self._sanity_check(function)
+
+    def read_us(self, reader: Path, traffic: int) -> float:
+        """The time of only reading as many bytes, which are as cold as a set is."""
+        sources = [{"source": torch.zeros(traffic, dtype=torch.uint8, device=DEVICE)} for _ in self.sets]
+        [reads] = timer.interleave([timer.Replay(floor.reader(reader), sources, CALLS // len(sources) + 1)], TIMES)
+        return statistics.median(reads)
 
     def timings(self, functions: Sequence[Function], *, is_decode: bool = False) -> list[Timing]:
         """Each takes a set's layer and inputs. Only a decode step is short enough for chaining to matter."""
@@ -143,9 +161,7 @@ def _stage(reader: Path, *entries: tuple[str, Any]) -> tuple[Stage, float]:
     call = LayerCall(describe(OPERATION.key(shape)), deployment_of(shape), **OPERATION.sizes(shape))
     turns = [tuple(timed_lengths(shape, turn)) for turn in range(TURNS)]
     stage = Stage(call, Layer, turns if LENGTHS in shape else list(dict.fromkeys(turns)))
-    sources = [{"source": torch.zeros(OPERATION.traffic(shape), dtype=torch.uint8, device=DEVICE)} for _ in stage.sets]
-    [reads] = timer.interleave([timer.Replay(floor.reader(reader), sources, CALLS // len(sources) + 1)], TIMES)
-    return stage, max(statistics.median(reads), floor.compute_floor_us(OPERATION.flops(shape)))
+    return stage, max(stage.read_us(reader, OPERATION.traffic(shape)), floor.compute_floor_us(OPERATION.flops(shape)))
 
 
 def race(

@@ -1,30 +1,29 @@
-"""Random weights and inputs for the whole layer, and a float32 answer for a few of its tokens."""
+"""Random weights and inputs for the whole layer."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import rms_norm
 
 from ..ops.fp8_block_gemm.problem import inputs as product_inputs
 from ..ops.problem import Tensors
-from ..runtime.formats import MLA
-from ..runtime.reference.codes import dequantized
+from ..runtime.formats import INDEX, MLA, MLA_SCALED
 from ..runtime.tensors import DTYPES
 from ..workloads.layer import LayerCall
 from ..workloads.models import MLA_KEYS, Deployment
-from .gate import Wrong, relative_error
+from .layer_caches import as_cached, write_index_keys
 
 THETA, EPS = 1e4, 1e-6  # no value of these, nor YaRN, changes the work
-# Relative L2 of one token's output. A wrong scale, position or page gives over 0.3.
-MOST_ERROR, MOST_FP8_ERROR = 0.03, 0.15
-FILL_PAGES = 4096
+FILL_PAGES, FILL_KEYS = 4096, 1 << 18
 
 
 def config(deployment: Deployment) -> dict[str, Any]:
     sizes = {key: getattr(deployment.model, key) for key in (*MLA_KEYS, "qk_nope_head_dim", "v_head_dim")}
+    if deployment.model.index_topk:
+        sizes |= {key: getattr(deployment.model, key) for key in ("index_topk", "index_n_heads")}
+        sizes["indexer_rope_interleave"] = True
     return {**sizes, "rope_theta": THETA, "rms_norm_eps": EPS}
 
 
@@ -38,22 +37,40 @@ def checkpoint(deployment: Deployment, device: str) -> dict[str, Tensor]:
         norms["q_a_layernorm"] = model.q_lora_rank
     else:
         matrices["q_proj"] = sizes["q_b"]
+    wide: dict[str, tuple[int, int]] = {}  # never e4m3 in the layer
+    if model.index_topk:
+        rows, columns = deployment.index_projections["index_kw"]
+        wide = {"indexer.wk": (INDEX.width, columns), "indexer.weights_proj": (rows - INDEX.width, columns)}
+        matrices["indexer.wq_b"], norms["indexer.k_norm"] = deployment.index_projections["index_q"], INDEX.width
     weights = {f"{name}.weight": torch.rand(width, device=device).add_(0.5).to(dtype) for name, width in norms.items()}
-    for name, (n, k) in matrices.items():
-        if deployment.fp8_weights:
+    for name, (n, k) in (matrices | wide).items():
+        if deployment.fp8_weights and name not in wide:
             made = product_inputs(
                 {"m": 1, "n": n, "k": k, "dtype": deployment.dtype, "x_dtype": deployment.dtype}, device
             )
             weights[f"{name}.weight"], weights[f"{name}.weight_scale_inv"] = made["weight"], made["weight_scale"]
         else:
             weights[f"{name}.weight"] = torch.randn(n, k, dtype=dtype, device=device).mul_(k**-0.5)
+    if model.index_topk:
+        weights["indexer.k_norm.bias"] = torch.randn(INDEX.width, dtype=dtype, device=device).mul_(0.1)
     return weights
 
 
+def _cache_row(call: LayerCall) -> tuple[int, torch.dtype]:
+    if call.is_sparse and call.deployment.fp8_cache:
+        return MLA_SCALED.row, torch.uint8
+    return MLA.width, DTYPES[call.deployment.kv_dtype]
+
+
+def key_bytes(call: LayerCall) -> int:
+    width, dtype = _cache_row(call)
+    return width * dtype.itemsize
+
+
 def input_bytes(call: LayerCall, keys: int) -> int:
-    """Of the hidden states and the cached rows."""
-    own = call.deployment
-    return 2 * call.batch * call.q_len * own.model.hidden_size + keys * MLA.width * DTYPES[own.kv_dtype].itemsize
+    """Of the hidden states and the cached rows, and of a sparse layer's selection and indexer's keys."""
+    model, per_key = call.deployment.model, key_bytes(call) + call.is_sparse * INDEX.row
+    return call.batch * call.q_len * (2 * model.hidden_size + 4 * (model.index_topk or 0)) + keys * per_key
 
 
 def inputs(call: LayerCall, device: str, lengths: Sequence[int] = ()) -> Tensors:
@@ -62,11 +79,11 @@ def inputs(call: LayerCall, device: str, lengths: Sequence[int] = ()) -> Tensors
     normal = functools.partial(torch.randn, dtype=DTYPES[own.dtype], device=device)
     seq_lens = torch.tensor(lengths or [kv_len] * batch, dtype=torch.int32, device=device)
     used = torch.arange(0, kv_len, own.page_size, device=device) < seq_lens[:, None]
-    pages = int(used.sum())
-    kv_cache = torch.empty(pages, own.page_size, MLA.width, dtype=DTYPES[own.kv_dtype], device=device)
+    pages, (width, dtype) = int(used.sum()), _cache_row(call)
+    kv_cache = torch.empty(pages, own.page_size, width, dtype=dtype, device=device)
     for part in kv_cache.split(FILL_PAGES):
-        part.copy_(normal(part.shape))
-    return {
+        part.copy_(as_cached(normal(*part.shape[:2], MLA.width), kv_cache))
+    tensors = {
         "hidden": normal(batch * q_len, own.model.hidden_size),
         "kv_cache": kv_cache,
         "block_table": used.int().masked_scatter_(used, torch.randperm(pages, dtype=torch.int32, device=device)),
@@ -75,67 +92,9 @@ def inputs(call: LayerCall, device: str, lengths: Sequence[int] = ()) -> Tensors
         "max_seqlen_q": q_len,
         "max_seq_len": kv_len,
     }
-
-
-def _rotated(x: Tensor, positions: Tensor) -> Tensor:
-    """`positions` has the shape of x, less its channels."""
-    angles = positions[..., None] * THETA ** -torch.arange(0, MLA.rope, 2, dtype=torch.float64, device=x.device).div(
-        MLA.rope
-    )
-    pairs = torch.view_as_complex(x.unflatten(-1, (-1, 2)).contiguous())
-    return torch.view_as_real(pairs * torch.complex(angles.cos().float(), angles.sin().float())).flatten(-2)
-
-
-def expected(call: LayerCall, weights: Tensors, tensors: Tensors, sequence: int, tokens: list[int]) -> Tensor:
-    """The outputs of those new tokens of one sequence. It reads only the rows that were cached before the call."""
-    model, heads, length = call.deployment.model, call.deployment.heads, int(tensors["seq_lens"][sequence])
-    nope, cache, cached = model.qk_nope_head_dim, tensors["kv_cache"], length - call.q_len
-
-    def matrix(name: str) -> Tensor:
-        weight, scale = weights[f"{name}.weight"], weights.get(f"{name}.weight_scale_inv")
-        return dequantized(weight, scale) if scale is not None else weight.float()
-
-    def normed(x: Tensor, name: str) -> Tensor:
-        return rms_norm(x, x.shape[-1:], weights[f"{name}.weight"].float(), EPS)
-
-    x = tensors["hidden"][sequence * call.q_len :][: call.q_len].float()
-    positions = torch.arange(length, device=x.device)
-    latent, k_rope = (x @ matrix("kv_a_proj_with_mqa").T).split([MLA.latent, MLA.rope], 1)
-    new = torch.cat([normed(latent, "kv_a_layernorm"), _rotated(k_rope, positions[cached:])], 1)
-    pages = cache.view(torch.uint8)[tensors["block_table"][sequence]].view(cache.dtype)
-    keys, own = torch.cat([pages.flatten(0, 1)[:cached].float(), new]), positions[cached:][tokens]
-
-    if model.q_lora_rank:
-        q = normed(x[tokens] @ matrix("q_a_proj").T, "q_a_layernorm") @ matrix("q_b_proj").T
-    else:
-        q = x[tokens] @ matrix("q_proj").T
-    q_nope, q_rope = q.view(len(tokens), heads, -1).split([nope, MLA.rope], 2)
-    w_uk, w_uv = matrix("kv_b_proj").view(heads, -1, MLA.latent).split([nope, model.v_head_dim], 1)
-    q = torch.cat([torch.einsum("thp,hpc->thc", q_nope, w_uk), _rotated(q_rope, own[:, None])], 2)
-    scores = (q @ keys.T * (nope + MLA.rope) ** -0.5).masked_fill_(positions > own[:, None, None], -torch.inf)
-    attended: Tensor = torch.einsum("thc,hvc->thv", scores.softmax(2) @ keys[:, : MLA.latent], w_uv)
-    return attended.flatten(1) @ matrix("o_proj").T
-
-
-def sanity_check(call: LayerCall, weights: Tensors, tensors: Tensors) -> Callable[[Any], float]:
-    """For the layer's output: the largest error of the first, middle and last new token of the first and last sequence.
-
-    It raises Wrong.
-    """
-    tokens = sorted({0, call.q_len // 2, call.q_len - 1})
-    answers = {sequence: expected(call, weights, tensors, sequence, tokens) for sequence in {0, call.batch - 1}}
-
-    def check(out: Tensor) -> float:
-        if not out.isfinite().all():
-            raise Wrong("its output is not finite")
-        errors = {
-            (sequence, token): relative_error(out[sequence * call.q_len + token], answer)
-            for sequence, rows in answers.items()
-            for token, answer in zip(tokens, rows, strict=True)
-        }
-        (sequence, token), error = max(errors.items(), key=lambda item: item[1])
-        if not error <= (MOST_FP8_ERROR if "fp8" in call.shape.values() else MOST_ERROR):
-            raise Wrong(f"new token {token} of sequence {sequence} has a relative error of {error:.2g}")
-        return error
-
-    return check
+    if topk := own.model.index_topk:
+        index_cache = torch.empty(pages, own.page_size * INDEX.row, dtype=torch.uint8, device=device)
+        for slots in torch.arange(pages * own.page_size, device=device).split(FILL_KEYS):
+            write_index_keys(index_cache, slots, normal(len(slots), INDEX.width))
+        tensors |= {"index_cache": index_cache, "selection": seq_lens.new_empty(batch * q_len, topk)}
+    return tensors

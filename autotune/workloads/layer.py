@@ -32,6 +32,10 @@ class LayerCall(NamedTuple):
         return {"model": self.model, **sizes, "page_size": own.page_size, **forms}
 
     @property
+    def is_sparse(self) -> bool:
+        return bool(self.deployment.model.index_topk)
+
+    @property
     def weights_key(self) -> str:
         """Equal for calls that can share their weights."""
         return describe({name: self.shape[name] for name in ("model", "heads", "weights", "dtype")})

@@ -126,6 +126,7 @@ def test_a_later_export_adds_rows_and_replaces_its_own(tmp_path):
         (timed("mla_prefill", 1, heads=16, batch=2, q_len=64, tokens=100), "equal length"),
         (timed("layer", 1, heads=16, batch=1, q_len=8, kv_len=64), "no cached tokens"),
         (timed("layer", 1, heads=20, batch=1, q_len=1, kv_len=64, model="glm-4.7-flash"), "for DeepSeek-V3"),
+        (timed("layer", 1, heads=16, batch=1, q_len=1, kv_len=64, model="deepseek-v3.2"), "for DeepSeek-V3"),
     ],
 )
 def test_what_their_labels_would_misdescribe_is_left_out_and_listed(tmp_path, row, reason):

@@ -1,8 +1,6 @@
 """What `bench` and `tune` do with the layer in the GPU process. One test needs the GPU."""
 
-from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,10 +11,11 @@ from autotune.measure.gate import Wrong
 from autotune.ops.layer_step.steps import RUNS
 from autotune.runtime.layer import OPERATIONS
 from autotune.runtime.selection import Catalog
-from autotune.workloads.layer import LayerCall
-from autotune.workloads.models import deploy
+from tests.bench.layers import small, staged
 from tests.fake_gpu.rig import GPU
 from tests.packages import untuned_package
+
+pytestmark = pytest.mark.usefixtures("seeded")
 
 
 @pytest.fixture(scope="module")
@@ -24,23 +23,9 @@ def kernels(builder):
     return untuned_package(builder, OPERATIONS)
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
-def small(name="deepseek-v3", sizes=(2, 9, 70), **changes):
-    whole = deploy(name)
-    rank = whole.model.q_lora_rank and 128
-    model = replace(whole.model, hidden_size=256, num_attention_heads=2, q_lora_rank=rank)
-    return LayerCall(name, replace(whole, model=model, **changes), *sizes)
-
-
 def check(kernels, call, spoil=lambda tensors: {}):
-    weights = layer_problem.checkpoint(call.deployment, "cpu")
-    module = kernels.MLALayer.from_state_dict(layer_problem.config(call.deployment), weights)
-    tensors = layer_problem.inputs(call, "cpu")
-    return layer_problem.sanity_check(call, weights, tensors)(module(**tensors | spoil(tensors)))
+    module, _, _, judge = staged(kernels, call)
+    return judge(lambda **tensors: module(**tensors | spoil(tensors)))
 
 
 @pytest.mark.parametrize(
@@ -70,33 +55,12 @@ def test_a_wrong_layer_is_caught_even_with_fp8_weights(kernels, spoil):
         check(kernels, small(), spoil)
 
 
-@pytest.fixture
-def replays(monkeypatch):
-    """Runs `time_layer` on the CPU, with an L2 of 1 MiB. Gives the sets of each replay, which takes 5, 6 and 10 us."""
-    made = []
-
-    def replay(function, sets, rounds, **options):
-        made.append(sets)
-        assert rounds > 0 and all(function(**tensors).isfinite().all() for tensors in sets)
-
-    card = SimpleNamespace(total_memory=1 << 30, L2_cache_size=1 << 20)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: card)
-    monkeypatch.setattr(layer_on_gpu.floor, "compute_floor_us", lambda flops: 1.0)
-    monkeypatch.setattr(layer_on_gpu, "DEVICE", "cpu")
-    monkeypatch.setattr(layer_on_gpu, "_kept", {})
-    monkeypatch.setattr(timer, "Replay", replay)
-    monkeypatch.setattr(
-        timer, "interleave", lambda replays, times, rest_us=0: [[5.0, 6.0, 10.0][:times]] * len(replays)
-    )
-    return made
-
-
 def test_the_timed_sets_push_weights_and_inputs_out_of_l2(kernels, replays):
-    answer = layer.time_layer(small(), Path(kernels.__file__).parent)
+    answer = layer.time_layer(small(), Path(kernels.__file__).parent, Path())
 
     [sets] = replays
     tensors = [x for one in sets for x in (*one["layer"].buffers(), one["kv_cache"], one["hidden"])]
-    assert answer.time_us == 6.0
+    assert (answer.time_us, answer.floor_us, answer.baseline_us) == (6.0, None, None)
     assert sum({x.data_ptr(): x.nbytes for x in tensors}.values()) >= timer.L2_MULTIPLE << 20
 
 
@@ -127,9 +91,9 @@ def test_a_call_that_does_not_fit_has_no_time(kernels, replays, monkeypatch):
         raise torch.OutOfMemoryError
 
     package = Path(kernels.__file__).parent
-    assert layer.time_layer(small(sizes=(1024, 1, 131072)), package) is None
+    assert layer.time_layer(small(sizes=(1024, 1, 131072)), package, Path()) is None
     monkeypatch.setattr(layer_problem, "inputs", exhaust)
-    assert layer.time_layer(small(), package) is None
+    assert layer.time_layer(small(), package, Path()) is None
 
 
 @pytest.mark.gpu

@@ -58,6 +58,30 @@ def test_a_model_is_timed_in_prefill_and_decode_as_it_is_deployed(card):
     assert [s["q_len"] for s in shapes] == [1024, 4096, 2, 2, 2, 2]
 
 
+def test_a_sparse_model_gets_a_package_that_serves_it_and_a_baseline_and_a_floor(card):
+    flags = "--model=deepseek-v3.2", "--model=glm-5", "--tp=8", "--kv-dtype=fp8", "--shape=batch=8,q_len=2,kv_len=9000"
+
+    rows = card.run("bench", "layer", "--json", *flags).json()["rows"]
+
+    assert [(row["shape"]["heads"], row["shape"]["weights"]) for row in rows] == [(16, "fp8"), (8, "bf16")]
+    assert {(row["floor_us"], row["baseline_us"], row["speedup"]) for row in rows} == {(25, 700, 7)}
+    assert [entry["has_sparse"] for entry in card.log("layer")] == [True, True]
+
+
+def test_a_workload_may_mix_dense_and_sparse_layers(card, tmp_path):
+    (path := tmp_path / "layers.csv").write_text("op,model,kv_len\nlayer,deepseek-v3,4096\nlayer,glm-5,4096\n")
+
+    header, dense, sparse = (line.split() for line in card.run("bench", "--workload", path).stdout.splitlines()[:3])
+
+    assert header[-7:-2] == ["us", "chained", "baseline", "speed-up", "floor"]
+    assert dense[-5:-2] == ["-", "-", "-"]
+    assert [*map(float, sparse[-5:-2])] == [700, 7, 25]
+
+
+def test_tune_refuses_a_sparse_layer_and_names_the_command_for_its_model(card):
+    assert_refused(card.run("tune", "layer", "--model=glm-5"), "Run `tilefit tune --model glm-5`")
+
+
 def test_an_interrupted_run_exports_what_it_has(card, tmp_path, monkeypatch):
     def run_layer(worker, call, package):
         if card.log("layer"):

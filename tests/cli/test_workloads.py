@@ -116,7 +116,7 @@ def test_the_shipped_workloads_hold_the_shapes_of_the_targets():
         (CONTEXT.replace(",fp8,", ",f8,", 1), "shapes.csv:2: kv_cache_dtype is 'f8', which is no dtype"),
         (GENERATION.replace("DeepSeek-R1", "DeepSeek-V3.2"), "no kernels for 1 rows of mla_generation_module of"),
         ("op,batch\nlayer,1", "shapes.csv:2: the layer lacks its model"),
-        ("op,model\nlayer,glm-5", "shapes.csv:2: as a workload, the layer is for dense MLA models"),
+        ("op,model\nlayer,qwen4-exp", "shapes.csv:2: the layer is for MLA models"),
         ("op,model,m\nlayer,kimi-k2,1", "shapes.csv:2: the layer has no size named 'm'"),
         ("op,model,weights\nlayer,kimi-k2,4", "shapes.csv:2: unknown weight dtype '4'"),
         ("op,model,q_len,kv_len\nlayer,kimi-k2,8,4", "shapes.csv:2: kv_len is 4"),

@@ -191,14 +191,16 @@ def peer_result(name):
     return PeerResult(name, "timed", "", us, 2 * ERROR, ERROR) if us else PeerResult(name, "missing", "not installed")
 
 
-def time_layer(call, package):
+def time_layer(call, package, reader):
     """The script's `layer` has its `us` and `per_token`, and the tokens at which it is `wrong` or will `crash`."""
     entry, tokens = script().get("layer", {}), call.batch * call.q_len
-    note("layer", has_layer="class MLALayer" in (package / "__init__.py").read_text(), **call.shape)
+    source = (package / "__init__.py").read_text()
+    note("layer", has_layer="class MLALayer" in source, has_sparse="sparse_mla" in source, **call.shape)
     if tokens in entry.get("crash", ()):
         crash()
     if tokens > script().get("most_m", tokens):
         return None
     if tokens in entry.get("wrong", ()):
         return Failure("wrong")
-    return LayerTime(entry.get("us", 100.0) + entry.get("per_token", 0) * tokens, SPREAD_US, ERROR)
+    us = entry.get("us", 100.0) + entry.get("per_token", 0) * tokens
+    return LayerTime(us, SPREAD_US, ERROR, **({"floor_us": us / 4, "baseline_us": 7 * us} if call.is_sparse else {}))
