@@ -65,7 +65,8 @@ class TorchLayer:
     def attended(self, queries: Tensor, keys: Tensor, unseen: Tensor) -> Tensor:
         """`keys` is [L, 576], or [..., L, 576] where each token has its own. `unseen` is [..., L]."""
         scores = queries @ keys.mT * (self._model.qk_nope_head_dim + MLA.rope) ** -0.5
-        return scores.masked_fill_(unseen[..., None, :], -torch.inf).softmax(-1) @ keys[..., : MLA.latent]
+        shares: Tensor = scores.masked_fill_(unseen[..., None, :], -torch.inf).softmax(-1)
+        return shares @ keys[..., : MLA.latent]
 
     def outputs(self, attended: Tensor) -> Tensor:
         return self._projected(torch.einsum("...hc,hvc->...hv", attended, self._w_uv).flatten(-2), "o_proj")
@@ -88,5 +89,5 @@ class TorchLayer:
 
 def index_scores(queries: Tensor, head_weights: Tensor, keys: Tensor) -> Tensor:
     """[..., T, heads, 128], [..., T, heads] and [..., L, 128] give [..., T, L]."""
-    products = (queries.flatten(-3, -2) @ keys.mT).relu_().unflatten(-2, queries.shape[-3:-1])
+    products: Tensor = (queries.flatten(-3, -2) @ keys.mT).relu_().unflatten(-2, queries.shape[-3:-1])
     return (head_weights[..., None, :] @ products).squeeze(-2)

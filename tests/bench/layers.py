@@ -16,9 +16,9 @@ def small(name="deepseek-v3", sizes=(2, 9, 70), **changes):
     return LayerCall(name, replace(whole, model=model, **changes), *sizes)
 
 
-def staged(kernels, call, device="cpu", lengths=(), **loading):
+def staged(kernels, call, lengths=(), **loading):
     """The layer, its weights, its inputs, and the check on those."""
-    weights = layer_problem.checkpoint(call.deployment, device)
+    weights = layer_problem.checkpoint(call.deployment, "cpu")
     module = kernels.MLALayer.from_state_dict(layer_problem.config(call.deployment), weights, **loading)
-    tensors = layer_problem.inputs(call, device, lengths)
+    tensors = layer_problem.inputs(call, "cpu", lengths)
     return module, weights, tensors, layer_check.sanity_check(call, weights, tensors)

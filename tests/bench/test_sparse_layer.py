@@ -48,6 +48,15 @@ def test_so_does_the_baseline(kernels, monkeypatch, call, most, most_elements):
     assert 0 < check(sparse_baseline.sparse_baseline(call, weights)) < most
 
 
+def test_the_baseline_reads_no_value_on_the_host_so_that_a_graph_can_capture_it(kernels):
+    _, weights, tensors, _ = staged(kernels, LOOSEST)
+    weights, tensors = (
+        {name: x.to("meta") for name, x in one.items() if torch.is_tensor(x)} for one in (weights, tensors)
+    )
+
+    assert sparse_baseline.sparse_baseline(LOOSEST, weights)(**tensors).shape == tensors["hidden"].shape
+
+
 def test_the_check_follows_uneven_lengths(kernels):
     module, _, tensors, check = staged(kernels, small("glm-5", (2, 2, 4096)), lengths=[300, 9])
 

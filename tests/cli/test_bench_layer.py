@@ -33,6 +33,7 @@ def test_each_row_is_timed_and_exported_and_one_too_large_is_listed(card, tmp_pa
 
     report = outcome.json()
     assert outcome.status == 0 and all(entry["has_layer"] for entry in card.log("layer"))
+    assert not any(entry["has_sparse"] for entry in card.log("layer"))
     assert [row["time_us"] for row in report["rows"]] == [100.5, 164.0, 612.0]
     assert [(row["shape"]["q_len"], "does not fit" in row["reason"]) for row in report["skipped"]] == [(16384, True)]
     assert exported(tmp_path / "out") == ["16,1,1024,1,0,0.612", "64,4,32,1,0,0.164", "128,1,1,1,0,0.1005"]
