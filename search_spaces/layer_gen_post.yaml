@@ -31,7 +31,28 @@ variants:
         shared: shared_bytes
         chained: true
 
+  tiles:
+    template: layer/gen_post.py.j2
+    knobs:
+      tile_m: [64, 128]
+      tile_k: [64, 128]
+    derived:
+      stages: 4 if tile_k == 64 else 3
+      head_groups: value // 128
+      groups: heads * head_groups
+      programs: groups * cdiv(tokens, tile_m)
+    constraints:
+      hopper: gpu.arch == 90
+      whole_groups: value % 128 == 0
+      fits_shared_memory: stages * (tile_m + 128) * tile_k * 2 <= gpu.shared_bytes_per_block
+      sizes_fit_30_bits: programs < 1000000000
+    heuristics:
+      many_rows: head_rows >= 64 * tile_m
+    divisible: {x: 16, w_uv: 16, out: 16, x_stride: 8, w_uv_stride: 8}
+    launches:
+      - {entry: gen_post, grid: [programs], warps: tile_k // 16, stages: stages, chained: true}
+
 fallbacks:
   - {variant: panel, config: {tile_m: 16, split: 4}, when: gpu.arch == 90, up_to: {head_rows: 1024}}
   - {variant: panel, config: {tile_m: 32, split: 4}, when: gpu.arch == 90, up_to: {head_rows: 4096}}
-  - {variant: panel, config: {tile_m: 64, split: 2}, when: gpu.arch == 90}
+  - {variant: tiles, config: {tile_m: 64, tile_k: 64}, when: gpu.arch == 90}

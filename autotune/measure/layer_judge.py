@@ -9,7 +9,8 @@ from ..codegen.builder import Builder
 from ..codegen.recipe import CompileError
 from ..ops.layer_step import OPERATION
 from ..ops.layer_step.steps import RUNS, SWITCH, deployment_of, step_shapes
-from ..runtime.layer.dense import USUAL_FUSIONS
+from ..runtime.formats import MLA
+from ..runtime.layer.dense import usual_fusions
 from ..runtime.layer.signature import FUSES, operation_of
 from ..runtime.selection import GONE, Catalog, NotTunedError, Row, Tables
 from ..runtime.signature import Shape
@@ -90,7 +91,8 @@ class LayerJudge:
     def usual_fusions(self, shape: Shape) -> RowKernels:
         """What a call runs where there is no row."""
         found, shapes, key = {}, step_shapes(shape), OPERATION.key(shape).items()
-        for step in (one.name for one in USUAL_FUSIONS if one.name in shapes):
+        values = shape["heads"] * shape["value"] * shape["batch"] * shape["q_len"]
+        for step in (one.name for one in usual_fusions(shape["n"] - MLA.width, values)):
             space, own = self.space(shape, step), shapes[step]
             with contextlib.suppress(NotTunedError):
                 found[step] = RowKernel(space, self._listing(space.op.name, *key).explain(own, self.gpu).winner, own)

@@ -45,6 +45,9 @@ struct Call {
   }
 };
 
+// Before a block reads inputs without waiting for the previous kernel. As that wait does, it empties L1.
+__device__ inline void forget_earlier_steps() { asm volatile("fence.acquire.gpu;" ::: "memory"); }
+
 // One of attention's rows.
 struct Row {
   int sequence, to_end;  // the sequence's last row is 1 from its end

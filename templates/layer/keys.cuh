@@ -49,26 +49,38 @@ struct Key {
     for (int i = 0; i < 8; ++i) weights[i] = norm[i / 4 * 128 + i % 4];
   }
 
-  // `also(halves, pair)` gets what this lane has stored.
-  template <class Also = Nowhere>
-  __device__ void store(const Call& call, u32 page, int position, Also also = {}) const {
-    float2 values[8];
+  // Gives the inverse of their RMS.
+  __device__ float unpack_latent(const Call& call, float2 (&values)[8]) const {
     float squares = 0.f;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       values[i] = unpack<kDtype>(halves[i / 4].at[i % 4]);
       squares += values[i].x * values[i].x + values[i].y * values[i].y;
     }
-    const float factor = rsqrtf(sum_of_lanes<1, 32>(squares) / kLatent + call.eps);
+    return rsqrtf(sum_of_lanes<1, 32>(squares) / kLatent + call.eps);
+  }
+
+  __device__ float2 normed(float2 pair, float factor, int i) const {
+    return {pair.x * factor * weights[i].x, pair.y * factor * weights[i].y};
+  }
+
+  __device__ float2 turned_pair(const Call& call, int position) const {
+    return call.turn(unpack<kDtype>(rotary[0] | u32(rotary[1]) << 16), position, coarse, fine);
+  }
+
+  // `also(halves, pair)` gets what this lane has stored.
+  template <class Also = Nowhere>
+  __device__ void store(const Call& call, u32 page, int position, Also also = {}) const {
+    float2 values[8];
+    const float factor = unpack_latent(call, values);
     char* row = call.cache_row(page, position);
     Words<2 * kCacheBytes> stored[2] = {};
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const u32 bits = cached({values[i].x * factor * weights[i].x, values[i].y * factor * weights[i].y}, scale);
+      const u32 bits = cached(normed(values[i], factor, i), scale);
       stored[i / 4].at[i % 4 * kCacheBytes / 2] |= bits << i * 16 * kCacheBytes % 32;
     }
-    const float2 pair = unpack<kDtype>(rotary[0] | u32(rotary[1]) << 16);
-    const u32 turned = cached(call.turn(pair, position, coarse, fine), scale);
+    const u32 turned = cached(turned_pair(call, position), scale);
     for (int half = 0; half < 2; ++half) {
       stored[half].store(row + (256 * half + 8 * lane_index()) * kCacheBytes, true);
       store_channel(row, rotary_channel(call, half), turned >> 8 * kCacheBytes * half);
@@ -110,8 +122,10 @@ __device__ inline bool lacks_a_page(const Call& call, int sequence, int length, 
 }
 
 // What one warp finds out about its row. Rows past the last have no token.
+template <class CachedKey = Key>
 struct Plan {
   int number, token, length, first_token, end_token;
+  u32 page;  // of its key, where that `is_cached`
   Row row;
   bool is_void, is_broken;
   bool is_gap;  // it has no token, though its sequence has some
@@ -126,11 +140,14 @@ struct Plan {
     is_gap = token < 0 && own.end > own.first, is_broken = is_void;
     if (token < 0) return;
     const bool is_placed = row.to_end <= length;
-    const Key key(call, token);
-    const u32 page = call.page(row.sequence, length - row.to_end, is_placed);
+    const CachedKey key(call, token);
+    page = call.page(row.sequence, position(), is_placed);
     is_broken = lacks_a_page(call, row.sequence, length, own.end - own.first);
-    if (is_placed && !is_broken) key.store(call, page, length - row.to_end);
+    if (is_placed && !is_broken) key.store(call, page, position());
   }
+
+  __device__ int position() const { return length - row.to_end; }
+  __device__ bool is_cached() const { return token >= 0 && position() >= 0 && !is_broken; }
 
   // A length over the bound makes attention give NaN, and read nothing. In a void call every token gets the first row.
   __device__ void publish(const Call& call) const {

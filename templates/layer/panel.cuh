@@ -1,4 +1,4 @@
-// The product in layer/gen_pre and layer/gen_post: gathered rows by a panel of weights that a warp holds in registers.
+// The product in the layer's fused steps: gathered rows by a panel of weights that a warp holds in registers.
 // The rows are the 16-row mma operand. It follows the template's kDtype, kTileM and kWarps.
 #pragma once
 #include "common/copy.cuh"
@@ -70,10 +70,16 @@ struct Panel {
   template <int kVectors>
   __device__ Sums multiply(const Gathered<kVectors>& gathered, int top, int number = 0) const {
     const int row = top + lane_index() / 4, part = 4 * kSteps * number + lane_index() % 4;
+    return multiply([&](int down, int step) { return gathered.rows[row + 8 * down][4 * step + part]; });
+  }
+
+  // `columns(down, step)` gives this lane's 8 of those 32 columns, in the row g + 8 * down.
+  template <class Columns>
+  __device__ Sums multiply(Columns columns) const {
     float4 c[4] = {};
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      const uint4 upper = gathered.rows[row][4 * step + part], lower = gathered.rows[row + 8][4 * step + part];
+      const uint4 upper = columns(0, step), lower = columns(1, step);
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         mma<kDtype>(c[j], {upper.x, lower.x, upper.y, lower.y}, channels[j][step].x, channels[j][step].y);

@@ -5,27 +5,24 @@ from typing import Any
 
 from ..formats import MLA, MLA_FP8
 from ..ops.layer_q_norm import MOST_RANK
-from ..symbols import cdiv, most
-from ..views import ALIGNMENT, View
-from .chain import Chain, stage
+from ..symbols import Number, cdiv, most
+from ..views import View
+from .chain import Chain, Stage, stage
 from .expanded import EXPANDED
 from .mixed import MIXED
 from .rows import LayerRows
 from .schedule import schedule_for
-from .step import Step, declare, o, prepare, q_b, qkv_a, rope_in_place, wide_kv_b
+from .step import Step, declare, norm, o, post, prepare, q_b, qkv_a, rope_in_place
 
 CALL = declare(MLA_FP8)
 PROJECTIONS = "qkv_a", "q_b", "o"
-MOST_FUSED_KEYS = 1 << 24  # a longer bound would overflow the positions of layer_attend's schedule
-# Of all heads and rows, in a call that no row of the table serves. Beyond that, the plain products are the faster.
-MOST_FUSED_VALUES = 1 << 20
+MOST_FUSED_VALUES = 1 << 20  # beyond that, the plain products are mostly the faster
 
 
 class DenseStep(Step):
     """The absorbed form attends on an even layout, with q_len rows for each sequence."""
 
     query: tuple[View, View]  # in the latent space and RoPE's, each [batch, q_len, heads, width]
-    attended: View
 
     def run(self, rows_for: Callable[[dict[str, int | str]], LayerRows]) -> None:
         key = self.key()
@@ -38,27 +35,15 @@ class DenseStep(Step):
         if self.schedule.is_mixed or self.schedule.passes:
             (MIXED if self.schedule.is_mixed else EXPANDED).run(self)
             return
-        ABSORBED.run(self, self._kernels(rows) if rows and self._may_fuse else {})
-
-    @property
-    def _may_fuse(self) -> bool:
-        """The fused kernels take the layer's buffers as it makes them, but a user can replace one with a view."""
-        given, names = self.given, ("q_norm", "kv_norm", "frequencies")
-        buffers = filter(None, (wide_kv_b(self.weights), *self.projections.values(), *map(self.weights.get, names)))
-        are_dense = all(one.starts_on(ALIGNMENT) and one.has_one_stride(0, len(one.shape)) for one in buffers)
-        are_aligned = all(one.rows_are_aligned for one in (given.hidden, given.kv_cache, given.out))
-        return bool(are_dense and are_aligned and self.kv_len <= MOST_FUSED_KEYS)
+        ABSORBED.run(self, self._kernels(rows) if rows and self.may_fuse else {})
 
     def _kernels(self, rows: LayerRows) -> Mapping[str, str]:
         """Its row's. With none, it takes those usual fusions that the package has for this card."""
-        q_len, arch = self.schedule.q_len, self.program.card.gpu.arch
+        q_len = self.schedule.q_len
         if row := rows.decode_row(q_len, most(cdiv(self.tokens, q_len), self.batch), self.kv_len):
             return row.kernels
-        values = self.shape.heads * self.shape.value * most(self.tokens, self.batch * q_len)
-        if values > MOST_FUSED_VALUES or self.q_rank > MOST_RANK:
-            return {}
-        held = {name for name, one in self.program.dispatchers.items() if one.catalog.fallbacks.get(arch)}
-        return {one.name: "" for one in USUAL_FUSIONS if one.op in held}
+        usual = usual_fusions(self.q_rank, self.shape.heads * self.shape.value * most(self.tokens, self.batch * q_len))
+        return {one.name: "" for one in usual if self.has_fallback(one.op)}
 
     def key(self) -> dict[str, int | str]:
         """That of its rows. The CPU has none, nor a batch-invariant call, nor a mix of e4m3 and 16-bit projections."""
@@ -73,11 +58,6 @@ class DenseStep(Step):
     def projections(self) -> dict[str, Any]:
         """With their scales."""
         return {name: self.weights[name] for one in PROJECTIONS for name in (one, f"{one}_scale")}
-
-    @property
-    def moves(self) -> bool:
-        """A lone row of a lone sequence is in its place."""
-        return bool(self.tokens * self.batch > 1)
 
 
 @stage()
@@ -120,23 +100,6 @@ def _make_queries(step: DenseStep, op: str, **arguments: Any) -> None:
     step.query = step.plan.q[..., : MLA.latent], step.plan.q[..., MLA.latent :]
 
 
-def _make_input(step: DenseStep, projection: str, op: str, **arguments: Any) -> View:
-    """It is quantised where the projection's weights are, unless the user's own kernel takes only 16 bits."""
-    (n, k), is_e4m3 = step.weights[projection].shape, step.weights[projection].dtype == "fp8"
-    key = dict(n=n, k=k, dtype=step.given.dtype, x_dtype="fp8")
-    quantizes = is_e4m3 and not step.program.dispatchers["fp8_block_gemm"].lacks_own_kernel(key)
-    made = step.call(op, **arguments, ue8m0=step.shape.ue8m0, quantizes=quantizes)
-    step.x_scales[projection] = made.scales
-    out: View = made.out
-    return out
-
-
-@stage()
-def norm(step: DenseStep) -> None:
-    if weight := step.weights["q_norm"]:
-        step.q_a = _make_input(step, "q_b", "layer_q_norm", x=step.q_a, weight=weight, eps=step.shape.eps)
-
-
 @stage("layer_gen_pre")
 def pre(step: DenseStep) -> None:
     """After layer_q_norm, only q_b_proj can still be running."""
@@ -147,12 +110,6 @@ def pre(step: DenseStep) -> None:
 def queries(step: DenseStep) -> None:
     product = dict(weight=step.weights["q_b"], weight_scale=step.weights["q_b_scale"], ue8m0=step.shape.ue8m0)
     _make_queries(step, "layer_queries", x=step.q_a, **product)
-
-
-@stage("layer_gen_post")
-def post(step: DenseStep) -> None:
-    rows = dict(x=step.attended, places=step.plan.places)
-    step.heads = _make_input(step, "o", "layer_gen_post", **rows, w_uv=step.w_uv.mT)
 
 
 @stage("layer_attend")
@@ -185,4 +142,10 @@ ABSORBED = Chain(
     },
     brings={pre: norm},
 )  # fmt: skip
-USUAL_FUSIONS = pre, post
+
+
+def usual_fusions(q_rank: int, values: Number) -> tuple[Stage, ...]:
+    """Those of a call that no row serves, whose heads have that many values in all."""
+    if values > MOST_FUSED_VALUES:
+        return ()
+    return (pre, post) if q_rank <= MOST_RANK else (post,)

@@ -1,6 +1,6 @@
 """One call of the layer on Views, and the stages that every kind of call has. Nothing here needs torch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..declare import CACHED, Cache, Described, In, Op, Out, Scale
@@ -9,9 +9,11 @@ from ..ops.layer_prepare import BATCH
 from ..ops.mla_decode import length_bound
 from ..signature import MAX_POSITIONS
 from ..symbols import least
-from ..views import View
+from ..views import ALIGNMENT, View
 from .chain import stage
 from .schedule import Options, Schedule, Shape
+
+MOST_FUSED_KEYS = 1 << 24  # a longer bound would overflow the positions of layer_attend's schedule
 
 
 def declare(fp8: CacheFormat, **more: Any) -> Op:
@@ -35,6 +37,7 @@ class Step:
     q_a: View  # what q_b_proj or q_proj starts from
     plan: Described  # of layer_prepare
     q: View  # [T, H, nope + 64]
+    attended: View  # [rows, H, 512]
     heads: View  # [T, H, value]
 
     def __init__(
@@ -74,6 +77,39 @@ class Step:
         result: View = product.out
         return result
 
+    def make_input(self, projections: Sequence[str], op: str, **arguments: Any) -> Described:
+        """It is quantised where the projections' weights are, unless the user's own kernel takes only 16 bits."""
+
+        def takes_codes(weight: View) -> bool:
+            key = dict(zip("nk", weight.shape, strict=True), dtype=self.given.dtype, x_dtype="fp8")
+            return weight.dtype == "fp8" and not self.program.dispatchers["fp8_block_gemm"].lacks_own_kernel(key)
+
+        quantizes = all(takes_codes(self.weights[name]) for name in projections)
+        made = self.call(op, **arguments, ue8m0=self.shape.ue8m0, quantizes=quantizes)
+        self.x_scales |= dict.fromkeys(projections, made.scales)
+        return made
+
+    def has_fallback(self, op: str) -> bool:
+        """Whether the package holds that fused step for this card."""
+        card, dispatcher = self.program.card, self.program.dispatchers.get(op)
+        return bool(card and dispatcher and dispatcher.catalog.fallbacks.get(card.gpu.arch))
+
+    @property
+    def may_fuse(self) -> bool:
+        """The fused kernels take the layer's buffers as it makes them, but a user can replace one with a view."""
+        if self.options.batch_invariant:
+            return False
+        unread = ("kv_b", "kv_b_scale") if self.weights["absorb"] else ()
+        buffers = (one for name, one in self.weights.items() if one and name not in unread)
+        are_dense = all(one.starts_on(ALIGNMENT) and one.has_one_stride(0, len(one.shape)) for one in buffers)
+        are_aligned = all(one.rows_are_aligned for one in (self.given.hidden, self.given.kv_cache, self.given.out))
+        return bool(are_dense and are_aligned and self.kv_len <= MOST_FUSED_KEYS)
+
+    @property
+    def moves(self) -> bool:
+        """A lone row of a lone sequence is in its place."""
+        return bool(self.tokens * self.batch > 1)
+
     def as_heads(self, product: View, width: int) -> View:
         """An e4m3 shard may start with some of the previous rank's rows."""
         return product[:, -self.shape.heads * width :].unflatten(1, (self.shape.heads, width))
@@ -81,7 +117,7 @@ class Step:
     @property
     def q_rank(self) -> int:
         """It is 0 for a model with q_proj."""
-        return int(norm.shape[0]) if (norm := self.weights["q_norm"]) else 0
+        return int(weight.shape[0]) if (weight := self.weights["q_norm"]) else 0
 
     @property
     def for_caching(self) -> dict[str, Any]:
@@ -109,6 +145,12 @@ def prepare(step: Step) -> None:
     step.plan = step.call("layer_prepare", qkv=step.qkv, **step.for_caching, **sizes)
 
 
+@stage()
+def norm(step: Step) -> None:
+    if weight := step.weights["q_norm"]:
+        step.q_a = step.make_input(["q_b"], "layer_q_norm", x=step.q_a, weight=weight, eps=step.shape.eps).out
+
+
 @stage("qkv_a_gemm")
 def q_b(step: Step) -> None:
     step.q = step.as_heads(step.project(step.q_a, "q_b"), step.shape.nope + MLA.rope)
@@ -117,6 +159,12 @@ def q_b(step: Step) -> None:
 @stage()
 def rope_in_place(step: Step) -> None:
     step.call("layer_rows", x=step.q, turns=step.plan.turns, interleaved=step.shape.interleaved, out=step.q)
+
+
+@stage("layer_gen_post")
+def post(step: Step) -> None:
+    rows = dict(x=step.attended, places=step.plan.places)
+    step.heads = step.make_input(["o"], "layer_gen_post", **rows, w_uv=step.w_uv.mT).out
 
 
 @stage("qkv_a_gemm")

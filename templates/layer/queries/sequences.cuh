@@ -26,7 +26,7 @@ __device__ inline void plan_rows(const Call& call, int row, int rank) {
   prefetch_plan(call, row);
   wait_for_previous_kernel();
   let_next_kernel_start();
-  const Plan plan(call, row, rank == 0);
+  const Plan<> plan(call, row, rank == 0);
   plan.publish(call);
   uint4* vectors = reinterpret_cast<uint4*>(call.query_words(row, 0));
 #pragma unroll 1
