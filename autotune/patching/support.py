@@ -137,6 +137,5 @@ def layer_config(decoder: Any) -> dict[str, Any]:
     config: dict[str, Any] = decoder.config.to_dict()
     if MLA_TYPES[decoder.config.model_type].always_interleaved:
         config["rope_interleave"] = True
-    for key in ("indexer_rope_interleave", "mtp_mlp_layer_types"):  # stock attention reads neither
-        config.pop(key, None)
+    config.pop("indexer_rope_interleave", None)  # stock attention does not read it
     return config

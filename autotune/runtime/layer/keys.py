@@ -27,7 +27,8 @@ OTHER_PARTS = re.compile(
 # These have attention of their own, or names that are no keys.
 APART = re.compile(
     r"^(vision|image|video|audio|vt|mm|projector|projection)_"
-    r"|^(mlp_layer_types|auto_map|id2label|label2id|task_specific_params|quantization_config|base_model_.*_plan)$"
+    r"|^((mtp_)?mlp_layer_types|auto_map|id2label|label2id|task_specific_params)$"
+    r"|^(quantization_config|base_model_.*_plan)$"
 )
 
 # No value of these changes what attention gives in inference.
