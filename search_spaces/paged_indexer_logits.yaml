@@ -112,8 +112,21 @@ variants:
     divisible: {}
 
 fallbacks:
-  - {variant: portable, config: {tile_tokens: 1, tile_heads: 64, tile_keys: 64, waves: 4, warps: 4}}
+  - &portable_kernel {variant: portable, config: {tile_tokens: 1, tile_heads: 64, tile_keys: 64, waves: 4, warps: 4}}
   - variant: gather
     when: gpu.arch == 90
-    config: {tile_heads: 64, tile_tokens: 1, overlap: 0, waves: 2, least_steps: 1, stages: 1, evict_first: 0}
-  - {variant: unaligned, config: {tile_tokens: 1, tile_heads: 32, tile_keys: 32, waves: 4, warps: 4}}
+    config: &gathering {tile_heads: 64, tile_tokens: 1, overlap: 0, waves: 2, least_steps: 1, stages: 1, evict_first: 0}
+  - &unaligned_kernel {variant: unaligned, config: {tile_tokens: 1, tile_heads: 32, tile_keys: 32, waves: 4, warps: 4}}
+
+# No sum is split, so each kernel gives a logit the same bits in any call. Only the heads choose within a series.
+invariant:
+  - when: gpu.arch == 90
+    kernels:
+      - variant: balanced
+        config: {tile_heads: 64, tile_tokens: 1, overlap: 0, waves: 2, least_steps: 1}
+        up_to: {heads: 64}
+      - *portable_kernel
+  - when: gpu.arch == 90
+    kernels: [{variant: gather, config: *gathering, up_to: {heads: 64}}, *unaligned_kernel]
+  - {when: gpu.arch != 90, kernels: [*portable_kernel]}
+  - {when: gpu.arch != 90, kernels: [*unaligned_kernel]}

@@ -5,7 +5,7 @@ format: 1
 op: sparse_mla
 
 variants:
-  few_rows:
+  few_rows: &few_rows
     template: sparse_mla/few_rows.cu.j2
     knobs:
       tile_rows: [16, 32]
@@ -16,7 +16,7 @@ variants:
       merge_blocks: [1, 2]
       early_merge: [0, 1]
       evict_first: [0, 1]
-    derived:
+    derived: &few_rows_derived
       <<: &shared_derived
         kv_bytes: 2
         merge: 0
@@ -119,7 +119,7 @@ variants:
       row_tiles: max(tokens * cdiv(heads, tile_rows), 1)
       splits: max(min(2 * gpu.sms // row_tiles, cdiv(k, 64)), 1)
       split_rows: tokens * heads if splits > 1 else 1
-    constraints:
+    constraints: &portable_constraints
       aligned: aligned
       fits_shared_memory: shared_bytes <= gpu.shared_bytes_per_block
       sums_fit_tensor_memory: tile_rows < 64 or gpu.arch <= 90
@@ -151,7 +151,7 @@ variants:
         args: *merge_args
 
   # The same kernels with no promise of alignment, for layouts that nothing else takes.
-  unaligned:
+  unaligned: &unaligned
     <<: *portable
     knobs: {tile_rows: [16], tile_keys: [16], warps: [8], stages: [1]}
     derived: {<<: *portable_derived, vector: 1}
@@ -160,6 +160,45 @@ variants:
       nothing_else_fits: not aligned
     divisible: {parts: 16}
 
+  # The rest are for batch_invariant=True, where a list's width alone decides how it is split.
+  few_rows_invariant:
+    <<: *few_rows
+    knobs: {tile_rows: [16, 32], tile_keys: [64], stages: [2], balanced: [0], blocks: [8], merge_blocks: [2],
+            early_merge: [1], evict_first: [0]}
+    derived: {<<: *few_rows_derived, workers: "max(min(blocks, steps), 1)"}
+    constraints:
+      <<: *constraints
+      small_scratch: tokens == 1 or tokens < 65536 and 4 + slots * (4 + 258 * job_rows) <= 16 * 1024 * 1024
+    heuristics: &never_searched {only_for_invariance: false}
+
+  portable_invariant:
+    <<: *portable
+    knobs: {tile_rows: [16], tile_keys: [32], warps: [4], stages: [3]}
+    derived: &invariant_derived {<<: *portable_derived, splits: "max(min(cdiv(k, 64), 8), 1)"}
+    constraints:
+      <<: *portable_constraints
+      small_scratch: &small_scratch tokens == 1 or split_rows * splits * 514 <= 16 * 1024 * 1024
+    heuristics: *never_searched
+
+  unaligned_invariant:
+    <<: *unaligned
+    derived: {<<: *invariant_derived, vector: 1}
+    constraints: {small_scratch: *small_scratch}
+    heuristics: *never_searched
+
 fallbacks:
   - {variant: portable, config: {tile_rows: 16, tile_keys: 32, warps: 4, stages: 3}}
   - {variant: unaligned, config: {tile_rows: 16, tile_keys: 16, warps: 8, stages: 1}}
+
+invariant:
+  # Only the number of heads chooses between these two, and no batch changes that.
+  - when: gpu.arch == 90
+    kernels:
+      - variant: few_rows_invariant
+        config: &short {tile_rows: 16, tile_keys: 64, stages: 2, balanced: 0, blocks: 8, merge_blocks: 2,
+                        early_merge: 1, evict_first: 0}
+        up_to: {heads: 16}
+      - {variant: few_rows_invariant, config: {<<: *short, tile_rows: 32}}
+  - when: gpu.arch != 90
+    kernels: [{variant: portable_invariant, config: {tile_rows: 16, tile_keys: 32, warps: 4, stages: 3}}]
+  - kernels: [{variant: unaligned_invariant, config: {tile_rows: 16, tile_keys: 16, warps: 8, stages: 1}}]

@@ -67,7 +67,7 @@ def package_files(listings: Sequence[Listing], builder: Builder, say: Callable[[
     for warning in (one for listing in listings for one in row_warnings(listing, builder)):
         say(warning)
     files["table.py"] = render("table.py", listings=listings, has_layer=has_layer, python=ascii, Found=Found)
-    public = [name for name in ops if name not in (*layer.GLUE, *layer.SPARSE_GLUE, *layer.FUSED)]
+    public = [name for name in ops if name not in (*layer.GLUE, *layer.SPARSE_GLUE, *layer.FUSED, *layer.SPARSE_FUSED)]
     functions = functions_source(map(ops.__getitem__, public), is_public=True)
     contents = {"ops": ops, "public": public, "has_layer": has_layer, "functions": functions}
     files["__init__.py"] = render("__init__.py", **contents, version="")  # so that the hash covers it too

@@ -71,6 +71,16 @@ class Dispatcher:
             tables[card] for tables in (self.catalog.tables, self.catalog.own) for card in cards_like(tables, gpu)
         )
 
+    def standing(self, sizes: Shape, gpu: Gpu) -> int:
+        """How well those sizes are tuned. The user's rows rank above shipped ones, and this card's above others."""
+        ranks = (
+            1 + (card == gpu) + 2 * is_own
+            for is_own, tables in enumerate((self.catalog.tables, self.catalog.own))
+            for card in cards_like(tables, gpu)
+            if any(sizes.items() <= group.key.items() for group in tables[card])
+        )
+        return max(ranks, default=0)
+
     def lacks_own_kernel(self, key: Shape) -> bool:
         """Whether any of the user's rows has no kernel in the form of that key."""
         groups = (group for groups in self.catalog.own.values() for group in groups if group.key == key)

@@ -89,12 +89,16 @@ class Deployment:
 
     @property
     def index_projections(self) -> dict[str, tuple[int, int]]:
-        """The same for a sparse layer's indexer. index_kw is wk on top of weights_proj, and is never e4m3."""
+        """The same for a sparse layer's indexer. index_kw is wk on top of weights_proj, and is never e4m3.
+
+        index_q_b is index_q on top of q_b, which a decode step takes in one product.
+        """
         model, heads = self.model, self.model.index_n_heads
         if not (model.index_topk and heads and model.q_lora_rank):
             return {}
         return {
             "index_q": (heads * INDEX.width, model.q_lora_rank),
+            "index_q_b": (heads * INDEX.width + self.projections["q_b"][0], model.q_lora_rank),
             "index_kw": (INDEX.width + heads, model.hidden_size),
         }
 

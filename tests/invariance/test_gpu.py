@@ -3,6 +3,7 @@
 import functools
 
 import pytest
+import torch
 
 from autotune.emit.cached import cached_package, import_package
 from autotune.emit.package import visible_archs
@@ -56,7 +57,7 @@ DECODES = [
 @pytest.fixture(scope="module")
 def kernels(builder):
     listings, model = [], [deploy("deepseek-v3", 8)]
-    for space in map(space_of, OPS):
+    for space in map(space_of, (*OPS, "sparse_mla", "paged_indexer_logits")):
         tuned = Results(SHIPPED_RESULTS).tables(space.op) if space.op.name in ("qkv_a_gemm", "mla_decode") else {}
         tables = {slug: narrowed(space.op, table, model) for slug, table in tuned.items()}
         listings.append(Listing(space, tables, visible_archs()))
@@ -86,6 +87,27 @@ def test_a_sequence_is_right_and_keeps_its_bits(kernels, given):
 def test_a_sequence_with_too_many_rows_for_one_launch_is_right(kernels):
     shape = shape_of("mla_decode", heads=53, q_len=40, batch=2, kv_len=4096)
     gate.verify(problem("mla_decode"), invariant(kernels, "mla_decode"), shape, "cuda")
+
+
+@pytest.mark.parametrize(
+    "given", [{"heads": 16}, {"heads": 128, "kv_dtype": "fp8"}, {"heads": 20, "k": 100, "dtype": "fp16"}], ids=str
+)
+def test_a_token_that_attends_to_a_list_is_right_and_keeps_its_bits(builder, kernels, given):
+    shape, case = shape_of("sparse_mla", tokens=ROWS, **given), problem("sparse_mla")
+    inputs = case.inputs(shape, "cuda")
+    for function in (invariant(kernels, "sparse_mla"), *before_hopper(builder, "sparse_mla", shape)):
+        gate.verify(case, function, shape, "cuda")
+        together = function(**inputs)[0]
+        for size in (1, 5, 300) if isinstance(function, functools.partial) else (1, 5):  # a lone kernel has no pieces
+            rows = torch.randint(ROWS, (size,), device="cuda")
+            picked = {name: inputs[name][rows] for name in ("q", "indices")}
+            assert gate.same_bits(function(**inputs | picked)[0], together[rows])
+
+
+@pytest.mark.parametrize("given", [{"heads": 64}, {"heads": 32, "page_size": 1}, {"heads": 70}], ids=str)
+def test_the_invariant_logits_are_right(kernels, given):
+    shape = shape_of("paged_indexer_logits", batch=5, q_len=3, kv_len=3000, **given)
+    gate.verify(problem("paged_indexer_logits"), invariant(kernels, "paged_indexer_logits"), shape, "cuda")
 
 
 @UNTUNED_IS_FINE

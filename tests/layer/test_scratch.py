@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from autotune.runtime.layer import OPERATIONS, SPARSE_OPERATIONS
+from autotune.runtime.layer import OPERATIONS, SPARSE_FUSED, SPARSE_OPERATIONS
 from autotune.runtime.layer.kernels import Kernels
 from tests.layer.models import checkpoint, config_of, quantized
 from tests.layer.recorded import Unbacked, shipped_dispatchers
@@ -16,7 +16,7 @@ LIMITS = dict(tokens=8192, batch=256, max_seq_len=131072, decode_seqlen_q=4)
 
 @pytest.fixture(scope="module")
 def dispatchers(tmp_path_factory):
-    return shipped_dispatchers((*OPERATIONS, *SPARSE_OPERATIONS), tmp_path_factory)
+    return shipped_dispatchers((*OPERATIONS, *SPARSE_OPERATIONS, *SPARSE_FUSED), tmp_path_factory)
 
 
 def steps(count):

@@ -191,11 +191,6 @@ def test_a_model_that_cannot_be_served_is_refused_by_its_key(load, changes, weig
         load(CONFIG | changes, weights)
 
 
-def test_batch_invariance_is_refused_at_loading(load):
-    with pytest.raises(ValueError, match="batch_invariant is for a dense layer"):
-        load(CONFIG, WEIGHTS, batch_invariant=True)
-
-
 def test_the_config_says_how_the_indexer_pairs_its_channels(load):
     told = [{"model_type": None, "indexer_rope_interleave": flag} for flag in (False, True)]
     configs = [CONFIG | keys for keys in ({}, {"model_type": "glm_moe_dsa"}, *told)]
@@ -213,5 +208,6 @@ def test_tuning_a_model_covers_the_indexers_weights(load, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     layer, deployment = load(config, quantized(checkpoint(config))[0]), deploy(str(tmp_path))
     tuned, kept = operation("fp8_block_gemm").keys_for(deployment), operation("qkv_a_gemm").further_keys(deployment)
-    assert {x.shape for x in layer.buffers() if x.itemsize == 1} == {(key["n"], key["k"]) for key in tuned}
+    joint = len(layer.index_q) + len(layer.q_b), layer.q_b.shape[1]
+    assert {joint, *(x.shape for x in layer.buffers() if x.itemsize == 1)} == {(key["n"], key["k"]) for key in tuned}
     assert layer.index_kw.shape in {(key["n"], key["k"]) for key in kept}

@@ -16,6 +16,7 @@ from autotune.runtime.layer.signature import STEPS
 from autotune.workloads.layer import LayerCall
 from tests.covering import space_of
 from tests.layer.models import checkpoint, config_of, quantized
+from tests.layer.repeats import require_same_bits_under_load
 from tests.layer.serving import E4M3_ERROR, FP16_ERROR, Server, error, requests_for
 from tests.packages import untuned_package
 
@@ -138,29 +139,16 @@ def random_inputs(shape, length):
 )
 @pytest.mark.parametrize("fp8", [False, True])
 def test_ten_thousand_runs_beside_other_reads_give_the_same_bits(builder, package, fp8, batch, q_len, steps):
-    """Two steps take turns on one cache and one set of buffers, so a value that is read too early is the other's."""
     if describe_gpu(0).arch != 90:
         pytest.skip("only Hopper has the fused kernels")
     shape = shape_of(MODELS["v3"][0], fp8, fp8, q_len, batch) | {"k": 7168}
     call, layer = arranged(package, shape, folders_for(builder, shape, steps)), random_layer(package, shape)
     given = random_inputs(shape, 5600 // batch)
-    turns = [given["hidden"].clone(), torch.randn_like(given["hidden"])]
-    wanted = [call(layer, **given | {"hidden": hidden}, form="absorbed") for hidden in turns]
-    outs, differs = wanted[0].new_empty(50, 2, *wanted[0].shape), torch.zeros((), dtype=torch.bool, device="cuda")
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        for out, hidden in zip(outs.flatten(0, 1), turns * 50, strict=True):
-            call(layer, **given | {"hidden": hidden}, form="absorbed", out=out)
-        differs |= (outs != torch.stack(wanted)).any()
-    others, beside = torch.zeros(2, 1 << 28, dtype=torch.int32, device="cuda"), torch.cuda.Stream()
 
-    for _ in range(100):
-        graph.replay()
-        with torch.cuda.stream(beside):
-            for _ in range(8):
-                others[0].copy_(others[1])
+    def run(hidden, out):
+        return call(layer, **given | {"hidden": hidden}, form="absorbed", out=out)
 
-    torch.cuda.synchronize()
-    assert not differs and not torch.equal(*wanted)
+    require_same_bits_under_load(run, given["hidden"])
 
 
 def test_a_call_follows_the_row_of_its_own_q_len_and_no_other(package, tmp_path):

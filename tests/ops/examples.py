@@ -17,7 +17,7 @@ from autotune.runtime.tensors import DTYPES
 from autotune.runtime.views import View
 from tests.tensors import whole_numbers
 
-PRIVATE = (*layer.GLUE, *layer.SPARSE_GLUE, *layer.FUSED, layer.TABLE)
+PRIVATE = (*layer.GLUE, *layer.SPARSE_GLUE, *layer.FUSED, *layer.SPARSE_FUSED, layer.TABLE)
 PUBLIC = [name for name in operation_names() if name not in PRIVATE]
 on_every_operation = pytest.mark.parametrize("op", PUBLIC)
 

@@ -28,7 +28,7 @@ SCENES = {
 
 @pytest.fixture(scope="module")
 def kernels(builder):
-    return untuned_package(builder, (*names.OPERATIONS, *names.SPARSE_OPERATIONS, *names.FUSED))
+    return untuned_package(builder, (*names.OPERATIONS, *names.SPARSE_OPERATIONS, *names.FUSED, *names.SPARSE_FUSED))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

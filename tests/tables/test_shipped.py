@@ -11,6 +11,7 @@ from autotune.workloads.models import presets, read_model
 
 WHOLE_ON_ONE_GPU = ("glm-4.7-flash", "deepseek-v2-lite", "qwen4-exp")
 ON_THE_H200 = ("deepseek-v3", "deepseek-v3.2", "qwen4-exp")
+JOINT_OF_V3_2 = 11264, 1536  # the H200 has rows for its two parts, and runs those
 
 
 def lacking(op, card, planned):
@@ -29,7 +30,8 @@ def test_a_card_has_a_row_for_each_shape_of_its_presets(cli, card, model):
     assert names
     for op in map(operation, names):
         rows = Results(SHIPPED_RESULTS).tables(op)[card].rows
-        assert lacking(op, card, planned) == set()
+        unjoined = {JOINT_OF_V3_2} if (card, model, op.name) == ("h200", "deepseek-v3.2", "fp8_block_gemm") else set()
+        assert {shape[:2] for shape in lacking(op, card, planned)} == unjoined
         assert op.name != "qkv_a_gemm" or all(row.edges_measured for row in rows if not row.edge)
 
 

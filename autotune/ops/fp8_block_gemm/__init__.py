@@ -11,14 +11,18 @@ QUICK_TOKENS = (16, 128, 16384)
 
 
 def keys_for(deployment: Deployment) -> list[Shape]:
-    """A rank's rows of q_b and kv_b start where their first block does, so some ranks can have more than others."""
+    """A rank's rows of q_b and kv_b start where their first block does, so some ranks can have more than others.
+
+    The layer gives index_q_b only codes.
+    """
+    dtype = deployment.dtype
     sizes = dict.fromkeys(
-        (n + (rank * n % GROUP if name in ("q_b", "kv_b") else 0), k)
+        (n + (rank * n % GROUP if name.endswith("_b") else 0), k, "fp8" if name == "index_q_b" else dtype)
         for name, (n, k) in (deployment.projections | deployment.index_projections).items()
         if name != "index_kw"
         for rank in range(deployment.tp if deployment.fp8_weights else 0)
     )
-    return [{"n": n, "k": k, "dtype": deployment.dtype, "x_dtype": deployment.dtype} for n, k in sizes]
+    return [{"n": n, "k": k, "dtype": dtype, "x_dtype": x_dtype} for n, k, x_dtype in sizes]
 
 
 def grid(fixed: Shape, scope: Scope) -> list[Shape]:

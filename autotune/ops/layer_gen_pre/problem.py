@@ -101,7 +101,7 @@ def answers(inputs: Tensors, heads_of: Callable[[Tensors, Tensor], Tensor]) -> d
     cache = torch.full((batch * _pages_each(q_len), PAGE_SIZE, MLA.width), unwritten, dtype=dtype)
     plan = prepared(given, torch.cat([x.flatten(1), given["key"]], 1), cache)
     found = {
-        "q": _queries(heads_of(given, plan.qkv[:, : -MLA.width].view(x.shape)), x.dtype, plan),
+        "q": absorbed(heads_of(given, plan.qkv[:, : -MLA.width].view(x.shape)), x.dtype, plan),
         "kv_cache": _keys(cache),
         **{name: Expected(getattr(plan, name).float(), torch.zeros(())) for name in ("lengths", "places")},
     }
@@ -118,7 +118,7 @@ def _keys(cache: Tensor) -> Expected:
     return Expected(values, values.abs() * torch.finfo(cache.dtype).eps + ANGLE_NOISE, unwritten)
 
 
-def _queries(heads: Tensor, dtype: torch.dtype, plan: SimpleNamespace) -> Expected:
+def absorbed(heads: Tensor, dtype: torch.dtype, plan: SimpleNamespace) -> Expected:
     """A kernel rounds the head once before RoPE and W_UK, and once after them."""
     w_uk, rounding, turns = plan.w_uk.float(), torch.finfo(dtype).eps / 2, plan.turns[:, None]
     q_nope, q_rope = heads.split([w_uk.shape[1], MLA.rope], 2)

@@ -14,3 +14,5 @@ SPARSE_OPERATIONS = ("append_indexer_k", "paged_indexer_logits", "topk_indices",
 # With these too, it fuses its steps and follows its own table.
 TABLE = "layer_step"
 FUSED = ("layer_q_norm", "layer_gen_pre", "layer_queries", "layer_gen_post", "layer_attend", "layer_whole")
+# A sparse layer fuses its decode steps where it has all of these.
+SPARSE_FUSED = ("layer_q_norm", "layer_index_norm", "layer_sparse_pre", "layer_gen_post")

@@ -1,13 +1,17 @@
 """The tensors of a sparse layer's indexer. Every rank holds them whole."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..formats import INDEX
 from .config import Config
-from .weights import Checkpoint, Matrix
+from .weights import Checkpoint, Matrix, lies_on
+
+# wq_b and q_b_proj read the same input. Where the first lies on top of the second in memory, one product serves both.
+JOINED = ("index_q", "q_b"), ("index_q_scale", "q_b_scale")
 
 
 class IndexWeights(NamedTuple):
@@ -15,6 +19,25 @@ class IndexWeights(NamedTuple):
     index_q_scale: Tensor | None
     index_kw: Tensor  # wk on top of weights_proj, always in 16 bits, so that one product serves both
     index_norm: Tensor  # float32: k_norm's weight on top of its bias
+
+
+def _pairs(buffers: Mapping[str, Any]) -> tuple[tuple[str, str], ...]:
+    """There are none if only one of the matrices is e4m3."""
+    if buffers.get("index_q") is None or buffers.get("q_b") is None or buffers["index_q"].dtype != buffers["q_b"].dtype:
+        return ()
+    return JOINED[: 1 + (buffers["q_b_scale"] is not None)]
+
+
+def are_joined(buffers: Mapping[str, Any]) -> bool:
+    return bool(pairs := _pairs(buffers)) and all(lies_on(buffers[top], buffers[bottom]) for top, bottom in pairs)
+
+
+def joined(buffers: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Copies of those buffers that lie so."""
+    found: dict[str, Tensor] = {}
+    for top, bottom in _pairs(buffers):
+        found[top], found[bottom] = torch.cat([buffers[top], buffers[bottom]]).tensor_split([len(buffers[top])])
+    return found
 
 
 def _is_shared(config: Config, prefix: str, layer_idx: int | None) -> bool:

@@ -4,6 +4,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,10 +23,11 @@ from ..tensors import ACTIVATIONS, keep_apart, require_own_memory, require_tenso
 from ..views import ALIGNMENT, View
 from . import SPARSE_OPERATIONS, dense, sparse
 from .config import Sparse
-from .indexer import IndexWeights
+from .indexer import JOINED, IndexWeights, are_joined
 from .promises import PROMISES
 from .rows import LayerCatalog, rows_on
 from .schedule import SIZES, Options, Shape
+from .sparse_decode import JOINT
 from .step import wide_kv_b
 from .weights import Weights
 
@@ -113,7 +115,8 @@ class Kernels(Replayer):
         layouts = (
             w is None or (type(w), w.dtype, w.device, w.data_ptr() % ALIGNMENT, w.shape, w.stride()) for w in weights
         )
-        number = self._numbers.setdefault((*layer[:2], *layouts), len(self._numbers) + 1)
+        kind = *layer[:2], *layouts, are_joined(dict(zip(WEIGHTS, weights, strict=False)))
+        number = self._numbers.setdefault(kind, len(self._numbers) + 1)
         if layer[-1]:
             self._layers.remember(layer, number)
         return number
@@ -135,9 +138,12 @@ class Kernels(Replayer):
             )
         own, passed, addresses, factor = (program.trace.parameter() for _ in range(4))
         places = (addresses[i] for i in itertools.count())
-        views = _views(dict(zip(WEIGHTS, weights, strict=False)), own, places, wide.device)
+        views = _views(buffers := dict(zip(WEIGHTS, weights, strict=False)), own, places, wide.device)
         given = _views(dict(zip(TENSORS, tensors, strict=True)), passed, places, wide.device, numbers)
         held = {name: view for name, view in (views | given).items() if view}
+        if are_joined(buffers):
+            for name, (top, bottom) in zip((JOINT, f"{JOINT}_scale"), JOINED, strict=True):
+                views[name] = views[top] and _with_rows(views[top], views[bottom].shape[0])
         options = Options._make((*numbers, form, batch_invariant)).checked()
         if kv_factor is not None:
             given["kv_scale"] = program.checked(checked_scale, "kv_scale", factor)
@@ -190,6 +196,10 @@ class Kernels(Replayer):
         program.fill(call.out, 0)
         if has_indexer:
             program.fill(call.selection, -1)
+
+
+def _with_rows(matrix: View, more: int) -> View:
+    return replace(matrix, shape=(matrix.shape[0] + more, matrix.shape[1]), stride=(matrix.shape[1], 1))
 
 
 def _checked_scratch(view: View, tensor: Tensor) -> View:

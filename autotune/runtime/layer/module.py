@@ -7,13 +7,14 @@ from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from ..formats import PAGE_SIZE
 from ..library import register
 from ..scalars import checked_size
 from .config import Config, Sparse, read_config
 from .families import ModelConfig
-from .indexer import IndexWeights
+from .indexer import JOINED, IndexWeights, are_joined, joined
 from .kernels import TENSORS, WEIGHTS, Kernels, require_tensors
 from .loading import load
 from .quantization import quantizes_attention, require_block_fp8
@@ -119,13 +120,11 @@ class Layer(torch.nn.Module):
         eps: float | None, dtype: torch.dtype | None, layer_idx: int | None, batch_invariant: bool, hadamard: bool,
     ) -> Self:  # fmt: skip
         read = cls._read(config)
-        if read.sparse and batch_invariant:
-            raise ValueError(
-                "batch_invariant is for a dense layer, and config.index_topk makes it sparse. Leave it out."
-            )
         shape, own, indexer = load(read, weights, prefix, tp, rank, eps, dtype, layer_idx)
         layer = cls(shape, own, read.sparse and read.sparse._replace(hadamard=bool(hadamard)), indexer)
         layer.batch_invariant = batch_invariant
+        if rank is not None:
+            layer._buffers.update(joined(layer._buffers))
         finish_copies(own.o.device)
         return layer
 
@@ -232,16 +231,26 @@ class Layer(torch.nn.Module):
     @torch.inference_mode(False)
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Behind .to() and .half(). Codes, scales, norms and frequencies follow a move, but never a cast."""
-        before, _ = list(self.buffers()), self._config_frequencies
+        before, were_joined, _ = list(self.buffers()), are_joined(self._buffers), self._config_frequencies
         cast = {id(self._buffers.get(name)) for name in MATRICES if self._buffers.get(f"{name}_scale") is None}
 
         def convert(tensor: Tensor) -> Tensor:
             return fn(tensor) if id(tensor) in cast else without_cast(fn, tensor)
 
         super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
+        if were_joined and not are_joined(self._buffers):
+            self._buffers.update(joined(self._buffers))
         if any(old is not new for old, new in zip(before, self.buffers(), strict=True)):
             finish_copies(self.get_buffer("o").device)
         return self
+
+    def _save_to_state_dict(self, state: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+        """Each joined buffer gets a storage of its own on the same memory, as safetensors refuses a part of one."""
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        own: Any = self._buffers.get("q_b")
+        if type(own) is Tensor and not (keep_vars or own.is_meta) and are_joined(self._buffers):
+            names = (prefix + name for pair in JOINED for name in pair)
+            state |= {name: from_dlpack(state[name]) for name in names if name in state}
 
     @torch.inference_mode()  # the one mode that can write to any tensor, even of a copy that was made in it
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *others: Any) -> None:

@@ -4,16 +4,16 @@ from typing import Any
 
 from ..declare import Described, In, IndexCache, Out
 from ..formats import INDEX, MLA, MLA_SCALED
-from ..symbols import cdiv, cuts, least, most
+from ..symbols import cuts, least, most
 from ..views import View
 from .chain import Chain, stage
 from .config import Sparse
 from .expanded import passes
+from .lists import filled_part, move_lists
 from .mixed import absorbed, even_rows
 from .schedule import CHUNK_BYTES, Options, sparse_schedule
-from .step import Step, declare, o, prepare, q_b, qkv_a, rope_in_place
-
-LIST_STEP = 128  # a list is cut to whole tiles of sparse_mla
+from .sparse_decode import FusedDecode
+from .step import declare, o, prepare, q_b, qkv_a, rope_in_place
 
 _SELECTION = "int32", "tokens _topk", "selection_stride"
 CALL = declare(MLA_SCALED, index_cache=IndexCache(is_written=True), selection=Out(*_SELECTION))
@@ -23,8 +23,6 @@ SHARED_CALL = declare(MLA_SCALED, selection=In(*_SELECTION))  # of a layer that 
 def check_extras(given: dict[str, Any], has_indexer: bool, options: Options) -> None:
     if given["kv_scale"] is not None:
         raise ValueError("kv_scale is for a dense layer: a sparse one's e4m3 cache holds its scales. Leave it out.")
-    if options.batch_invariant:
-        raise ValueError("batch_invariant is for a dense layer, and this one is sparse. Leave it out.")
     if options.form == "expanded":
         raise ValueError("form is 'expanded', but a sparse layer expands only what is short. Leave form out.")
     if has_indexer and given["index_cache"] is None:
@@ -51,18 +49,19 @@ def check_pages(given: Described) -> None:
         )
 
 
-class SparseStep(Step):
+class SparseStep(FusedDecode):
     groups: Described  # of layer_index
-    selection: View
-    role: Sparse
 
     def run(self, role: Sparse) -> None:
-        options, indexer = self.options, (index, select) if self.given.op is CALL else ()
+        options, indexer = self.options, (index, select) if self.has_indexer else ()
         picks_all = indexer or options.max_prefill_len is not None  # a selection that is passed may hold anything
         if not (picks_all and self.w_uk.rows_are_aligned):  # as a mixed call's own kernels need them
             options = options._replace(form="absorbed")
         self.schedule = sparse_schedule(self.shape, options, self.tokens, self.batch, self.kv_len, role.topk)
         self.selection, self.role = self.given.selection, role
+        if self.is_fused:
+            self.run_fused()
+            return
         attention = (passes, decodes) if self.schedule.is_mixed else (attend,)
         Chain(qkv_a, prepare, q_b, *indexer, rope_in_place, *attention, o).run(self)
 
@@ -78,22 +77,6 @@ def index(step: SparseStep) -> None:
         interleaved=step.role.interleaved, hadamard=step.role.hadamard, ue8m0=step.shape.ue8m0,
     )  # fmt: skip
     step.call("append_indexer_k", k=groups.keys, k_cache=given.index_cache, slots=groups.slots, ue8m0=step.shape.ue8m0)
-
-
-def _as_heads(lists: View) -> View:
-    (rows, topk), width = lists.shape, 2 * LIST_STEP
-    return View(
-        lists.memory, (rows, topk // LIST_STEP, width), (2 * lists.strides[0], width, 1), 2 * lists.offset, "fp16"
-    )
-
-
-def _move_lists(step: Step, target: View, source: View, rows: View) -> None:
-    """layer_rows copies any bits as 16-bit channels, in a quarter of the host's time that torch takes."""
-    card, is_aligned = step.program.card, source.rows_are_aligned and target.rows_are_aligned
-    if card and card.runs("layer_rows") and source.shape[1] % LIST_STEP == 0 and is_aligned:
-        step.call("layer_rows", x=_as_heads(source), sources=rows, out=_as_heads(target))
-    else:
-        step.program.select_rows(target, source, rows)
 
 
 @stage()
@@ -116,9 +99,8 @@ def select(step: SparseStep) -> None:
             out=rows,
         )  # fmt: skip
     if span > 1:
-        _move_lists(step, step.selection, picks, groups.rows)
-    # The rest of a list is padding, which takes time.
-    step.selection = step.selection[:, : least(cdiv(step.kv_len, LIST_STEP) * LIST_STEP, topk)]
+        move_lists(step, step.selection, picks, groups.rows)
+    step.selection = filled_part(step, step.selection)
 
 
 @stage()
@@ -141,7 +123,7 @@ def decodes(step: SparseStep) -> None:
     if not step.schedule.decode_len:
         return
     lists = step.program.temporary("int32", (*step.plan.sources.shape, step.selection.shape[1]))
-    _move_lists(step, lists, step.selection, step.plan.sources)
+    move_lists(step, lists, step.selection, step.plan.sources)
 
     def listed(query: View) -> View:
         cached = dict(kv=step.given.kv_cache, indices=lists, softmax_scale=step.shape.softmax_scale)

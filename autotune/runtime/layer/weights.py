@@ -79,11 +79,16 @@ class Matrix(NamedTuple):
         return self.weight.float() * scales[: self.weight.shape[0], : self.weight.shape[1]]
 
 
-def _stacked(top: Tensor, bottom: Tensor) -> Tensor:
-    """Two slices of an engine's fused matrix give that matrix again, and not a copy."""
+def lies_on(top: Tensor, bottom: Tensor) -> bool:
+    """Whether they are two slices of one matrix."""
     is_alike = top.dtype == bottom.dtype and top.is_contiguous() and bottom.is_contiguous()
     is_together = top.untyped_storage().data_ptr() == bottom.untyped_storage().data_ptr()
-    if is_alike and is_together and top.data_ptr() + top.nbytes == bottom.data_ptr():
+    return is_alike and is_together and top.data_ptr() + top.nbytes == bottom.data_ptr()
+
+
+def _stacked(top: Tensor, bottom: Tensor) -> Tensor:
+    """Two slices of an engine's fused matrix give that matrix again, and not a copy."""
+    if lies_on(top, bottom):
         return top.as_strided((len(top) + len(bottom), top.shape[1]), (top.shape[1], 1))
     return torch.cat([top, bottom])
 

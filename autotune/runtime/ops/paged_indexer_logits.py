@@ -1,4 +1,4 @@
-from ..declare import Described, In, IndexCache, Op, Out, Size, cdiv, least
+from ..declare import Described, Flag, In, IndexCache, Op, Out, Size, cdiv, least
 from ..formats import INDEX, PAGE_SIZE
 from ..promises import lengths_fit
 from .indexer_logits import MAX_COLUMNS
@@ -17,6 +17,7 @@ OP = Op(
     doc="""`indexer_logits` of q [B, S, heads, 128] on the cache that `append_indexer_k` fills: [B * S, max_seq_len].
 
     `seq_lens` counts the S new tokens too. Row b * S + s holds junk from column seq_lens[b] - S + s + 1 on.
+    With `batch_invariant=True`, a logit's bits do not depend on the other sequences, on S or on `max_seq_len`.
     """,
     arguments=dict(
         q=In("fp8", f"batch q_len heads {INDEX.width}", "q_batch_stride q_token_stride q_head_stride", aligned=True),
@@ -25,6 +26,7 @@ OP = Op(
         block_table=In("int32", "batch _max_pages", "table_stride"),
         seq_lens=In("int32", "batch"),
         max_seq_len=Size(None),
+        batch_invariant=Flag(),
         out=Out("fp32", "_tokens _columns", "out_stride"),
     ),
     derived=dict(

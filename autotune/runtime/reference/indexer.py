@@ -44,13 +44,17 @@ def sequences(k_cache: Tensor, block_table: Tensor, lengths: Tensor) -> Iterator
 
 
 def paged_logits(
-    q: Tensor, k_cache: Tensor, weights: Tensor, block_table: Tensor, seq_lens: Tensor, out: Tensor, kv_len: int
-) -> None:
+    q: Tensor, k_cache: Tensor, weights: Tensor, block_table: Tensor, seq_lens: Tensor, out: Tensor, kv_len: int,
+    batch_invariant: bool = False,
+) -> None:  # fmt: skip
     has_keys = kv_len and out.numel()
     if has_keys or (q.numel() and not q.is_cuda):
         LENGTHS.require_at_most(seq_lens, kv_len)
     rows, weights = out.fill_(torch.nan).unflatten(0, q.shape[:2]), weights.reshape(q.shape[:3])
     for b, (keys, scales) in enumerate(sequences(k_cache, block_table, seq_lens.clamp(min=0)) if has_keys else ()):
-        scores = logits_of(q[b], weights[b], keys, scales)
-        later = torch.ones_like(scores, dtype=torch.bool).triu_(len(keys) - q.shape[1] + 1)
-        rows[b, :, : len(keys)] = scores.masked_fill_(later, torch.nan)
+        for tokens in torch.arange(q.shape[1], device="cpu").split(1 if batch_invariant else q.shape[1]):
+            first_end = len(keys) - q.shape[1] + 1 + int(tokens[0])
+            seen = max(first_end + len(tokens) - 1, 0)
+            scores = logits_of(q[b].view(torch.uint8)[tokens], weights[b, tokens], keys[:seen], scales[:seen])
+            later = torch.ones_like(scores, dtype=torch.bool).triu_(first_end)
+            rows[b, tokens, :seen] = scores.masked_fill_(later, torch.nan)

@@ -1,6 +1,5 @@
 """layer_index."""
 
-import functools
 from typing import Any
 
 import torch
@@ -31,21 +30,22 @@ def index(call: Any) -> None:
     key, weights = call.kw[placed].float().split([INDEX.width, call.heads], 1)
     key = layer_norm(key, [INDEX.width], call.norm[0], call.norm[1], EPS)
     q, turns = call.q[placed].float(), call.turns[placed]
-    call.keys[placed] = _mixed(key, turns, call).to(call.keys.dtype)
-    codes, scales = quantized(_mixed(q, turns[:, None], call), call.ue8m0)
+    call.keys[placed] = mixed(key, turns, call).to(call.keys.dtype)
+    codes, scales = quantized(mixed(q, turns[:, None], call), call.ue8m0)
     call.codes.view(torch.uint8).flatten(0, 1)[rows] = codes.view(torch.uint8)
     call.weights.flatten(0, 1)[rows] = weights * call.weight_factor * scales[..., 0]
 
 
-def _mixed(x: Tensor, turns: Tensor, call: Any) -> Tensor:
+def mixed(x: Tensor, turns: Tensor, call: Any) -> Tensor:
     """RoPE on the first channels, and then any Hadamard transform."""
     rope = turns.shape[-1]
     x = torch.cat([turned(x[..., :rope], turns, call.interleaved), x[..., rope:]], -1)
     if not call.hadamard:
         return x
-    butterfly = x.new_tensor([[1, 1], [1, -1]])
-    hadamard: Tensor = functools.reduce(torch.kron, [butterfly] * (INDEX.width.bit_length() - 1))
-    return (x @ hadamard).mul_(INDEX.width**-0.5)
+    for _ in range(INDEX.width.bit_length() - 1):  # a product's order of summing would follow the batch
+        even, odd = x[..., ::2], x[..., 1::2]
+        x = torch.cat([even + odd, even - odd], -1)
+    return x.mul_(INDEX.width**-0.5)
 
 
 def _plan_groups(call: Any) -> Tensor:

@@ -33,6 +33,14 @@ def projections(owner: Any) -> dict[str, Any]:
     return {name: linear for name, linear in found.items() if linear}
 
 
+def _join_query_matrices(owner: Any) -> None:
+    """Moves wq_b on top of q_b_proj, so that a decode step takes both in one product. They stay vLLM's parameters."""
+    for part in ("weight", "weight_scale_inv"):
+        top, bottom = (getattr(linear, part, None) for linear in (owner.indexer.wq_b, owner.q_b_proj))
+        if top is not None and bottom is not None and top.dtype == bottom.dtype:
+            top.data, bottom.data = torch.cat([top.data, bottom.data]).tensor_split([len(top)])
+
+
 def _shard(owner: Any) -> dict[str, Tensor]:
     """By a checkpoint's names."""
     modules = projections(owner) | {name: getattr(owner, name) for name in ("q_a_layernorm", "kv_a_layernorm")}
@@ -62,6 +70,8 @@ class Serving:
         attention, config = self.attention, layer_config(self.engine)
         if not should_load_quant_weights(getattr(attention, "quant_method", None)):
             set_default_quant_scales(attention)  # dummy weights overwrite them
+        if self.owner.indexer and not self.layer:
+            _join_query_matrices(self.owner)
         layer = package.MLALayer.from_shard(
             config,
             _shard(self.owner),
@@ -92,7 +102,7 @@ class Serving:
             output.zero_()
             return
         if self.layer.sparse:
-            extras = self._sparse_arguments(len(hidden))
+            extras = self._sparse_arguments(len(hidden), step)
         else:
             extras = {"kv_scale": self.attention._k_scale} if kv_cache.itemsize == 1 else {}
         tables = step.block_table, step.query_start_loc, step.seq_lens
@@ -109,11 +119,16 @@ class Serving:
             step.scratch = scratch
         return scratch
 
-    def _sparse_arguments(self, tokens: int) -> dict[str, Any]:
-        """vLLM's shared buffer holds the selection. A draft layer is given the model's, and told when to reuse it."""
+    def _sparse_arguments(self, tokens: int, step: Step) -> dict[str, Any]:
+        """vLLM's shared buffer holds the selection. A draft layer is given the model's, and told when to reuse it.
+
+        A decode step would take a launch to fill it, so it does that only for a later layer.
+        """
         if not self._has_checked_pages:
             self._require_shared_pages()
         owner = self.owner
+        if step.bounds["max_seqlen_q"] == 1 and not (self.layer.sparse.may_share or self.engine.speculative_config):
+            return {"index_cache": owner.indexer.k_cache.kv_cache}
         selection = getattr(owner, "topk_indices_buffer", self.attention.impl.topk_indices_buffer)[:tokens]
         if owner.indexer and not owner.skip_topk:
             return {"selection": selection, "index_cache": owner.indexer.k_cache.kv_cache}
