@@ -1,4 +1,4 @@
-// The indexer's queries and keys. Sixteen neighbouring lanes have one head or key, 8 channels each. It follows call.cuh.
+// The indexer's queries and keys. 16 neighbouring lanes have one head or key, 8 channels each. It follows call.cuh.
 #pragma once
 #include "fp8_block_gemm/quantize.cuh"
 
