@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from ..runtime.formats import GROUP
+from ..runtime.layer.state import as_a_whole
 from ..runtime.layer.weights import Matrix
 from ..runtime.reference.codes import E4M3
 from .parts import INDEXER, parts_of
@@ -43,13 +43,6 @@ def views_of(layer: Any, attention: torch.nn.Module) -> dict[str, Tensor]:
     return views
 
 
-def _as_a_whole(view: Tensor) -> Tensor:
-    """The same memory, as a storage of its own. Savers take parameters that share one for tied, and keep only one."""
-    if view.nbytes == view.untyped_storage().nbytes():
-        return view
-    return from_dlpack(to_dlpack(view.view(torch.uint8))).view(view.dtype)
-
-
 def _addresses(attention: torch.nn.Module) -> list[int]:
     """Every step asks, and parameters() would take five times as long."""
     parts = parts_of(attention).values()
@@ -76,7 +69,7 @@ class Tied:
             if parameter.dtype == E4M3 != view.dtype:
                 widened[name.removesuffix(".weight")] = view
             elif takes_over and parameter.dtype == view.dtype:
-                parameter.data = _as_a_whole(view)
+                parameter.data = as_a_whole(view)
             else:
                 self.copied.append((view, parameter))
         self.widened = [(copy, _matrix(attention.get_submodule(name))) for name, copy in widened.items()]

@@ -7,7 +7,6 @@ from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack
 
 from ..formats import PAGE_SIZE
 from ..library import register
@@ -20,7 +19,7 @@ from .loading import load
 from .quantization import quantizes_attention, require_block_fp8
 from .schedule import SIZES, Shape
 from .scratch import Limits, largest_scratch
-from .state import MATRICES, finish_copies, require_fit, values_of, without_cast
+from .state import MATRICES, as_a_whole, finish_copies, require_fit, values_of, without_cast
 from .weights import Weights
 
 SCHEMA = (
@@ -250,7 +249,7 @@ class Layer(torch.nn.Module):
         own: Any = self._buffers.get("q_b")
         if type(own) is Tensor and not (keep_vars or own.is_meta) and are_joined(self._buffers):
             names = (prefix + name for pair in JOINED for name in pair)
-            state |= {name: from_dlpack(state[name]) for name in names if name in state}
+            state |= {name: as_a_whole(state[name]) for name in names if name in state}
 
     @torch.inference_mode()  # the one mode that can write to any tensor, even of a copy that was made in it
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *others: Any) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from .indexer import IndexWeights
 from .weights import Weights
@@ -47,6 +48,13 @@ def without_cast(convert: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
     """For a tensor that follows a module's move, but not its cast."""
     converted = convert(tensor)
     return converted if converted.dtype == tensor.dtype else tensor.to(converted.device)
+
+
+def as_a_whole(view: Tensor) -> Tensor:
+    """The same memory, as a storage of its own. Savers take tensors that share one for tied, and keep only one."""
+    if view.nbytes == view.untyped_storage().nbytes():
+        return view
+    return from_dlpack(to_dlpack(view.view(torch.uint8))).view(view.dtype)
 
 
 def finish_copies(device: torch.device) -> None:
