@@ -11,7 +11,7 @@ from ..files import require_writable
 from ..ops import operation
 from ..ops.layer_step import OPERATION as WHOLE_LAYER
 from ..ops.layer_step.steps import RUNS
-from ..runtime.layer import SPARSE_OPERATIONS
+from ..runtime.layer import SPARSE_FUSED, SPARSE_OPERATIONS
 from ..runtime.selection import Gpu
 from ..runtime.signature import Shape, describe
 from ..tables.catalog import Listing, package_listings
@@ -63,7 +63,7 @@ def bench(
     if export:
         require_writable(export, FIX)
     calls = distinct_calls(call for work in works for call in work.layers)
-    sparse = SPARSE_OPERATIONS if any(call.is_sparse for call in calls) else ()
+    sparse = (*SPARSE_OPERATIONS, *SPARSE_FUSED) if any(call.is_sparse for call in calls) else ()
     layer_ops = [WHOLE_LAYER, *map(operation, sparse)] if calls else []
     loaded = load_spaces([*works[0].ops, *layer_ops], spaces or ())
     layers = {name: overlay.layers(space.op) for name, space in loaded.items()}
@@ -89,7 +89,7 @@ def bench(
                 if wanted:
                     session.time_operation(listing, wanted, peers)
             if calls:
-                session.time_layers(listings(*RUNS, *sparse, WHOLE_LAYER.name), calls)
+                session.time_layers(listings(*dict.fromkeys([*RUNS, *sparse]), WHOLE_LAYER.name), calls)
         except BaseException:
             if destination:  # an interrupted run keeps what it has measured
                 destination.write(findings.rows, say)

@@ -67,6 +67,7 @@ def test_a_sparse_model_gets_a_package_that_serves_it_and_a_baseline_and_a_floor
     assert [(row["shape"]["heads"], row["shape"]["weights"]) for row in rows] == [(16, "fp8"), (8, "bf16")]
     assert {(row["floor_us"], row["baseline_us"], row["speedup"]) for row in rows} == {(25, 700, 7)}
     assert [entry["has_sparse"] for entry in card.log("layer")] == [True, True]
+    assert [entry["fuses_sparse"] for entry in card.log("layer")] == [True, True]
 
 
 def test_a_workload_may_mix_dense_and_sparse_layers(card, tmp_path):

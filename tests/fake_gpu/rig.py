@@ -41,6 +41,7 @@ from autotune.errors import UserError
 from autotune.measure import turns
 from autotune.measure.reports import Failure, Host, Race, Timing
 from autotune.ops import operation
+from autotune.runtime.layer import SPARSE_FUSED
 from autotune.runtime.selection import Gpu, select
 
 GPU = Gpu("Fake Card", 90, 132, 232448)
@@ -195,7 +196,9 @@ def time_layer(call, package, reader):
     """The script's `layer` has its `us` and `per_token`, and the tokens at which it is `wrong` or will `crash`."""
     entry, tokens = script().get("layer", {}), call.batch * call.q_len
     source = (package / "__init__.py").read_text()
-    note("layer", has_layer="class MLALayer" in source, has_sparse="sparse_mla" in source, **call.shape)
+    table = (package / "table.py").read_text()
+    held = {"has_sparse": "sparse_mla" in source, "fuses_sparse": all(name.upper() in table for name in SPARSE_FUSED)}
+    note("layer", has_layer="class MLALayer" in source, **held, **call.shape)
     if tokens in entry.get("crash", ()):
         crash()
     if tokens > script().get("most_m", tokens):
